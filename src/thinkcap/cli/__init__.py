@@ -1,0 +1,48 @@
+"""The `thinkcap` command. Each subcommand imports what is heavy only once it runs."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from thinkcap.cli.inspect import inspect
+from thinkcap.cli.run import run
+from thinkcap.core.errors import ThinkcapError
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+for command in (run, inspect):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context, show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """One thinking budget for reasoning LLMs, with room left for the answer."""
+    if show_version or context.invoked_subcommand is None:
+        print(f"thinkcap {version('thinkcap')}" if show_version else context.get_help())
+        raise typer.Exit
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run a command and return its exit status. A fault of the user's gets one line and no traceback."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    try:
+        return app(arguments, prog_name="thinkcap", standalone_mode=False) or 0
+    except ThinkcapError as error:
+        return _fail(str(error), status=1)
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except Exception as error:
+        # typer has no public name for the base of its usage errors.
+        if not hasattr(error, "format_message"):
+            raise
+        return _fail(error.format_message(), status=2)
+
+
+def _fail(message: str, status: int) -> int:
+    print("thinkcap:", *message.splitlines(), file=sys.stderr)
+    return status

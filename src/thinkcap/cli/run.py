@@ -1,0 +1,88 @@
+"""`thinkcap run`: one streamed answer under a budget."""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from thinkcap.cli import flags
+from thinkcap.core.errors import FormatError
+from thinkcap.core.policy import Policy, fit_context, whole_number
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
+
+
+def run(
+    prompt: Annotated[str, Argument(help="The question. Read from standard input if absent or '-'.")] = "-",
+    model: Annotated[str, Option(help="A Hub id or a folder.")] = DEFAULT_MODEL,
+    budget: Annotated[int | None, Option(help="The most tokens of thought.  [default: all but the answer's]")] = None,
+    max_tokens: Annotated[int, Option(help="The most tokens of thought and answer together.")] = 4096,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    as_json: flags.Json = False,
+    answer_tokens: flags.AnswerTokens = None,
+    message: flags.Message = None,
+    window: flags.Window = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy.  [default: the model's own]")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    start: flags.Start = None,
+    end: flags.End = None,
+    close: flags.Close = None,
+) -> None:
+    """Ask a reasoning model one question under a thinking budget."""
+    policy = Policy(budget, answer_tokens, message, window)
+    whole_number("--max-tokens", max_tokens, least=1)
+    if temperature is not None and not 0 <= temperature < float("inf"):
+        raise BadParameter("it must be 0 or more", param_hint="--temperature")
+    messages = [{"role": "system", "content": system}] if system else []
+    messages.append({"role": "user", "content": _read_prompt(prompt)})
+
+    from thinkcap.cli.screen import open_screen
+    from thinkcap.core.machine import Machine
+    from thinkcap.core.transcript import Transcript
+    from thinkcap.engines._shared.runner import Sampling
+    from thinkcap.engines.runners import load_runner
+    from thinkcap.formats.detect import detect, override
+    from thinkcap.formats.load import read_model
+
+    given = override(start, end, close)
+    detected = detect(read_model(model), given)
+    machine = Machine(detected.table, policy)
+    if detected.template is None:
+        raise FormatError(f"{model} has no chat template; name a chat or instruct model")
+    text = detected.template.render(messages, **detected.template.switch.on)
+
+    def room_after(prompt_tokens: int) -> int:
+        room = fit_context(max_tokens, prompt_tokens, detected.files.context_tokens) or max_tokens
+        machine.check(room)
+        return room
+
+    room_after(detected.files.vocabulary.fewest_tokens(text))  # Refuse what we can before any weights are fetched.
+    runner = load_runner(model)
+    prompt_ids = runner.encode(text)
+    room = room_after(len(prompt_ids))
+    transcript = Transcript(machine, machine.start(prompt_ids, room))
+
+    with open_screen(transcript, as_json) as show:
+
+        def accept(token: int, wanted_eos: bool) -> bool:
+            show(transcript.append(token, wanted_eos))
+            return not transcript.finished
+
+        sampling = Sampling(temperature=temperature, seed=seed)
+        runner.generate(prompt_ids, room, sampling, lambda: machine.directive(transcript.state), accept)
+        show(transcript.finish())
+
+
+def _read_prompt(prompt: str) -> str:
+    if prompt == "-":
+        if sys.stdin.isatty():
+            raise BadParameter("give a question, or pipe one in", param_hint="PROMPT")
+        from charset_normalizer import from_bytes
+
+        decoded = from_bytes(sys.stdin.buffer.read(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+        if decoded is None:
+            raise BadParameter("standard input is not text; save it as UTF-8", param_hint="PROMPT")
+        prompt = "\n".join(str(decoded).splitlines()).strip()
+    if not prompt.strip():
+        raise BadParameter("the question is empty", param_hint="PROMPT")
+    return prompt

@@ -1,0 +1,138 @@
+"""Tokens as the rule sees them.
+
+A token is spelled as a `str` with one character for each byte, or one private character for an added token.
+A marker spelled the same way then matches by id where it has a token of its own and on bytes where it has none,
+with ordinary string methods. Tokens that no pattern can tell apart share a class.
+"""
+
+import re
+from collections.abc import Collection, Iterable
+from enum import Enum, auto
+from typing import NamedTuple
+
+from thinkcap.core.vocabulary import Vocabulary
+
+WHITESPACE = " \t\r\n"
+_FIRST_ADDED = 0x10000
+_OTHER_TEXT, _OTHER_BLANK = "\0", "\r"  # These stand for text and whitespace that match no pattern.
+
+_LINE_END = re.compile(r"\n[ \t]*\Z")
+_SENTENCE_END = re.compile(r"(?:(?P<ascii>[.!?])|[。！？।؟])[\"'”’)）」』*]*(?P<space> *)\Z")
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+class Ending(Enum):
+    OTHER = auto()
+    DIGIT = auto()
+    POINT = auto()  # Ends a sentence, unless it follows a digit as in 3.14.
+    BREAK = auto()  # Ends a line or a sentence.
+
+
+class Token(NamedTuple):
+    text: str
+    visible: bool = False
+    ending: Ending = Ending.OTHER
+    pays: int = 0  # UTF-8 continuation bytes at its start.
+    owes: int | None = 0  # Bytes that its last character lacks; None if it only continues a character.
+    eos: bool = False
+    replaces_eos: bool = False  # The end marker, chosen on a score taken over from an EOS.
+
+    def still_owed(self, owed: int) -> int:
+        return max(owed - self.pays, 0) if self.owes is None else self.owes
+
+
+class Alphabet:
+    def __init__(self, vocabulary: Vocabulary, eos_token_ids: Collection[int]) -> None:
+        self.vocabulary = vocabulary
+        self.eos_token_ids = frozenset(eos_token_ids)
+        self.size = max(len(vocabulary.pieces), max(self.eos_token_ids, default=-1) + 1)
+        self._symbols = {token: chr(_FIRST_ADDED + n) for n, token in enumerate(vocabulary.added.values())}
+        self._texts = {ord(self._symbols[token]): text.decode("latin-1") for text, token in vocabulary.added.items()}
+
+    def spell(self, text: str) -> str:
+        added = self.vocabulary.added
+        parts = self.vocabulary.split(text.encode())
+        return "".join(self._symbols[added[part]] if part in added else part.decode("latin-1") for part in parts)
+
+    def spell_token(self, token: int) -> str:
+        return self._symbols.get(token) or self._piece(token).decode("latin-1")
+
+    def to_bytes(self, spelling: str) -> bytes:
+        return spelling.translate(self._texts).encode("latin-1")
+
+    def encode(self, spelling: str) -> list[int]:
+        return self.vocabulary.encode(self.to_bytes(spelling))
+
+    def token(self, token: int) -> Token:
+        return self._describe(token, self.spell_token(token))
+
+    def classify(self, patterns: Iterable[str]) -> tuple[list[Token], list[int]]:
+        """Return one token of each class, and each id's class. The last entry serves every unknown id."""
+        abridge = _Abridger(patterns)
+        classes: dict[Token, int] = {}
+        tokens = (self._describe(token, abridge(self.spell_token(token))) for token in range(self.size + 1))
+        class_of = [classes.setdefault(token, len(classes)) for token in tokens]
+        return list(classes), class_of
+
+    def _piece(self, token: int) -> bytes:
+        pieces = self.vocabulary.pieces
+        return pieces[token] if 0 <= token < len(pieces) else b""
+
+    def _describe(self, token: int, spelling: str) -> Token:
+        piece = self._piece(token)
+        text = piece.decode(errors="replace")
+        visible = bool(text.strip()) and token not in self.vocabulary.special
+        pays, owes = (0, 0) if piece.isascii() else _utf8_edges(piece)
+        return Token(spelling or _OTHER_TEXT, visible, _ending(text), pays, owes, token in self.eos_token_ids)
+
+
+def is_blank(spelling: str) -> bool:
+    return not spelling.strip(WHITESPACE)
+
+
+def has_added_token(spelling: str) -> bool:
+    return any(ord(symbol) >= _FIRST_ADDED for symbol in spelling)
+
+
+def _ending(text: str) -> Ending:
+    if text[-1:].isalnum():
+        return Ending.DIGIT if text[-1].isdigit() else Ending.OTHER
+    if _LINE_END.search(text):
+        return Ending.BREAK
+    if match := _SENTENCE_END.search(text):
+        return Ending.POINT if match["ascii"] and not match["space"] and match.start() == 0 else Ending.BREAK
+    return Ending.OTHER
+
+
+def _utf8_edges(piece: bytes) -> tuple[int, int | None]:
+    pays = min(len(piece) - len(piece.lstrip(_CONTINUATION_BYTES)), 4)
+    head = piece.rstrip(_CONTINUATION_BYTES)
+    if not head:
+        return pays, None
+    needed = sum(head[-1] >= lead for lead in (0xC0, 0xE0, 0xF0))
+    return pays, max(needed - (len(piece) - len(head)), 0)
+
+
+class _Abridger:
+    """Keeps only the parts of a spelling that could take part in a match."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._patterns = set(patterns) - {""}
+        spans = [(p, i, j) for p in self._patterns for j in range(len(p) + 1) for i in range(j)]
+        self._inner = {p[i:j] for p, i, j in spans}
+        self._head = _any_of(p[i:] for p, i, _ in spans)
+        self._reversed_tail = _any_of(p[:j][::-1] for p, _, j in spans)
+        self._whole = _any_of(self._patterns)
+
+    def __call__(self, spelling: str) -> str:
+        if spelling in self._inner or self._whole.search(spelling):
+            return spelling
+        head, tail = self._head.match(spelling), self._reversed_tail.match(spelling[::-1])
+        left, right = head.end() if head else 0, len(spelling) - (tail.end() if tail else 0)
+        if left >= right:
+            return spelling
+        return spelling[:left] + (_OTHER_BLANK if is_blank(spelling[left:right]) else _OTHER_TEXT) + spelling[right:]
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(set(texts), key=len, reverse=True))))

@@ -1,0 +1,158 @@
+"""One request's policy over a model's table. States are immutable: to roll back or fork, keep the old one."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple, cast
+
+from thinkcap.core.directive import Directive
+from thinkcap.core.errors import BudgetError
+from thinkcap.core.patterns import find
+from thinkcap.core.policy import UNLIMITED, Policy, whole_number
+from thinkcap.core.reading import Place
+from thinkcap.core.report import ClosedBy, Report
+from thinkcap.core.stepper import Cursor
+from thinkcap.core.table import Table
+from thinkcap.core.turn import current_turn
+
+
+class State(NamedTuple):
+    cursor: Cursor
+    budget: int
+    cause: ClosedBy  # What a cut would be put down to.
+    forced_tokens: int = 0
+    closed_by: ClosedBy | None = None
+    eos_token_id: int | None = None
+
+
+class Machine:
+    def __init__(self, table: Table, policy: Policy) -> None:
+        self.table = table
+        self.policy = policy
+        self._stepper = table.stepper
+        self._eos_token_ids = table.alphabet.eos_token_ids
+        line_break, self._words = self._encode_message()
+        self._message = line_break + self._words
+        self.directives = [*table.directives, *(Directive(force=token) for token in reversed(self._message))]
+
+    def check(self, max_tokens: int | None) -> None:
+        """Refuse a `max_tokens` that cannot hold the markers and an answer."""
+        max_tokens = whole_number("max_tokens", max_tokens, least=1)
+        if max_tokens is None:
+            if self.policy.answer_tokens:
+                raise BudgetError("answer_tokens is taken out of max_tokens, so give max_tokens too")
+        elif self._room(max_tokens) < self.table.opening_tokens:
+            markers = self.table.opening_tokens + self.table.closing_tokens
+            raise BudgetError(
+                f"only {max_tokens} tokens can be generated, but the markers take {markers} and the answer needs "
+                f"{self.policy.reserve(max_tokens)}; raise max_tokens, lower answer_tokens or shorten the prompt"
+            )
+
+    def start(self, prompt_ids: Sequence[int], max_tokens: int | None = None) -> State:
+        """The state before the first generated token. A `max_tokens` that `check` refuses leaves a budget of 0."""
+        room = UNLIMITED if max_tokens is None else self._room(max_tokens)
+        budget = self.policy.ceiling
+        cause: ClosedBy = "budget"
+        if max_tokens is not None and room - self.table.opening_tokens < budget:
+            budget, cause = max(room - self.table.opening_tokens, 0), "answer_reserve"
+        turn = current_turn(self.table.alphabet, self.table.patterns, prompt_ids)
+        cursor = self._resume(turn, budget) or self._take_as_prefill(turn, budget)
+        return State(self._resettle(cursor._replace(room=room)), budget, cause)
+
+    def directive(self, state: State) -> Directive:
+        directive: Directive = self.directives[state.cursor.directive]
+        return directive
+
+    def advance(self, state: State, token: int, wanted_eos: bool = False) -> State:
+        """`wanted_eos` says that the directive's heir took over an EOS's score at this step."""
+        before, budget, cause, forced_tokens, closed_by, eos_token_id = state
+        edge = self._stepper.edge(before.place, token, wanted_eos)
+        cursor = self._stepper.follow(before, edge)
+        if self.directives[before.directive].force == token:
+            forced_tokens += 1
+        if event := self.table.closed_by[edge]:
+            closed_by = cause if event == "cut" else cast(ClosedBy, event)
+        elif cursor.room < cursor.budget_left and cause == "budget" and self._cut_began(before, cursor):
+            cause = "answer_reserve"  # Extra markers or text have used up the room.
+        if eos_token_id is None and token in self._eos_token_ids:
+            eos_token_id = token
+        return State(cursor, budget, cause, forced_tokens, closed_by, eos_token_id)
+
+    def replay(self, state: State, tokens: Iterable[int]) -> State:
+        for token in tokens:
+            state = self.advance(state, token)
+        return state
+
+    def preview(self, state: State, draft: Iterable[int]) -> list[Directive]:
+        """The k + 1 directives for k draft tokens."""
+        return [self.directive(step) for step in accumulate(draft, self.advance, initial=state)]
+
+    def request_close(self, state: State, cause: ClosedBy = "request") -> State:
+        """Close the block from here, or as soon as one opens. A cut that has begun keeps its cause."""
+        if self.table.cutting[state.cursor.place]:
+            return state
+        unsaid = 0 if cause == "eos" else state.cursor.unsaid  # A model that wants to stop needs no urging.
+        return state._replace(cursor=self._resettle(state.cursor._replace(room=0, unsaid=unsaid)), cause=cause)
+
+    def forced_run(self, state: State) -> list[int]:
+        """The tokens that are certain to come next, for engines that append instead of masking."""
+        run = []
+        while (token := self.directive(state).force) is not None:
+            run.append(token)
+            state = self.advance(state, token)
+        return run
+
+    def place(self, state: State) -> Place:
+        place: Place = self.table.places[state.cursor.place]
+        return place
+
+    def report(self, state: State) -> Report:
+        return Report(
+            requested_budget=self.policy.budget,
+            budget=None if state.budget == UNLIMITED else state.budget,
+            reasoning_tokens=state.budget - state.cursor.budget_left,
+            forced_tokens=state.forced_tokens,
+            eos_token_id=state.eos_token_id,
+            closed_by=state.closed_by,
+        )
+
+    def _room(self, max_tokens: int) -> int:
+        return max_tokens - self.policy.reserve(max_tokens) - self.table.closing_tokens
+
+    def _cut_began(self, before: Cursor, after: Cursor) -> bool:
+        return bool(self.table.cutting[after.place] and not self.table.cutting[before.place])
+
+    def _resettle(self, cursor: Cursor) -> Cursor:
+        return self._stepper.settle(cursor.place, *cursor[2:])
+
+    def _encode_message(self) -> tuple[list[int], list[int]]:
+        message, alphabet, patterns = self.policy.message, self.table.alphabet, self.table.patterns
+        if not message:
+            return [], []
+        spelling = alphabet.spell(message)
+        words = alphabet.encode(spelling)
+        if find(spelling, patterns.exits)[1] or not self._eos_token_ids.isdisjoint(words):
+            raise BudgetError(f"the message {message!r} holds a marker or an EOS; give only its words")
+        # On a line of its own, it cannot be glued to half a word.
+        return [] if message[0].isspace() else alphabet.encode("\n"), words
+
+    def _fresh(self, budget: int, place: int, spent: int = 0, held: int = 0) -> Cursor:
+        fits = 2 * len(self._words) <= budget and len(self._message) <= budget - spent
+        unsaid = len(self._message) if fits else 0
+        return self._stepper.settle(place, budget - spent, held, UNLIMITED, unsaid, self.policy.landing_window(budget))
+
+    def _resume(self, turn: list[int], budget: int) -> Cursor | None:
+        """Read the turn as earlier output under this budget, so that a close once forced stays forced."""
+        if budget == 0:
+            return None  # A template's empty block looks just like a close forced at once.
+        cursor = self._fresh(budget, place=self.policy.tools)
+        for token in turn:
+            if not self.directives[cursor.directive].permits(token):
+                return None
+            cursor = self._stepper.follow(cursor, self._stepper.edge(cursor.place, token, False))
+        return cursor
+
+    def _take_as_prefill(self, turn: list[int], budget: int) -> Cursor:
+        cursor = self._fresh(UNLIMITED, place=self.policy.tools)
+        for token in turn:
+            cursor = self._stepper.follow(cursor, self._stepper.edge(cursor.place, token, False))
+        return self._fresh(budget, cursor.place, UNLIMITED - cursor.budget_left, cursor.held)

@@ -1,0 +1,28 @@
+"""How a model lays out its turn, as text."""
+
+from dataclasses import dataclass
+
+from thinkcap.core.errors import FormatError
+
+
+@dataclass(frozen=True)
+class Markers:
+    """A turn is `header start thought close answer turn_end`, and `close` holds `end`."""
+
+    start: str
+    end: str
+    close: str
+    tool_close: str | None = None  # The start of `close`, as far as a tool call shares it.
+    tool_openers: tuple[str, ...] = ()
+    headers: tuple[str, ...] = ()  # The model's turn begins after the last of these in the prompt.
+    user_header: str = ""
+    turn_end: str = ""
+    # Only the markers' ids are known, so turns and answers cannot be recognised: the prompt's last
+    # unclosed start marker is believed, and nothing is banned.
+    ids_only: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.start.strip() or not self.end.strip():
+            raise FormatError("the start and end markers must not be blank")
+        if not self.close.lstrip().startswith(self.end):
+            raise FormatError(f"the close {self.close!r} must begin with the end marker {self.end!r}, or whitespace")

@@ -1,0 +1,63 @@
+"""What a caller asks for, and the arithmetic that leaves room for the answer."""
+
+from dataclasses import dataclass
+from numbers import Integral
+
+from thinkcap.core.errors import BudgetError
+
+UNLIMITED = 1 << 48  # More than any sequence holds, and far from overflowing a 64-bit tensor.
+MOST_RESERVED = 4096
+WIDEST_WINDOW = 64
+
+
+def whole_number(name: str, value: object, least: int) -> int | None:
+    """Return an optional count as a plain int, refusing bools, floats and strings."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        cure = "of tokens, or -1 for no ceiling" if least < 0 else f"of at least {least}"
+        raise BudgetError(f"{name} must be a whole number {cure}; got {value!r}")
+    return min(int(value), UNLIMITED)
+
+
+def fit_context(max_tokens: int | None, prompt_tokens: int, context_tokens: int | None) -> int | None:
+    """Bound `max_tokens` by the room that the prompt leaves in the context window."""
+    if context_tokens is None:
+        return max_tokens
+    room = context_tokens - prompt_tokens
+    if room <= 0:
+        raise BudgetError(
+            f"the prompt has {prompt_tokens} tokens and the model's context holds {context_tokens}; shorten the prompt"
+        )
+    return room if max_tokens is None else min(max_tokens, room)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """One request's options, checked on construction."""
+
+    budget: int | None = None
+    answer_tokens: int | None = None
+    message: str | None = None
+    window: int | None = None
+    tools: bool = False
+
+    def __post_init__(self) -> None:
+        for name, least in (("budget", -1), ("answer_tokens", 1), ("window", 0)):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
+        if not isinstance(self.message, str | None):
+            raise BudgetError(f"message must be text; got {self.message!r}")
+        if not isinstance(self.tools, bool):
+            raise BudgetError(f"tools must be True or False, whether the prompt offers any; got {self.tools!r}")
+
+    @property
+    def ceiling(self) -> int:
+        return UNLIMITED if self.budget is None or self.budget < 0 else self.budget
+
+    def reserve(self, max_tokens: int) -> int:
+        """The tokens kept back for the answer."""
+        return self.answer_tokens or max(1, min(max_tokens // 4, MOST_RESERVED))
+
+    def landing_window(self, budget: int) -> int:
+        """How many of the budget's last tokens may end the thought at a line or sentence end."""
+        return min(budget // 10, WIDEST_WINDOW) if self.window is None else self.window

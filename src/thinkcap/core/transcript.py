@@ -1,0 +1,86 @@
+"""Splits generated tokens into thought and answer, by the same rule that steers and counts them."""
+
+import codecs
+from typing import NamedTuple
+
+from thinkcap.core.alphabet import WHITESPACE, has_added_token
+from thinkcap.core.machine import Machine, State
+from thinkcap.core.patterns import unfinished
+from thinkcap.core.reading import IN_BLOCK, Phase, Reading, flush, read
+from thinkcap.core.report import Response
+
+
+class Delta(NamedTuple):
+    """New text, in whole characters and free of markers."""
+
+    reasoning: str
+    content: str
+
+
+class Transcript:
+    """Follows one sequence. The deltas that it returns add up to the response."""
+
+    def __init__(self, machine: Machine, state: State) -> None:
+        self.machine = machine
+        self.state = state
+        self._deltas: list[Delta] = []
+        self._decode_thought, self._decode_answer = (
+            codecs.getincrementaldecoder("utf-8")(errors="replace").decode for _ in range(2)
+        )
+        place = machine.place(state)
+        self._has_thought = place.phase in IN_BLOCK and machine.report(state).reasoning_tokens > 0
+        self._trailing_space = ""  # Held back, since whitespace before the end marker is the format's.
+        self._turn_end = ""  # Likewise, what may be the format's wrapping after the answer.
+
+    @property
+    def finished(self) -> bool:
+        return self.state.eos_token_id is not None
+
+    def append(self, token: int, wanted_eos: bool = False) -> Delta:
+        table = self.machine.table
+        described = table.alphabet.token(token)
+        reading = read(table.patterns, self.machine.place(self.state), described)
+        self.state = self.machine.advance(self.state, token, wanted_eos)
+        if not table.alphabet.spell_token(token):  # An id beyond the tokenizer has no text.
+            reading = reading._replace(
+                thought=reading.thought.removesuffix(described.text), answer=reading.answer.removesuffix(described.text)
+            )
+        return self._emit(reading, final=self.finished)
+
+    def finish(self) -> Delta:
+        """Release the text held back, once no more tokens will come."""
+        return self._emit(Reading(self.machine.place(self.state)) if self.finished else self._flush(), final=True)
+
+    def response(self) -> Response:
+        return Response(
+            reasoning="".join(delta.reasoning for delta in self._deltas),
+            content="".join(delta.content for delta in self._deltas),
+            finish_reason="stop" if self.finished else "length",
+            report=self.machine.report(self.state),
+        )
+
+    def _flush(self) -> Reading:
+        place = self.machine.place(self.state)
+        return Reading(place) if place.phase is Phase.CLOSING else flush(place)
+
+    def _emit(self, reading: Reading, final: bool) -> Delta:
+        delta = Delta(self._thought(reading, final), self._answer(reading.answer, final))
+        self._deltas.append(delta)
+        return delta
+
+    def _thought(self, reading: Reading, final: bool) -> str:
+        block_ends = final or reading.closed_by is not None
+        decoded = self._decode_thought(self.machine.table.alphabet.to_bytes(reading.thought), block_ends)
+        text = self._trailing_space + decoded if self._has_thought else decoded.lstrip(WHITESPACE)
+        shown = text.rstrip(WHITESPACE)
+        self._trailing_space = text[len(shown) :] or ("\n" if block_ends else "")  # Keeps two blocks apart.
+        self._has_thought = self._has_thought or bool(shown)
+        return shown
+
+    def _answer(self, spelling: str, final: bool) -> str:
+        table = self.machine.table
+        text = self._turn_end + spelling
+        self._turn_end = unfinished(text, [table.patterns.turn_end])
+        if final and self._turn_end != table.patterns.turn_end and not has_added_token(self._turn_end):
+            self._turn_end = ""  # Plain text that only looked like it.
+        return self._decode_answer(table.alphabet.to_bytes(text[: len(text) - len(self._turn_end)]), final)

@@ -1,0 +1,64 @@
+"""Where the model's current turn begins in a prompt. Nothing before it counts."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import accumulate
+
+from thinkcap.core.alphabet import WHITESPACE, Alphabet
+from thinkcap.core.patterns import Patterns
+
+_FIRST_LOOK = 64
+
+
+def current_turn(alphabet: Alphabet, patterns: Patterns, prompt_ids: Sequence[int]) -> list[int]:
+    """The tokens of the turn. Reading backwards keeps the cost off the length of the history."""
+    reach = _FIRST_LOOK
+    while True:
+        tokens = [int(token) for token in prompt_ids[-reach:]]
+        spellings = [alphabet.spell_token(token) for token in tokens]
+        text = "".join(spellings)
+        at = _turn_start(patterns, text, is_whole=len(tokens) < reach)
+        if at is not None:
+            break
+        reach *= 8
+    offsets = [0, *accumulate(map(len, spellings))]
+    first = bisect_left(offsets, at)
+    # A header in plain text can end inside a token.
+    return alphabet.encode(text[at : offsets[first]]) + tokens[first:]
+
+
+def _turn_start(patterns: Patterns, text: str, is_whole: bool) -> int | None:
+    """An index into `text`, or None if the answer lies further back."""
+    if patterns.ids_only:
+        _, end, rest = text.rpartition(patterns.end)
+        return len(text) - len(rest) if end or is_whole else None
+    if not patterns.headers:
+        return _raw_turn_start(patterns, text)
+    any_header = "|".join(map(re.escape, filter(None, (*patterns.headers, patterns.user_header))))
+    headers = list(re.finditer(any_header, text))
+    if not headers:
+        return _raw_turn_start(patterns, text) if is_whole else None
+    header = headers.pop()
+    if header[0] not in patterns.headers:
+        return _raw_turn_start(patterns, text)
+    # In channel formats the close repeats the header, and the turn began before the block.
+    while header[0] == patterns.new_message:
+        if not headers:
+            return header.end() if is_whole else None
+        if not _is_one_block(patterns, text[headers[-1].end() : header.start()]):
+            break
+        header = headers.pop()
+    return header.end()
+
+
+def _raw_turn_start(patterns: Patterns, text: str) -> int:
+    """Without a header, only a marker at the very end is taken for the model's."""
+    bare = text.rstrip(WHITESPACE)
+    marker = next(filter(bare.endswith, (patterns.start, patterns.end)), None)
+    return len(bare) - len(marker) if marker else len(text)
+
+
+def _is_one_block(patterns: Patterns, text: str) -> bool:
+    block, end, rest = text.strip(WHITESPACE).partition(patterns.end)
+    return block.startswith(patterns.start) and bool(end) and not rest

@@ -1,0 +1,64 @@
+"""A model's tokens as bytes, and the way back from bytes to ids."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
+
+from thinkcap.core.errors import FormatError
+
+
+class Vocabulary:
+    """`added` holds the tokens that stand for their whole text; the `special` ones among them show nothing."""
+
+    def __init__(
+        self,
+        pieces: Sequence[bytes],
+        added: Mapping[str, int],
+        special: Collection[int] = (),
+        tokenize: Callable[[str], Sequence[int]] | None = None,
+    ) -> None:
+        self.pieces = pieces
+        # Some vocabularies add runs of whitespace, which are text like any other.
+        self.added = {text.encode(): token for text, token in added.items() if text.strip()}
+        self.special = frozenset(special)
+        self._tokenize = tokenize
+        longest_first = sorted(self.added, key=len, reverse=True)
+        self._added_pattern = re.compile(b"(%s)" % (b"|".join(map(re.escape, longest_first)) or b"(?!)"))
+
+    def split(self, text: bytes) -> list[bytes]:
+        """Cut text into added tokens and the plain runs between them."""
+        return [part for part in self._added_pattern.split(text) if part]
+
+    def encode(self, text: bytes) -> list[int]:
+        """Ids that spell exactly `text`, using an added token wherever one exists."""
+        tokens = []
+        for part in self.split(text):
+            tokens += [self.added[part]] if part in self.added else self._encode_plain(part)
+        return tokens
+
+    def fewest_tokens(self, text: str) -> int:
+        """The length of `text` in tokens, or a lower bound if there is no tokenizer at hand."""
+        return len(self._tokenize(text)) if self._tokenize else len(text) // max(map(len, self.pieces))
+
+    def _encode_plain(self, text: bytes) -> list[int]:
+        if self._tokenize:
+            tokens = list(self._tokenize(text.decode(errors="replace")))
+            # A tokenizer may add a leading space, and cannot begin inside a character.
+            if b"".join(self.pieces[token] for token in tokens) == text:
+                return tokens
+        return self._longest_pieces(text)
+
+    def _longest_pieces(self, text: bytes) -> list[int]:
+        tokens = []
+        while text:
+            size = next((n for n in range(len(text), 0, -1) if text[:n] in self._id_of), None)
+            if size is None:
+                raise FormatError(f"the vocabulary cannot spell {text!r}; check that it is this model's tokenizer")
+            tokens.append(self._id_of[text[:size]])
+            text = text[size:]
+        return tokens
+
+    @cached_property
+    def _id_of(self) -> dict[bytes, int]:
+        # The last id wins, since byte-fallback twins come before the ordinary tokens.
+        return {piece: token for token, piece in enumerate(self.pieces)}

@@ -1,0 +1,1 @@
+"""One adapter for each engine. Each translates the core's directives and decides nothing."""

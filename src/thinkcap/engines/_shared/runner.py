@@ -1,0 +1,34 @@
+"""What `thinkcap run` and the gateway need of an engine that runs in their own process."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from thinkcap.core.directive import Directive
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """None leaves a setting to the model's own default. A temperature of 0 is greedy."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+
+
+class Runner(Protocol):
+    def encode(self, prompt: str) -> list[int]:
+        """The ids of a rendered prompt, with special tokens recognised and none added."""
+
+    def generate(
+        self,
+        prompt_ids: Sequence[int],
+        max_tokens: int,
+        sampling: Sampling,
+        directive: Callable[[], Directive],
+        accept: Callable[[int, bool], bool],
+    ) -> None:
+        """Sample each token under `directive()`, and go on while `accept(token, wanted_eos)` returns True."""

@@ -1,0 +1,1 @@
+"""From a model's files to its markers, EOS set and compiled table. Internal."""

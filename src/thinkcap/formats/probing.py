@@ -1,0 +1,112 @@
+"""What a chat template reveals about a model's turn."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+from thinkcap.formats.template import ANSWER, THOUGHT, Template
+from thinkcap.formats.text import Splitter, is_about_thought, mirrors
+
+
+class Block(NamedTuple):
+    start: str
+    end: str
+    close: str | None = None
+
+
+class Probe:
+    def __init__(self, template: Template, splitter: Splitter) -> None:
+        self._template = template
+        self._text = splitter
+        self._prompt, self._off_prompt = template.prompt(), template.prompt(thinking=False)
+        self._answer_turn, self._earlier_turn = template.answer_turn(), template.earlier_turn()
+        self._reasoning_turn = template.reasoning_turn()
+        # Whatever these share comes before any reasoning.
+        openings = (self._answer_turn, self._earlier_turn, self._prompt, self._off_prompt)
+        self._openings = [text.partition(ANSWER)[0] for text in openings if text]
+
+    def block(self) -> Block | None:
+        return self._rendered_block() or self._block_in_prompt() or self._block_in_source()
+
+    def _rendered_block(self) -> Block | None:
+        before, _, after = self._reasoning_turn.partition(THOUGHT)
+        close = after.partition(ANSWER)[0]
+        end = self._text.first_marker(close)
+        # Some templates write the start only in the prompt, and some in every turn.
+        start = (
+            self._text.beyond(before, *self._openings).strip()
+            or self._text.beyond(self._prompt, before).strip()
+            or self._text.from_last_tag(before)
+        )
+        return Block(start, end, close) if start and end else None
+
+    def _block_in_prompt(self) -> Block | None:
+        """An empty block in the prompt with thinking off, or a lone opener with it on."""
+        for prompt in (self._off_prompt, self._prompt):
+            for tag in self._text.tags(self._text.beyond(prompt, *self._openings))[:1]:
+                if opener := next((other for other in self._text.tags(prompt) if tag in mirrors(other)), None):
+                    return Block(opener, tag)
+                ends = mirrors(tag)
+                end = next((end for end in ends if end in self._template.source), None)
+                if end or is_about_thought(tag):
+                    return Block(tag, end or ends[0])
+        return None
+
+    def _block_in_source(self) -> Block | None:
+        tags = self._text.tags(self._template.source)
+        pairs = (Block(tag, end) for tag in filter(is_about_thought, tags) for end in mirrors(tag) if end in tags)
+        return next(pairs, None)
+
+    def headers(self, block: Block) -> tuple[str, ...]:
+        """What precedes the model's turn: its header, and the end of a tool result where no header follows one."""
+        shared = self._text.common_start(self._prompt, self._off_prompt)
+        opening = _before_block(self._prompt, block)
+        opening = opening if opening != self._prompt else _before_block(shared, block)
+        added = opening.removeprefix(self._text.common_start(opening, self._template.without_prompt()))
+        header = added.strip() or self._text.from_last_tag(opening)
+        if not header:
+            return ()
+        after_result = _before_block(self._template.after_tool_result(), block)
+        if header in after_result or not self._text.tags(after_result):
+            return (header,)
+        return header, self._text.from_last_tag(after_result)
+
+    @cached_property
+    def turn_end(self) -> str:
+        """What follows the answer. Some templates write it only once another turn begins."""
+        return self._answer_turn.partition(ANSWER)[2].strip() or "".join(self._text.tags(self._between_turns)[:1])
+
+    @cached_property
+    def user_header(self) -> str:
+        between = self._between_turns
+        return self._text.beyond(between, self.turn_end).strip() or between
+
+    @property
+    def _between_turns(self) -> str:
+        return self._earlier_turn.partition(ANSWER)[2].strip()
+
+    def tool_close(self, close: str) -> str:
+        """As much of the close as a tool call can follow."""
+        tool_turn = self._tool_turn
+        if THOUGHT in tool_turn:
+            return self._text.common_start(close, tool_turn.partition(THOUGHT)[2])
+        # The template drops the thought before a call, so compare how the two messages begin.
+        answer_opening = self._answer_turn.partition(ANSWER)[0]
+        return close.removesuffix(self._text.beyond(answer_opening, tool_turn)) if tool_turn else close
+
+    def tool_opener(self, block: Block) -> str | None:
+        """The first tag that a turn has only when it calls a tool."""
+        others = f"{self._reasoning_turn}{self._answer_turn}{self._prompt}{block.start}{block.end}"
+        atoms = self._text.atoms(self._tool_turn)
+        rests = ("".join(atoms[at:]) for at, atom in enumerate(atoms) if self._text.is_tag(atom))
+        markers = (marker for rest in rests for marker in (self._text.atoms(rest)[0], self._text.first_marker(rest)))
+        return next((marker for marker in markers if marker not in others and THOUGHT not in marker), None)
+
+    @cached_property
+    def _tool_turn(self) -> str:
+        return self._template.tool_turn()
+
+
+def _before_block(text: str, block: Block) -> str:
+    """`text` without the markers that end it. An end marker further back may be closing another message."""
+    before, start, _ = text.rpartition(block.start)
+    return before if start else text.rstrip().removesuffix(block.end)

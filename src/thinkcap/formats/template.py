@@ -1,0 +1,145 @@
+"""A chat template, rendered with sentinels to see what it does."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from thinkcap.core.errors import FormatError
+from thinkcap.formats.text import is_about_thought
+
+Message = Mapping[str, Any]
+
+QUESTION, FOLLOW_UP, THOUGHT, ANSWER, TOOL, RESULT = (f"zq{name}qz" for name in "ABCDEF")
+_CALL_ID = "call00001"  # Mistral's templates insist on nine characters.
+_USER = {"role": "user", "content": QUESTION}
+_TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": TOOL, "description": "A tool.", "parameters": {"type": "object", "properties": {}}},
+    }
+]
+_THOUGHT_FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), THOUGHT)
+_REASONING_TURNS: tuple[Message, ...] = (
+    {"content": ANSWER, **_THOUGHT_FIELDS},
+    {"content": [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]},
+    {"content": {"blocks": [{"type": "thoughts", "text": THOUGHT}, {"type": "response", "text": ANSWER}]}},
+)
+_SWITCHES: tuple[tuple[str, Any, Any], ...] = (
+    ("enable_thinking", True, False),
+    ("thinking", True, False),
+    ("reasoning", True, False),
+    ("thinking_mode", "enabled", "disabled"),
+    ("reasoning_effort", "high", "no_think"),
+    ("reasoning_effort", "high", "none"),
+    ("reasoning_effort", "high", "minimal"),
+    ("thinking_budget", -1, 0),
+)
+_OFF_WORDS = ("/no_think", "/nothink")
+
+
+@dataclass(frozen=True)
+class Switch:
+    """The template options that turn thinking on and off, or else a word to put in a message."""
+
+    on: Mapping[str, Any] = field(default_factory=dict)
+    off: Mapping[str, Any] | None = None
+    off_word: str | None = None
+
+
+class Template:
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        self.source = source
+        self.variables = variables
+
+    def render(self, messages: Sequence[Message], add_generation_prompt: bool = True, **options: Any) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        try:
+            rendered: Any = render_jinja_template(
+                [[dict(message) for message in messages]],
+                chat_template=self.source,
+                add_generation_prompt=add_generation_prompt,
+                **{**self.variables, **options},
+            )
+        except Exception as error:  # A template is someone else's program, and can raise anything.
+            raise FormatError(f"the chat template failed: {error}") from error
+        return str(rendered[0][0])
+
+    @cached_property
+    def switch(self) -> Switch:
+        names = set(re.findall(r"\w+", self.source))
+        others = ((name, True, False) for name in sorted(names) if is_about_thought(name) and _says_enable(name))
+        for name, on, off in (*_SWITCHES, *others):
+            # An effort that the template never mentions would only be pasted into the system prompt.
+            if name in names and (not isinstance(off, str) or re.search(rf"[\"']{off}[\"']", self.source)):
+                prompts = [self._try([_USER], True, **{name: value}) for value in (on, off)]
+                if all(prompts) and prompts[0] != prompts[1]:
+                    return Switch({name: on}, {name: off})
+        return Switch(off_word=next((word for word in _OFF_WORDS if word in self.source), None))
+
+    def prompt(self, thinking: bool = True) -> str:
+        """The generation prompt, from the end of the user's words. The probes below begin there too."""
+        prompt = self._probe([], True, **({} if thinking else self.switch.off or {}))
+        # Some switches work by adding their word to the user's.
+        return re.sub(rf"\A\s*(?:{'|'.join(_OFF_WORDS)})", "", prompt)
+
+    def without_prompt(self) -> str:
+        return self._probe([], False)
+
+    def answer_turn(self) -> str:
+        return self._first_with(ANSWER, [[turn] for turn in _answers()], False)
+
+    def earlier_turn(self) -> str:
+        follow_up = {"role": "user", "content": FOLLOW_UP}
+        return self._first_with(ANSWER, [[turn, follow_up] for turn in _answers()], True).partition(FOLLOW_UP)[0]
+
+    def reasoning_turn(self) -> str:
+        for turn in _REASONING_TURNS:
+            text = self._probe([{"role": "assistant", **turn}], False)
+            # A template that does not know a shape may print it as a Python or JSON literal.
+            if re.search(f"{THOUGHT}.*{ANSWER}", text, re.DOTALL) and not re.search(f"[\"']{THOUGHT}", text):
+                return text
+        return ""
+
+    def tool_turn(self) -> str:
+        return self._first_with(TOOL, [[turn] for turn in _tool_calls()], False, tools=_TOOLS).partition(TOOL)[0]
+
+    def after_tool_result(self) -> str:
+        result = {"role": "tool", "name": TOOL, "tool_call_id": _CALL_ID, "content": RESULT}
+        text = self._first_with(RESULT, [[turn, result] for turn in _tool_calls()], True, tools=_TOOLS)
+        return text.rpartition(RESULT)[2]
+
+    def _first_with(self, sentinel: str, chats: list[list[Message]], prompt: bool, **options: Any) -> str:
+        return next((text for chat in chats if sentinel in (text := self._probe(chat, prompt, **options))), "")
+
+    def _probe(self, turns: list[Message], prompt: bool, **options: Any) -> str:
+        options = {**self.switch.on, **options}
+        return self._try([_USER, *turns], prompt, **options).rpartition(QUESTION)[2]
+
+    def _try(self, messages: list[Message], prompt: bool, **options: Any) -> str:
+        try:
+            return self.render(messages, prompt, **options)
+        except FormatError:
+            return ""
+
+
+def _says_enable(name: str) -> bool:
+    return bool(re.match(r"(?:enable|use|with)_|.*_(?:enabled|on)$", name))
+
+
+def _answers() -> list[Message]:
+    """Some templates refuse an assistant turn without a reasoning field."""
+    return [{"role": "assistant", "content": ANSWER, **extra} for extra in ({}, {"reasoning_content": ""})]
+
+
+def _tool_calls() -> list[Message]:
+    """Templates disagree on whether arguments are parsed, and on what an absent content is."""
+    functions: list[Message] = [{"name": TOOL, "arguments": {}}, {"name": TOOL, "arguments": "{}"}]
+    calls = ({"id": _CALL_ID, "type": "function", "function": function} for function in functions)
+    return [
+        {"role": "assistant", "content": content, "tool_calls": [call], **_THOUGHT_FIELDS}
+        for call in calls
+        for content in ("", None)
+    ]

@@ -1,0 +1,1 @@
+"""Models, scripts and servers that the tests share."""
