@@ -1,0 +1,126 @@
+"""Real servers on loopback, for the live tests. Each runs in its engine's own environment."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from .thinker import thinker_folder
+
+MODEL_NAME = "smollm2"
+CONTEXT_TOKENS = 1024
+START_SECONDS, STOP_SECONDS, REPLY_SECONDS = 600, 10, 600
+
+_SETUP = Path(__file__).resolve().parents[1] / "engines" / "setup"
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class ServerError(RuntimeError):
+    """The server did not come up. The message ends with its log."""
+
+
+def engine_folder(engine):
+    """Where `tests/engines/setup/<engine>.sh` builds."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    return Path(os.environ.get("THINKCAP_TEST_CACHE", caches / "thinkcap-tests"), engine)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def fetch(url, body=None):
+    """GET, or POST `body` as JSON. Returns the status and the text, for errors too."""
+    data = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    try:
+        with _DIRECT.open(request, timeout=REPLY_SECONDS) as reply:
+            return reply.status, reply.read().decode()
+    except urllib.error.HTTPError as reply:
+        return reply.code, reply.read().decode()
+
+
+@contextmanager
+def serve(command, port, env=None, health="/health"):
+    """Run `command` until the block ends, and yield its URL once `health` answers."""
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.NamedTemporaryFile(prefix="thinkcap-server-", suffix=".log") as log:
+        process = subprocess.Popen(
+            [*map(str, command)],
+            env={**os.environ, **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            deadline = time.monotonic() + START_SECONDS
+            while not _is_healthy(url + health):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise ServerError(f"the server did not start:\n{_tail(log)}")
+                time.sleep(0.5)
+            yield url
+        finally:
+            print(_tail(log))  # pytest shows it if a test has failed.
+            _stop(process)
+
+
+def vllm_server(*flags, env=None, model=None):
+    port = free_port()
+    command = (
+        f"vllm.entrypoints.cli.main serve --served-model-name {MODEL_NAME} --host 127.0.0.1 --port {port} "
+        f"--dtype float32 --enforce-eager --max-model-len {CONTEXT_TOKENS} --max-num-seqs 4"
+    ).split()
+    command.insert(2, model or thinker_folder())
+    return serve(_in_environment("vllm", *command, *flags), port, env)
+
+
+def sglang_server(*flags, env=None, model=None):
+    if [name for _, name in socket.if_nameindex() if name != "lo" and _is_up(name)]:
+        raise ServerError("SGLang listens on every interface, so start its tests with tests/engines/run.sh sglang")
+    port = free_port()
+    command = (
+        f"sglang.launch_server --served-model-name {MODEL_NAME} --host 127.0.0.1 --port {port} "
+        f"--nccl-port {free_port()} --device cpu --attention-backend torch_native --dtype float32 "
+        f"--context-length {CONTEXT_TOKENS} --max-total-tokens 4096 --max-running-requests 4"
+    ).split()
+    return serve(_in_environment("sglang", *command, "--model-path", model or thinker_folder(), *flags), port, env)
+
+
+def _in_environment(engine, module, *arguments):
+    python = engine_folder(engine) / "venv" / "bin" / "python"
+    return ["bash", "-c", 'source "$0" && exec "$@"', _SETUP / f"{engine}.env", python, "-m", module, *arguments]
+
+
+def _is_up(interface):
+    return bool(subprocess.run(["ip", "link", "show", interface, "up"], capture_output=True, check=True).stdout)
+
+
+def _is_healthy(url):
+    try:
+        return fetch(url)[0] == 200
+    except OSError:
+        return False
+
+
+def _tail(log):
+    return Path(log.name).read_text(errors="replace")[-6000:]
+
+
+def _stop(process):
+    """The whole process group, since workers can outlive their parent and some ignore SIGTERM."""
+    with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+        os.killpg(process.pid, signal.SIGTERM)
+        process.wait(STOP_SECONDS)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
