@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# llama-cpp-python compiled for this CPU, and the test model as smollm2.gguf.
+# llama-cpp-python compiled for this CPU, and the test model as smollm2.gguf and thinker.gguf.
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/common.sh"
 
@@ -28,6 +28,11 @@ convert_model() {
     "$PY" "$SOURCE/vendor/llama.cpp/convert_hf_to_gguf.py" "$folder" --outtype q8_0 --outfile smollm2.gguf
 }
 
+# The same weights under a template that opens a thought.
+make_thinker() {
+    "$PY" -m gguf.scripts.gguf_new_metadata --force --chat-template "$1" smollm2.gguf thinker.gguf
+}
+
 need c++ "install a C++ compiler"
 step make_venv
 step fetch_source "$VERSION"
@@ -35,5 +40,6 @@ step compile
 step install_torch # Only the converter uses it.
 step install_packages "${TEST_PACKAGES[@]}" transformers==5.27.1 sentencepiece
 step convert_model
+step make_thinker "$(PYTHONPATH=$SETUP/../.. "$PY" -c 'from support.toy import PRE_OPENED; print(PRE_OPENED)')"
 step check_imports llama_cpp
 finish
