@@ -1,0 +1,108 @@
+"""The budget inside vLLM: `vllm serve MODEL --logits-processors thinkcap.engines.vllm:ThinkingBudget`."""
+
+from typing import Any
+
+import torch
+
+from thinkcap.core.errors import BudgetError, MissingExtraError
+from thinkcap.core.machine import Machine
+from thinkcap.core.policy import UNLIMITED, Policy
+from thinkcap.engines._shared.batch import HOST, Batch, Rows, on_device
+from thinkcap.engines._shared.plugin import BUDGET, Settings, fits, is_explicit, request_machine, signed
+from thinkcap.formats.hub import declared_eos
+
+try:
+    from vllm.tokenizers import cached_tokenizer_from_config
+    from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
+except ImportError as error:
+    raise MissingExtraError("this plug-in needs vLLM 0.31 or later; get it with: pip install -U vllm") from error
+
+__all__ = ["ThinkingBudget"]
+
+
+class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
+    """A logits processor for the V2 model runner. vLLM makes it and calls it.
+
+    A request gives `thinking_budget` in `vllm_xargs`, which is `SamplingParams.extra_args` offline.
+    """
+
+    def __init__(self, vllm_config: Any, req_states: Any) -> None:
+        model = vllm_config.model_config
+        with signed():
+            _check_server(vllm_config)
+            self._settings = Settings.from_environment()
+            eos_token_ids = declared_eos([model.hf_config.to_dict(), model.try_get_generation_config()])
+            machine = self._settings.compile(cached_tokenizer_from_config(model), eos_token_ids)
+            for directive in machine.directives:
+                directive.columns(req_states.vocab_size)  # A foreign tokenizer must stop start-up, not a later step.
+
+        self._machine = machine
+        self._context_tokens = model.max_model_len
+        self._requests = req_states
+        self._arrivals: dict[int, tuple[Machine, int, bool]] = {}
+        backend = HOST if req_states.device.type == "cpu" else on_device(req_states.device)
+        self._batch = Batch(machine, req_states.max_num_reqs, vllm_config.num_speculative_tokens, backend)
+
+    @classmethod
+    def validate_params(cls, sampling_params: Any) -> None:
+        """Runs in the API process, which shows it neither the model nor the prompt."""
+        with signed():
+            policy = _policy(Settings.from_environment(), sampling_params)
+            if policy is None or not is_explicit(sampling_params.extra_args or {}):
+                return
+            if sampling_params.allowed_token_ids:
+                raise BudgetError(f"allowed_token_ids may rule out the close of a thought; drop it or {BUDGET}")
+            max_tokens = sampling_params.max_tokens or UNLIMITED
+            if max_tokens <= policy.reserve(max_tokens):
+                raise BudgetError(
+                    f"max_tokens is {max_tokens}, which leaves nothing beside the answer's "
+                    f"{policy.reserve(max_tokens)}; raise max_tokens or lower answer_tokens"
+                )
+
+    def add_request(self, req_idx: int, sampling_params: Any) -> bool:
+        self._batch.vacate(req_idx)
+        self._arrivals.pop(req_idx, None)
+        policy = _policy(self._settings, sampling_params)
+        if policy is None:
+            return False
+        constrained = sampling_params.structured_outputs is not None or bool(sampling_params.allowed_token_ids)
+        machine = request_machine(self._machine, policy, constrained)
+        room = self._context_tokens - int(self._requests.prompt_len.np[req_idx])
+        max_tokens = min(sampling_params.max_tokens or room, room)
+        if not is_explicit(sampling_params.extra_args or {}) and not fits(machine, max_tokens):
+            return False
+        self._arrivals[req_idx] = machine, max_tokens, constrained
+        return True
+
+    def apply_staged_writes(self) -> None:
+        """The arrivals' tokens can now be read. This is the only time that anything is read from the device."""
+        requests = self._requests
+        for slot, (machine, max_tokens, constrained) in self._arrivals.items():
+            prompt_length, length = int(requests.prompt_len.np[slot]), int(requests.prefill_len.np[slot])
+            tokens = requests.all_token_ids.gpu[slot, :length].cpu().numpy()
+            state = machine.start(tokens[:prompt_length], max_tokens)
+            state = machine.replay(state, tokens[prompt_length:].tolist())  # What it wrote before a preemption.
+            self._batch.seat(slot, state.cursor, length, constrained)
+        self._arrivals.clear()
+
+    def apply(self, logits: torch.Tensor, ctx: Any) -> torch.Tensor:
+        self._batch.steer(logits, Rows(ctx.expanded_idx_mapping, ctx.input_ids, ctx.pos), ctx.idx_mapping_np)
+        return logits
+
+
+def _check_server(vllm_config: Any) -> None:
+    if getattr(vllm_config.parallel_config, "enable_batch_sharded_sampling", False):
+        raise BudgetError("each rank would see only some of a request's steps; drop --enable-batch-sharded-sampling")
+    if getattr(vllm_config.model_config, "is_diffusion", False):
+        raise BudgetError("a diffusion model does not write from left to right; serve it without this plug-in")
+
+
+def _policy(settings: Settings, sampling_params: Any) -> Policy | None:
+    fields = sampling_params.extra_args or {}
+    policy = settings.policy(fields)
+    native = sampling_params.thinking_token_budget
+    if policy is None or native is None or native < 0:
+        return policy
+    # vLLM's own cap would overrule ours, so we aim for its number too. It also outranks the operator's default.
+    budget = native if fields.get(BUDGET) is None else min(policy.ceiling, native)
+    return settings.policy({**fields, BUDGET: budget})
