@@ -32,6 +32,8 @@ def _turn_start(patterns: Patterns, text: str, is_whole: bool) -> int | None:
     """An index into `text`, or None if the answer lies further back."""
     if patterns.ids_only:
         _, end, rest = text.rpartition(patterns.end)
+        if patterns.start in rest:
+            return text.rindex(patterns.start)
         return len(text) - len(rest) if end or is_whole else None
     if not patterns.headers:
         return _raw_turn_start(patterns, text)
