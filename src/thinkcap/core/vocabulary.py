@@ -25,6 +25,10 @@ class Vocabulary:
         longest_first = sorted(self.added, key=len, reverse=True)
         self._added_pattern = re.compile(b"(%s)" % (b"|".join(map(re.escape, longest_first)) or b"(?!)"))
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy in another process has no tokenizer, and spells new text with the longest tokens that fit."""
+        return {name: value for name, value in vars(self).items() if name != "_id_of"} | {"_tokenize": None}
+
     def split(self, text: bytes) -> list[bytes]:
         """Cut text into added tokens and the plain runs between them."""
         return [part for part in self._added_pattern.split(text) if part]
