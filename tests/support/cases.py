@@ -48,6 +48,7 @@ HISTORY = [
 ]
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
 CHANNELS = {"layout": "channels", "end": "<|end|>", "after_close": "42<|return|>"}
+CHANNEL_CALL = " to=functions.f<|channel|>commentary json<|message|>{}<|call|>"
 LONG_ANSWER = run_on(30) + "<|im_end|>"
 
 CASES = {
@@ -107,8 +108,8 @@ CASES = {
     "18_channels_reach_the_answer": Case(ANALYSIS + ENDLESS, f"{ANALYSIS}{run_on(5)}{FINAL}42<|return|>", **CHANNELS),
     "18_tools_keep_their_channel_open": Case(
         ANALYSIS + ENDLESS,
-        f"{ANALYSIS}{run_on(5)}<|end|><|start|>assistant to=functions.f<|channel|>commentary json<|message|>{{}}<|call|>",
-        **CHANNELS | {"after_close": " to=functions.f<|channel|>commentary json<|message|>{}<|call|>"},
+        f"{ANALYSIS}{run_on(5)}<|end|><|start|>assistant{CHANNEL_CALL}",
+        **CHANNELS | {"after_close": CHANNEL_CALL},
         options={"tools": True},
     ),
     "19_header_finishes_at_budget_0": Case(

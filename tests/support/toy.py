@@ -7,7 +7,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 WORDS = ["so", "we", "add", "one", "more", "leg", "to", "each", "head", "and", "then", "count", "them", "all", "again"]
-_OTHER_PIECES = ["\n\n", ".\n", "</", " </", "think", ">\n", ">\n\n", "user", "assistant", "thought", "final", "42"]
+_OTHER_PIECES = [
+    "\n\n",
+    ".\n",
+    "</",
+    " </",
+    "think",
+    ">\n",
+    ">\n\n",
+    "user",
+    "assistant",
+    "thought",
+    "final",
+    "42",
+    "。",
+]
 
 _CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -27,9 +41,10 @@ _CHANNELS = (
     "{% else %}{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
     "{% for c in m.tool_calls or [] %}<|start|>assistant to=functions.{{ c.function.name }}"
     "<|channel|>commentary json<|message|>{{ c.function.arguments | tojson }}<|call|>"
-    "{% else %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}{{ '<|return|>' if loop.last else '<|end|>' }}"
+    "{% else %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}"
+    "{{ '<|return|>' if m == messages[-1] else '<|end|>' }}"
     "{% endfor %}{% endif %}{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
-).replace("{{ '<|return|>' if loop.last else '<|end|>' }}", "{{ '<|return|>' if m == messages[-1] else '<|end|>' }}")
+)
 _NAMED_CHANNEL = (
     "{% for m in messages %}<|turn>{{ 'model' if m.role == 'assistant' else m.role }}\n"
     "{% if m.reasoning %}<|channel>thought\n{{ m.reasoning }}\n<channel|>{% endif %}{{ m.content }}<turn|>\n"

@@ -1,0 +1,34 @@
+import json
+
+from support.toy import encode, toy_folder, toy_tokenizer
+
+
+def test_reasoning_model(thinkcap):
+    tokenizer = toy_tokenizer("tags")
+    status, out, _ = thinkcap("inspect", toy_folder("tags"), "--json")
+    assert status == 0
+    assert json.loads(out) == {
+        "reasoning": True,
+        "source": "chat_template",
+        "start": "<think>",
+        "end": "</think>",
+        "close": "\n</think>\n\n",
+        "start_ids": encode(tokenizer, "<think>"),
+        "end_ids": encode(tokenizer, "</think>"),
+        "tool_openers": ["<tool_call>"],
+        "turn_headers": ["<|im_start|>assistant"],
+        "off_switch": {"enable_thinking": False},
+        "eos_token_ids": encode(tokenizer, "<|im_end|><|endoftext|>"),
+        "context_tokens": None,
+    }
+
+
+def test_plain_model_is_no_error(thinkcap):
+    status, out, _ = thinkcap("inspect", toy_folder("plain"), "--json")
+    assert (status, json.loads(out)["reasoning"]) == (0, False)
+    assert "--start and --end" in thinkcap("inspect", toy_folder("plain")).out
+
+
+def test_override(thinkcap):
+    out = thinkcap("inspect", toy_folder("plain"), "--start", "<a>", "--end", "</a>").out
+    assert 'source         "override"' in out

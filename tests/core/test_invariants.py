@@ -1,0 +1,88 @@
+"""A model that babbles markers, their fragments and loose bytes cannot break the promises, in any layout."""
+
+import random
+
+import pytest
+
+from thinkcap.core.reading import IN_BLOCK, read
+from thinkcap.core.transcript import Transcript
+
+from support.machines import toy_machine
+from support.toy import LAYOUTS, WORDS, encode, prompt_ids, toy_tokenizer
+
+REASONING_LAYOUTS = [layout for layout in LAYOUTS if layout != "plain"]
+
+
+def babble(chance, tokenizer, markers):
+    """Endless wishes, with each marker whole, cut short, or split where the tokenizer would not split it."""
+    marked = [markers.start, markers.end, markers.close, markers.turn_end, *markers.headers, *markers.tool_openers]
+    if chance.random() < 0.7:
+        yield from encode(tokenizer, markers.start)
+    while True:
+        roll, marker = chance.random(), chance.choice(marked)
+        at = chance.randrange(len(marker))
+        if roll < 0.12:
+            yield from encode(tokenizer, chance.choice([[marker], [marker[:at]], [marker[:at], marker[at:]]]))
+        else:
+            yield from encode(tokenizer, chance.choice(["\n", "\n\n", ".", " ", "兔", "🦔"] if roll < 0.35 else WORDS))
+
+
+def generate(layout, seed):
+    chance = random.Random(seed)
+    policy = {"message": chance.choice([None, "so then"]), "tools": chance.random() < 0.3}
+    tokenizer, machine = toy_tokenizer(layout), toy_machine(layout, chance.choice([0, 2, 9, 30, None]), **policy)
+    prompt, max_tokens = prompt_ids(tokenizer), chance.choice([60, 120])
+    transcript, wishes = (
+        Transcript(machine, machine.start(prompt, max_tokens)),
+        babble(chance, tokenizer, machine.table.markers),
+    )
+    states, tokens, deltas = [transcript.state], [], []
+    while len(tokens) < max_tokens and not transcript.finished:
+        directive = machine.directive(transcript.state)
+        tokens.append(next(filter(directive.permits, wishes)) if directive.force is None else directive.force)
+        deltas.append(transcript.append(tokens[-1]))
+        states.append(transcript.state)
+    deltas.append(transcript.finish())
+    return machine, prompt, max_tokens, tokens, states, deltas, transcript.response()
+
+
+@pytest.mark.parametrize("layout", REASONING_LAYOUTS)
+def test_promises_hold(layout):
+    cuts = 0
+    for seed in range(150):
+        machine, _, max_tokens, tokens, states, deltas, response = generate(layout, seed)
+        report = response.report
+        assert report.reasoning_tokens <= report.budget, seed
+        assert "".join(delta.content for delta in deltas) == response.content
+        if response.finish_reason == "stop":
+            assert response.content.strip(), seed
+        if report.closed_by in ("budget", "answer_reserve"):
+            cuts += 1
+            closed_at = max(at for at, state in enumerate(states) if machine.place(state).phase in IN_BLOCK)
+            assert not response.reasoning.endswith("\ufffd"), seed
+            afterwards = "".join(map(machine.table.alphabet.spell_token, tokens[closed_at + 1 :]))
+            assert machine.table.patterns.start not in afterwards, seed
+            assert machine.table.patterns.end not in afterwards, seed
+        first_thought = next((at for at, state in enumerate(states) if machine.place(state).phase in IN_BLOCK), None)
+        if first_thought is not None and first_thought < 10:
+            assert all(machine.place(state).phase not in IN_BLOCK for state in states[max_tokens * 3 // 4 + 1 :]), seed
+    assert cuts > 20
+
+
+@pytest.mark.parametrize("layout", REASONING_LAYOUTS)
+def test_table_equals_the_rule_on_whole_tokens(layout):
+    """The table knows only one abridged token of each class."""
+    table = toy_machine(layout, 0).table
+    chance = random.Random(0)
+    for token in range(table.alphabet.size):
+        for number in chance.sample(range(len(table.places)), 40):
+            reading = read(table.patterns, table.places[number], table.alphabet.token(token))
+            place, *charge, _ = table.stepper.edges[table.stepper.edge(number, token, False)]
+            assert (table.places[place], tuple(charge)) == (reading.place, reading.charge)
+
+
+@pytest.mark.parametrize("layout", REASONING_LAYOUTS)
+def test_failure_37_state_follows_from_tokens(layout):
+    for seed in range(30):
+        machine, prompt, max_tokens, tokens, states, _, _ = generate(layout, seed)
+        assert machine.replay(machine.start(prompt, max_tokens), tokens) == states[-1]

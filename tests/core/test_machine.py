@@ -1,0 +1,110 @@
+import pytest
+
+from thinkcap import BudgetError
+from thinkcap.core.policy import Policy, fit_context
+
+from support.cases import CLOSE
+from support.machines import after, toy_machine
+from support.script import run_on
+from support.toy import encode, prompt_ids, toy_tokenizer
+
+
+def decode(tokens, layout="pre_opened"):
+    return toy_tokenizer(layout).decode(tokens)
+
+
+@pytest.mark.parametrize("budget", [-2, True, False, 1.5, 2.0, "200", float("nan")])
+def test_bad_budget_is_refused(budget):
+    with pytest.raises(BudgetError, match="budget must be a whole number"):
+        Policy(budget)
+
+
+@pytest.mark.parametrize("option", [{"answer_tokens": 0}, {"window": -1}, {"message": 3}, {"tools": [{"name": "f"}]}])
+def test_bad_option_is_named(option):
+    with pytest.raises(BudgetError, match=next(iter(option))):
+        Policy(10, **option)
+
+
+@pytest.mark.parametrize("message", ["Time is up.</think>", "Done<|im_end|>", "<tool_call>"])
+def test_message_may_not_hold_a_marker(message):
+    with pytest.raises(BudgetError, match="holds a marker or an EOS"):
+        toy_machine("tags", 100, message=message)
+
+
+@pytest.mark.parametrize(
+    ("budget", "max_tokens", "in_force"),
+    [(200, 1024, 200), (None, 1024, 763), (-1, 1024, 763), (99, 100, 70), (None, 32768, 28667), (None, None, None)],
+)
+def test_failure_26_budget_in_force(budget, max_tokens, in_force):
+    report = after("", budget=budget, max_tokens=max_tokens).response().report
+    assert (report.requested_budget, report.budget) == (budget, in_force)
+
+
+def test_failure_26_context_bounds_max_tokens():
+    assert [fit_context(asked, 900, 1000) for asked in (50, 500, None)] == [50, 100, 100]
+    with pytest.raises(BudgetError, match="prompt has 1000 tokens and the model's context holds 1000"):
+        fit_context(50, 1000, 1000)
+
+
+def test_max_tokens_must_hold_a_close_and_an_answer():
+    toy_machine("tags", 0).check(6)
+    with pytest.raises(BudgetError, match="raise max_tokens"):
+        toy_machine("tags", 0).check(5)
+
+
+@pytest.mark.parametrize(
+    ("ending", "cuts"), [(".", True), ("。", True), ("?", True), ("\n", True), (",", False), ("42.", False)]
+)
+def test_failure_16_sentence_ends(ending, cuts):
+    transcript = after(run_on(93) + ending)
+    assert bool(transcript.machine.forced_run(transcript.state)) == cuts
+
+
+def test_failure_33_lagging_view_can_be_caught_up_with_the_forced_run():
+    transcript = after(run_on(5), budget=5)
+    machine, run = transcript.machine, transcript.machine.forced_run(transcript.state)
+    assert decode(run) == CLOSE
+    assert machine.forced_run(machine.replay(transcript.state, run[:2])) == run[2:]
+
+
+def test_failure_34_drafts_are_judged_by_position_and_leave_no_trace():
+    transcript = after(run_on(4), budget=5)
+    machine, state, tokenizer = transcript.machine, transcript.state, toy_tokenizer("pre_opened")
+    forced = [directive.force for directive in machine.preview(state, encode(tokenizer, " so\n</think>"))]
+    assert forced == [None, *encode(tokenizer, ["\n", "</think>", "\n\n"])]
+    machine.preview(state, encode(tokenizer, "</think>42"))
+    assert machine.report(state).closed_by is None
+
+
+def test_failure_15_a_continued_response_stays_closed():
+    transcript = after("", budget=5, prefill=run_on(5) + CLOSE)
+    [start] = encode(toy_tokenizer("pre_opened"), "<think>")
+    assert not transcript.machine.directive(transcript.state).permits(start)
+
+
+def test_failure_39_only_the_end_of_a_long_prompt_is_read():
+    class Prompt(list):
+        def __getitem__(self, where):
+            reads.append(len(part := super().__getitem__(where)))
+            return part
+
+    reads, tokenizer = [], toy_tokenizer("tags")
+    toy_machine("tags", 5).start(Prompt(prompt_ids(tokenizer, run_on(32_000))))
+    assert 0 < sum(reads) < 100
+
+
+def test_requested_close_finishes_the_character_first():
+    transcript = after(" so")
+    machine, (first, *rest) = transcript.machine, encode(toy_tokenizer("pre_opened"), "兔")
+    state = machine.request_close(machine.advance(transcript.state, first), "deadline")
+    assert machine.directive(state).permits(rest[0])
+    assert not machine.directive(state).permits(first)
+    state = machine.replay(state, rest)
+    assert decode(run := machine.forced_run(state)) == CLOSE
+    assert machine.report(machine.replay(state, run)).closed_by == "deadline"
+
+
+def test_prefill_that_ends_inside_a_character_can_go_on():
+    tokenizer, machine = toy_tokenizer("pre_opened"), toy_machine("pre_opened", 2)
+    first, second, *_ = encode(tokenizer, "🦔")
+    assert machine.directive(machine.start([*prompt_ids(tokenizer), first])).permits(second)
