@@ -95,7 +95,10 @@ def _is_banned_outside(patterns: Patterns, place: Place, left: int, token: Token
         nothing_visible = not place.partial or has_added_token(place.partial)
         return place.phase in (Phase.BEFORE, Phase.AFTER) and nothing_visible
     if place.sealed:
-        return bool(find(place.partial + token.text, patterns.forbidden[place.tools])[1])
+        forbidden = patterns.forbidden[place.tools]
+        # One that is already whole came from a draft or a stronger processor, and must not ban every token after it.
+        begun = "" if find(place.partial, forbidden)[1] else place.partial
+        return bool(find(begun + token.text, forbidden)[1])
     if left > 0 or place.phase is Phase.ANSWER:
         return False
     # With nothing left, a late block would only eat into the answer, and ">Okay" would open one and overspend.
