@@ -32,16 +32,15 @@ class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
             _check_server(vllm_config)
             self._settings = Settings.from_environment()
             eos_token_ids = declared_eos([model.hf_config.to_dict(), model.try_get_generation_config()])
-            machine = self._settings.compile(cached_tokenizer_from_config(model), eos_token_ids)
-            for directive in machine.directives:
-                directive.columns(req_states.vocab_size)  # A foreign tokenizer must stop start-up, not a later step.
+            self._machine = self._settings.compile(
+                cached_tokenizer_from_config(model), eos_token_ids, req_states.vocab_size
+            )
 
-        self._machine = machine
         self._context_tokens = model.max_model_len
         self._requests = req_states
         self._arrivals: dict[int, tuple[Machine, int, bool]] = {}
         backend = HOST if req_states.device.type == "cpu" else on_device(req_states.device)
-        self._batch = Batch(machine, req_states.max_num_reqs, vllm_config.num_speculative_tokens, backend)
+        self._batch = Batch(self._machine, req_states.max_num_reqs, vllm_config.num_speculative_tokens, backend)
 
     @classmethod
     def validate_params(cls, sampling_params: Any) -> None:
@@ -100,6 +99,8 @@ def _check_server(vllm_config: Any) -> None:
 def _policy(settings: Settings, sampling_params: Any) -> Policy | None:
     fields = sampling_params.extra_args or {}
     policy = settings.policy(fields)
+    if sampling_params.max_tokens == 1 and "kv_transfer_params" in fields:
+        return None  # The prefill half of a disaggregated request. The decode half keeps the budget.
     native = sampling_params.thinking_token_budget
     if policy is None or native is None or native < 0:
         return policy

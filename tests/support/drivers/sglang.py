@@ -1,7 +1,7 @@
 """SGLang with the overlap scheduler and a tree of drafts."""
 
+from ..fakes.sglang import server
 from ..plugins import request_fields
-from ..sglang_runner import server
 
 
 def play(tokenizer, prompt_ids, script, budget, max_tokens, message=None, **options):

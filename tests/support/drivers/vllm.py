@@ -1,5 +1,5 @@
+from ..fakes.vllm import Runner, sampling_params
 from ..plugins import environment, request_fields
-from ..vllm_runner import Runner, sampling_params
 
 
 def play(tokenizer, prompt_ids, script, budget, max_tokens, message=None, **options):

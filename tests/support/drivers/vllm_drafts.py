@@ -1,7 +1,7 @@
 """vLLM as an accelerator runs it: on torch tensors, with speculation and a chunked prefill."""
 
+from ..fakes.vllm import Runner, sampling_params
 from ..plugins import environment, request_fields
-from ..vllm_runner import Runner, sampling_params
 
 
 def play(tokenizer, prompt_ids, script, budget, max_tokens, message=None, **options):

@@ -19,7 +19,6 @@ from thinkcap.core.stepper import Cursor
 from thinkcap.engines._shared.batch_masks import Array, DeviceMasks, HostMasks
 
 _IDLE = Cursor._make([0] * len(Cursor._fields))  # Directive 0 leaves a row alone.
-_FEW_ROWS = 8  # Up to here, plain ints are quicker than numpy's calls.
 
 
 class Backend(NamedTuple):
@@ -32,9 +31,10 @@ class Backend(NamedTuple):
     at_most: Callable[[Array, Any], Array]
     at_least: Callable[[Array, Any], Array]
     masks: Callable[[Machine, int], HostMasks | DeviceMasks]
+    few_rows: int = 0  # Up to this many, stepping plain ints is quicker than the calls on arrays.
 
 
-HOST = Backend(torch.Tensor.numpy, np.array, np.array, np.where, np.minimum, np.maximum, HostMasks)
+HOST = Backend(torch.Tensor.numpy, np.array, np.array, np.where, np.minimum, np.maximum, HostMasks, few_rows=16)
 
 
 def on_device(device: torch.device) -> Backend:
@@ -115,7 +115,7 @@ class Batch:
         scores, slots, tokens, positions = map(self._backend.view, (logits, *rows))
         masks = self._masks(scores.shape[1])
         prefers_eos = masks.prefers_eos(scores)
-        if self._backend is HOST and len(slots) <= _FEW_ROWS:
+        if len(slots) <= self._backend.few_rows:
             directives = self._step_each(slots, tokens, positions, prefers_eos)
         else:
             drafts = min(len(slots) - len(request_slots), self._most_drafts)

@@ -54,7 +54,7 @@ class Settings:
         most = _count_in("THINKCAP_MAX_BUDGET")
         return cls(_count_in("THINKCAP_BUDGET"), None if most == -1 else most, message, override(start, end, close))
 
-    def compile(self, tokenizer: Any, eos_token_ids: object) -> Machine:
+    def compile(self, tokenizer: Any, eos_token_ids: object, width: int | None = None) -> Machine:
         """The model's table with the server's message, whose directives serve every request."""
         if tokenizer is None:
             raise ModelError("the markers are read from the tokenizer; start the server without --skip-tokenizer-init")
@@ -64,7 +64,10 @@ class Settings:
                 f"{detected.files.name} shows no reasoning markers in its templates or vocabulary; if it does reason, "
                 "name them: THINKCAP_START='<think>' THINKCAP_END='</think>'"
             )
-        return Machine(detected.table, Policy(message=self.message))
+        machine = Machine(detected.table, Policy(message=self.message))
+        for directive in machine.directives:  # A foreign tokenizer must stop start-up, not a later step.
+            directive.columns(width or machine.table.alphabet.size)
+        return machine
 
     def policy(self, fields: Mapping[str, Any]) -> Policy | None:
         """What to enforce on a request with these custom fields, or None to leave it alone."""

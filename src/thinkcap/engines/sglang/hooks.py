@@ -55,7 +55,8 @@ class _Hooks:
         self, original: Callable[..., Any], manager: Any, obj: Any, request: Any = None
     ) -> AsyncIterator[Any]:
         if hasattr(obj, "custom_logit_processor"):  # Embedding requests come this way too.
-            is_json = request is not None and "json" in request.headers.get("content-type", "json")
+            # Offline calls and WebSockets have no body, and that of a form has been used up.
+            is_json = hasattr(request, "body") and "json" in request.headers.get("content-type", "json")
             with signed():
                 gather_fields(obj, await request.body() if is_json else b"")
         async with aclosing(original(manager, obj, request)) as outputs:
@@ -75,12 +76,13 @@ class _Hooks:
 
     def _compile(self, owner: Any) -> Machine:
         options = import_module("sglang.srt.runtime_context").get_exec()
+        model = owner.model_config
         with signed():
             if not options.features.enable_custom_logit_processor:
                 raise BudgetError("SGLang would never call the plug-in; add --enable-custom-logit-processor")
             if options.dllm.dllm_algorithm is not None:
                 raise BudgetError("a diffusion model does not write from left to right; serve it without this plug-in")
-            return self._settings.compile(owner.tokenizer, owner.model_config.hf_eos_token_id)
+            return self._settings.compile(owner.tokenizer, model.hf_eos_token_id, model.vocab_size)
 
 
 def _look_up(owner: str, name: str) -> Any:

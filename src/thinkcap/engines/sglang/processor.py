@@ -53,7 +53,8 @@ class Processor:
             node = self._committed(request, params)
             for token in params.get(_UNCOMMITTED, ()):
                 node = node.children.get(token) or self._grow(node, token)
-            node.prefers_eos, node.row = prefers_eos, row
+            if node.prefers_eos is not prefers_eos:  # A tree's padding rows repeat the root's history.
+                node.prefers_eos, node.row = prefers_eos, row
             directives.append(node.cursor.directive)
             constrained.append(request.grammar is not None)
         masks.apply(

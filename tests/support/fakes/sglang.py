@@ -15,7 +15,7 @@ import torch
 
 from thinkcap.engines.sglang import register
 
-from .plugins import draft, environment, fork, stand_in_modules
+from ..plugins import draft, environment, fork, stand_in_modules
 
 CONTEXT_TOKENS = 512
 _DEFAULT_PARAMS = {"max_new_tokens": 128, "custom_params": None, "beam_width": None}
@@ -36,7 +36,7 @@ def stand_in(tokenizer, flag=True):
 
     class TokenizerManager:
         max_req_len, num_reserved_tokens = CONTEXT_TOKENS, 0
-        model_config = SimpleNamespace(hf_eos_token_id={tokenizer.eos_token_id})
+        model_config = SimpleNamespace(hf_eos_token_id={tokenizer.eos_token_id}, vocab_size=len(tokenizer))
 
         def init_tokenizer_and_processor(self):
             self.tokenizer = tokenizer

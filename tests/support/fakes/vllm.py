@@ -13,8 +13,8 @@ import torch
 
 from thinkcap.engines._shared.batch import HOST, on_device
 
-from .plugins import draft, fork, stand_in_modules
-from .script import Script
+from ..plugins import draft, fork, stand_in_modules
+from ..script import Script
 
 CONTEXT_TOKENS = 512
 
