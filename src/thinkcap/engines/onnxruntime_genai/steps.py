@@ -1,0 +1,57 @@
+"""One steered step of an `og.Generator`. Each returns every row's token, and whether that replaced an EOS."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from thinkcap.core.directive import LEAVE_ALONE, Directive
+from thinkcap.engines._shared.numpy_rows import steer
+
+Sampled = list[tuple[int, bool]]
+
+
+def step_for(generator: Any) -> Callable[[Any, Sequence[Directive]], Sampled]:
+    return _speculative_step if _speculates(generator) else _masked_step
+
+
+def prepare_to_append(generator: Any) -> None:
+    """An append skips the last sampled token unless that has been put through the model first."""
+    if _speculates(generator):
+        _go_back(generator, generator.token_count())
+    elif not generator.is_done():
+        generator.get_logits()
+
+
+def _speculates(generator: Any) -> bool:
+    return hasattr(generator, "get_speculative_stats") and generator.get_speculative_stats()["effective_k"] > 0
+
+
+def _masked_step(generator: Any, directives: Sequence[Directive]) -> Sampled:
+    wanted_eos = [False] * len(directives)
+    if any(directive is not LEAVE_ALONE for directive in directives):
+        logits = generator.get_logits()  # A copy.
+        wanted_eos = [bool(steer(row[-1], directive)) for row, directive in zip(logits, directives, strict=True)]
+        generator.set_logits(logits)
+    generator.generate_next_token()
+    return list(zip(generator.get_next_tokens().tolist(), wanted_eos, strict=True))
+
+
+def _speculative_step(generator: Any, directives: Sequence[Directive]) -> Sampled:
+    """Setting logits would discard the round's drafts, so the token is judged afterwards, and rarely taken back."""
+    (directive,) = directives
+    length, wanted_eos = generator.token_count(), False
+    if directive.force is None:
+        [(token, _)] = _masked_step(generator, [LEAVE_ALONE])
+        if directive.permits(token):
+            return [(token, False)]
+        if token in directive.eos:
+            directive, wanted_eos = Directive(force=directive.heir), True
+    _go_back(generator, length)
+    [(token, inherited)] = _masked_step(generator, [directive])
+    return [(token, wanted_eos or inherited)]
+
+
+def _go_back(generator: Any, length: int) -> None:
+    """A rewind is exact only if an append follows it, so the last token to be kept is fed again."""
+    last = generator.get_sequence(0)[length - 1]
+    generator.rewind_to(length - 1)
+    generator.append_tokens([last])
