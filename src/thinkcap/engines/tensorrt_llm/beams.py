@@ -1,0 +1,91 @@
+"""Follows each beam through the histories that the engine shows, which may be reordered and may lag by a token.
+
+Under the overlap scheduler a step begins before the last one's token is known, and nothing says so. But every call
+samples one position, so a history that has not grown since the last call is hiding a token.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from thinkcap.core.machine import Machine, State
+
+_WATCHED = 32
+
+
+class Step(NamedTuple):
+    """What is known of a position's token before the engine shows it."""
+
+    token: int | None = None
+    wanted_eos: bool = False
+    forced: bool = False  # By the rule.
+    pinned: bool = False  # The model's own favourite, made certain.
+
+
+@dataclass(slots=True)
+class Beam:
+    state: State  # After the tokens that were shown.
+    length: int
+    tail: tuple[int, ...]
+    position: int  # The one being sampled: `length`, or the next if a token is hidden.
+    has_lagged: bool = False
+    is_new: bool = False
+    calls: int = 1  # How many have shown this same history.
+    steps: dict[int, Step] = field(default_factory=dict)
+
+    def believed_state(self, machine: Machine) -> State:
+        """The state before `position`, as far as the hidden token is known."""
+        hidden = self.steps.get(self.length) if self.position > self.length else None
+        if hidden is None or hidden.token is None:
+            return self.state
+        return machine.advance(self.state, hidden.token, hidden.wanted_eos)
+
+
+def follow(
+    machine: Machine,
+    earlier: Sequence[Beam],
+    histories: Sequence[Sequence[int]],
+    start: Callable[[Sequence[int]], State],
+) -> list[Beam]:
+    """Each history's beam. `start` reads a state from tokens alone, for a history whose past is not known."""
+    beams = []
+    for row, history in enumerate(histories):
+        length = len(history)
+        # Of equal histories, the one that was in this row comes first.
+        candidates = (*earlier[row:], *earlier[:row])
+        parents = [beam for beam in candidates if beam.length <= length and _tail(history, beam.length) == beam.tail]
+        if not parents:
+            beams.append(Beam(start(history), length, _tail(history, length), position=length, is_new=True))
+            continue
+        beam = _child(machine, max(parents, key=lambda parent: parent.length), history)
+        if len({parent.state.cursor for parent in parents}) > 1:
+            beam.state = start(history)  # They parted further back than we watch.
+        beams.append(beam)
+    return beams
+
+
+def _child(machine: Machine, parent: Beam, history: Sequence[int]) -> Beam:
+    length, state = len(history), parent.state
+    steps, position, has_lagged = parent.steps, parent.position + 1, parent.has_lagged
+    if length == parent.position > parent.length and _came_early(parent, history[-1]):
+        steps, position, has_lagged = {parent.length: steps[parent.position]}, length, False
+    for at in range(parent.length, length):
+        state = machine.advance(state, int(history[at]), at in steps and steps[at].wanted_eos)
+    position = min(max(position, length), length + 1)
+    unseen = {at: step for at, step in steps.items() if at >= length}
+    calls = parent.calls + 1 if length == parent.length else 1
+    has_lagged = has_lagged or position > length
+    return Beam(state, length, _tail(history, length), position, has_lagged, calls=calls, steps=unseen)
+
+
+def _came_early(beam: Beam, token: int) -> bool:
+    """Whether the token that we made certain shows a step too soon. Then a call was repeated, as in chunked prefill."""
+    if beam.calls > 2:
+        return False  # Both of the last two calls may have been kept, and they chose alike.
+    older, newer = (beam.steps.get(at, Step()) for at in (beam.length, beam.position))
+    is_proof = newer.forced or (newer.pinned and (older.forced or older.pinned))
+    return is_proof and token == newer.token != older.token
+
+
+def _tail(history: Sequence[int], length: int) -> tuple[int, ...]:
+    return tuple(map(int, history[max(length - _WATCHED, 0) : length]))
