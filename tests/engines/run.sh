@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs one engine's live tests in that engine's own cached environment.
 # usage: run.sh ENGINE [PYTEST_ARG...]
+#        run.sh ENGINE --python [PYTHON_ARG...]   runs something else there
 
 set -euo pipefail
 
@@ -34,7 +35,11 @@ install_thinkcap
 # shellcheck source=/dev/null
 source "$HERE/setup/$ENGINE.env"
 export PATH=$VENV/bin:$PATH
-command=(python -m pytest "tests/engines/live/test_$ENGINE"*.py "$@")
+if [[ ${1:-} == --python ]]; then
+    command=(python "${@:2}")
+else
+    command=(python -m pytest "tests/engines/live/test_$ENGINE"*.py "$@")
+fi
 
 if [[ $ENGINE == sglang ]]; then # sglang.env says why.
     as_root=()

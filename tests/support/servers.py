@@ -75,6 +75,7 @@ def serve(command, port, env=None, health="/health"):
 
 
 def vllm_server(*flags, env=None, model=None):
+    """Sampling with `top_k` or `top_p` ends this server: Triton's interpreter cannot run that kernel."""
     port = free_port()
     command = (
         f"vllm.entrypoints.cli.main serve --served-model-name {MODEL_NAME} --host 127.0.0.1 --port {port} "
@@ -113,7 +114,7 @@ def _is_healthy(url):
 
 
 def _tail(log):
-    return Path(log.name).read_text(errors="replace")[-6000:]
+    return Path(log.name).read_text(errors="replace")[-20000:]
 
 
 def _stop(process):
