@@ -78,7 +78,8 @@ def test_failure_36_an_abandoned_call_leaves_nothing_behind(tokenizer):
 def test_failure_37_repeated_call_changes_nothing(tokenizer):
     cap, history, forced_tokens = ThinkingBudget(tokenizer, 1), prompt_ids(tokenizer, prefill="so"), []
     for _ in range(3):
-        assert permitted(cap, [history + forced_tokens]) == (again := permitted(cap, [history + forced_tokens]))
+        first, again = (permitted(cap, [history + forced_tokens]) for _ in range(2))
+        assert first == again
         forced_tokens += again[0]
     assert tokenizer.decode(forced_tokens) == "\n</think>\n\n"
 

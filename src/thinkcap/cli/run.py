@@ -14,7 +14,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 
 def run(
     prompt: Annotated[str, Argument(help="The question. Read from standard input if absent or '-'.")] = "-",
-    model: Annotated[str, Option(help="A Hub id or a folder.")] = DEFAULT_MODEL,
+    model: Annotated[
+        str, Option(help="A Hub id, a GGUF file, or a folder for transformers or ONNX Runtime GenAI.")
+    ] = DEFAULT_MODEL,
     budget: Annotated[int | None, Option(help="The most tokens of thought.  [default: all but the answer's]")] = None,
     max_tokens: Annotated[int, Option(help="The most tokens of thought and answer together.")] = 4096,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
@@ -77,12 +79,12 @@ def _read_prompt(prompt: str) -> str:
     if prompt == "-":
         if sys.stdin.isatty():
             raise BadParameter("give a question, or pipe one in", param_hint="PROMPT")
-        from charset_normalizer import from_bytes
+        from thinkcap.formats.saved_text import decode_saved
 
-        decoded = from_bytes(sys.stdin.buffer.read(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-        if decoded is None:
-            raise BadParameter("standard input is not text; save it as UTF-8", param_hint="PROMPT")
-        prompt = "\n".join(str(decoded).splitlines()).strip()
+        try:
+            prompt = decode_saved(sys.stdin.buffer.read()).strip()
+        except ValueError as error:
+            raise BadParameter(str(error), param_hint="standard input") from None
     if not prompt.strip():
         raise BadParameter("the question is empty", param_hint="PROMPT")
     return prompt

@@ -8,7 +8,7 @@ from thinkcap.core.directive import Directive
 from thinkcap.core.errors import BudgetError
 from thinkcap.core.patterns import find
 from thinkcap.core.policy import UNLIMITED, Policy, whole_number
-from thinkcap.core.reading import Place
+from thinkcap.core.reading import IN_BLOCK, Place
 from thinkcap.core.report import ClosedBy, Report
 from thinkcap.core.stepper import Cursor
 from thinkcap.core.table import Table
@@ -100,6 +100,12 @@ class Machine:
             run.append(token)
             state = self.advance(state, token)
         return run
+
+    def tokens_to_cut(self, state: State) -> int:
+        """The most tokens that can come before a cut, counting the markers of a block that is yet to open."""
+        cursor, place = state.cursor, self.place(state)
+        uncharged = place.just_opened if place.phase in IN_BLOCK else self.table.opening_tokens
+        return int(max(min(cursor.budget_left + uncharged, cursor.room) - cursor.unsaid, 0))
 
     def place(self, state: State) -> Place:
         place: Place = self.table.places[state.cursor.place]

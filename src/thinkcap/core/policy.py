@@ -32,6 +32,11 @@ def fit_context(max_tokens: int | None, prompt_tokens: int, context_tokens: int 
     return room if max_tokens is None else min(max_tokens, room)
 
 
+def fit_declared_context(max_tokens: int | None, prompt_tokens: int, context_tokens: int | None) -> int | None:
+    """The same, but a longer prompt is not refused: the model may run with more context than its files declare."""
+    return fit_context(max_tokens, prompt_tokens, context_tokens if prompt_tokens < (context_tokens or 0) else None)
+
+
 @dataclass(frozen=True)
 class Policy:
     """One request's options, checked on construction."""

@@ -1,6 +1,7 @@
 """Splits generated tokens into thought and answer, by the same rule that steers and counts them."""
 
 import codecs
+from functools import lru_cache
 from typing import NamedTuple
 
 from thinkcap.core.alphabet import WHITESPACE, has_added_token
@@ -8,6 +9,7 @@ from thinkcap.core.machine import Machine, State
 from thinkcap.core.patterns import unfinished
 from thinkcap.core.reading import IN_BLOCK, Phase, Reading, flush, read
 from thinkcap.core.report import Response
+from thinkcap.core.table import Table
 
 
 class Delta(NamedTuple):
@@ -15,6 +17,17 @@ class Delta(NamedTuple):
 
     reasoning: str
     content: str
+
+
+@lru_cache(maxsize=1 << 15)
+def _read(table: Table, place: int, token: int) -> Reading:
+    """The table knows only a token's class, so its text needs the slow rule."""
+    described = table.alphabet.token(token)
+    reading = read(table.patterns, table.places[place], described)
+    if table.alphabet.spell_token(token):
+        return reading
+    thought, answer = (text.removesuffix(described.text) for text in (reading.thought, reading.answer))
+    return reading._replace(thought=thought, answer=answer)  # An id beyond the tokenizer has no text.
 
 
 class Transcript:
@@ -37,14 +50,8 @@ class Transcript:
         return self.state.eos_token_id is not None
 
     def append(self, token: int, wanted_eos: bool = False) -> Delta:
-        table = self.machine.table
-        described = table.alphabet.token(token)
-        reading = read(table.patterns, self.machine.place(self.state), described)
+        reading = _read(self.machine.table, self.state.cursor.place, token)
         self.state = self.machine.advance(self.state, token, wanted_eos)
-        if not table.alphabet.spell_token(token):  # An id beyond the tokenizer has no text.
-            reading = reading._replace(
-                thought=reading.thought.removesuffix(described.text), answer=reading.answer.removesuffix(described.text)
-            )
         return self._emit(reading, final=self.finished)
 
     def finish(self) -> Delta:
@@ -70,6 +77,8 @@ class Transcript:
 
     def _thought(self, reading: Reading, final: bool) -> str:
         block_ends = final or reading.closed_by is not None
+        if not reading.thought and not block_ends:
+            return ""
         decoded = self._decode_thought(self.machine.table.alphabet.to_bytes(reading.thought), block_ends)
         text = self._trailing_space + decoded if self._has_thought else decoded.lstrip(WHITESPACE)
         shown = text.rstrip(WHITESPACE)
@@ -78,9 +87,11 @@ class Transcript:
         return shown
 
     def _answer(self, spelling: str, final: bool) -> str:
+        if not spelling and not final:
+            return ""
         table = self.machine.table
         text = self._turn_end + spelling
-        self._turn_end = unfinished(text, [table.patterns.turn_end])
+        self._turn_end = unfinished(text, [table.patterns.turn_end]) if table.patterns.turn_end[:1] in text else ""
         if final and self._turn_end != table.patterns.turn_end and not has_added_token(self._turn_end):
             self._turn_end = ""  # Plain text that only looked like it.
         return self._decode_answer(table.alphabet.to_bytes(text[: len(text) - len(self._turn_end)]), final)

@@ -1,7 +1,7 @@
 """A model's tokens as bytes, and the way back from bytes to ids."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from thinkcap.core.errors import FormatError
@@ -42,7 +42,7 @@ class Vocabulary:
 
     def fewest_tokens(self, text: str) -> int:
         """The length of `text` in tokens, or a lower bound if there is no tokenizer at hand."""
-        return len(self._tokenize(text)) if self._tokenize else len(text) // max(map(len, self.pieces))
+        return len(self._tokenize(text)) if self._tokenize else len(text) // self._longest
 
     def _encode_plain(self, text: bytes) -> list[int]:
         if self._tokenize:
@@ -53,14 +53,23 @@ class Vocabulary:
         return self._longest_pieces(text)
 
     def _longest_pieces(self, text: bytes) -> list[int]:
-        tokens = []
-        while text:
-            size = next((n for n in range(len(text), 0, -1) if text[:n] in self._id_of), None)
-            if size is None:
-                raise FormatError(f"the vocabulary cannot spell {text!r}; check that it is this model's tokenizer")
-            tokens.append(self._id_of[text[:size]])
-            text = text[size:]
+        tokens, at = [], 0
+        while at < len(text):
+            size, token = next(self.prefixes(text[at : at + self._longest]), (0, 0))
+            if not size:
+                raise FormatError(f"the vocabulary cannot spell {text[at:]!r:.60}; check that it is this model's")
+            tokens.append(token)
+            at += size
         return tokens
+
+    def prefixes(self, text: bytes) -> Iterator[tuple[int, int]]:
+        """The size and id of each token that `text` begins with, longest first."""
+        id_of = self._id_of
+        return ((size, id_of[text[:size]]) for size in range(len(text), 0, -1) if text[:size] in id_of)
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self.pieces))
 
     @cached_property
     def _id_of(self) -> dict[bytes, int]:

@@ -12,7 +12,7 @@ from thinkcap.core.vocabulary import Vocabulary
 from thinkcap.formats import known
 from thinkcap.formats.probing import Block, Probe
 from thinkcap.formats.response_template import ResponseTemplate
-from thinkcap.formats.template import Template
+from thinkcap.formats.template import Renderer, Template
 from thinkcap.formats.text import Splitter, is_about_thought, mirrors
 
 Source = Literal["override", "response_template", "chat_template", "vocabulary"]
@@ -29,6 +29,7 @@ class ModelFiles:
     response_template: object = None
     eos_token_ids: frozenset[int] = frozenset()
     context_tokens: int | None = None
+    renderer: Renderer | None = None
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,9 @@ def detect(
 ) -> Format:
     added = {text.decode(): token for text, token in files.vocabulary.added.items()}
     splitter = Splitter(added)
-    template = Template(files.chat_template or "", {**files.special_tokens, **(chat_template_kwargs or {})})
+    template = Template(
+        files.chat_template or "", {**files.special_tokens, **(chat_template_kwargs or {})}, files.renderer
+    )
     probe, declared = Probe(template, splitter), ResponseTemplate(files.response_template)
     probed = probe.block()
     evidence: dict[Source, Block | None] = {

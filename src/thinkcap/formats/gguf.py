@@ -27,19 +27,24 @@ _SEPARATORS = {
 
 def from_gguf(path: Path, tokenize: Callable[[str], Sequence[int]] | None = None) -> ModelFiles:
     """Without `tokenize`, plain text is spelled with the longest tokens that fit."""
+    return from_metadata(str(path), read_metadata(path), tokenize)
+
+
+def from_metadata(
+    name: str, metadata: Mapping[str, Any], tokenize: Callable[[str], Sequence[int]] | None = None
+) -> ModelFiles:
     from gguf import TokenType
 
-    metadata = read_metadata(path)
     tokens, kinds = metadata.get("tokenizer.ggml.tokens"), metadata.get("tokenizer.ggml.token_type") or ()
     if not tokens:
-        raise ModelError(f"{path} holds no tokenizer; for a split model, name its first file")
+        raise ModelError(f"{name} holds no tokenizer; for a split model, name its first file")
     declared = _declared_ids(metadata, len(tokens))
     eos_token_ids = _eos_token_ids(tokens, declared)
     special = eos_token_ids | {token for token, kind in enumerate(kinds) if kind == TokenType.CONTROL}
     user_defined = {token for token, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED}
     added = {tokens[token]: token for token in sorted(special | user_defined)}
     return ModelFiles(
-        name=str(path),
+        name=name,
         vocabulary=Vocabulary(to_pieces(tokens, added), added, special, tokenize),
         chat_template=metadata.get("tokenizer.chat_template"),
         special_tokens={f"{role}_token": tokens[declared[role]] for role in ("bos", "eos") if role in declared},

@@ -14,6 +14,7 @@ from thinkcap.formats.pieces import to_pieces
 
 _CONFIG_FILES = ("config.json", "generation_config.json", "genai_config.json")
 _NESTED_CONFIGS = ("text_config", "model")
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _CONTEXT_KEYS = ("max_position_embeddings", "context_length", "n_positions")
 
 
@@ -73,6 +74,11 @@ def declared_context(configs: list[Mapping[str, Any]]) -> int | None:
         if isinstance(rope, Mapping) and rope.get("rope_type", rope.get("type")) == "yarn" and lengths:
             lengths.append(int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", lengths[0])))
     return max(lengths, default=None)
+
+
+def sampling_defaults(name: str) -> dict[str, Any]:
+    config = _read_config(name, "generation_config.json", download=False)
+    return {key: config[key] for key in _SAMPLING_KEYS if config.get(key) is not None}
 
 
 def _values(configs: Iterable[Mapping[str, Any]], key: str) -> list[Any]:

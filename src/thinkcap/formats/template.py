@@ -1,7 +1,7 @@
 """A chat template, rendered with sentinels to see what it does."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ from thinkcap.core.errors import FormatError
 from thinkcap.formats.text import is_about_thought
 
 Message = Mapping[str, Any]
+Renderer = Callable[[Sequence[Message], Mapping[str, Any]], str]  # For a template that is not Jinja.
 
 QUESTION, FOLLOW_UP, THOUGHT, ANSWER, TOOL, RESULT = (f"zq{name}qz" for name in "ABCDEF")
 _CALL_ID = "call00001"  # Mistral's templates insist on nine characters.
@@ -49,11 +50,14 @@ class Switch:
 
 
 class Template:
-    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+    def __init__(self, source: str, variables: Mapping[str, Any], renderer: Renderer | None = None) -> None:
         self.source = source
         self.variables = variables
+        self._renderer = renderer
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool = True, **options: Any) -> str:
+        if self._renderer:
+            return self._renderer(messages, options)
         from transformers.utils.chat_template_utils import render_jinja_template
 
         try:
@@ -73,11 +77,18 @@ class Template:
         others = ((name, True, False) for name in sorted(names) if is_about_thought(name) and _says_enable(name))
         for name, on, off in (*_SWITCHES, *others):
             # An effort that the template never mentions would only be pasted into the system prompt.
-            if name in names and (not isinstance(off, str) or re.search(rf"[\"']{off}[\"']", self.source)):
-                prompts = [self._try([_USER], True, **{name: value}) for value in (on, off)]
+            if name in names and (not isinstance(off, str) or self.quotes(off)):
+                prompts = [self.sample(**{name: value}) for value in (on, off)]
                 if all(prompts) and prompts[0] != prompts[1]:
                     return Switch({name: on}, {name: off})
         return Switch(off_word=next((word for word in _OFF_WORDS if word in self.source), None))
+
+    def quotes(self, word: str) -> bool:
+        return bool(re.search(rf"[\"']{word}[\"']", self.source))
+
+    def sample(self, **options: Any) -> str:
+        """A whole prompt for one question, or "" if the template refuses these options."""
+        return self._try([_USER], True, **options)
 
     def prompt(self, thinking: bool = True) -> str:
         """The generation prompt, from the end of the user's words. The probes below begin there too."""

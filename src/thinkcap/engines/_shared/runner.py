@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from thinkcap.core.directive import Directive
 
@@ -17,6 +17,7 @@ class Sampling:
     min_p: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
+    bias: Callable[[int], Any] | None = None  # Given their width, a NumPy vector to add to the next scores.
 
 
 class Runner(Protocol):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from thinkcap.core.errors import BudgetError
 from thinkcap.core.machine import Machine, State
-from thinkcap.core.policy import fit_context
+from thinkcap.core.policy import fit_declared_context
 from thinkcap.core.report import Response
 from thinkcap.engines._shared.lineage import Lineage, Row
 
@@ -54,7 +54,5 @@ class SingleSequence:
             if prompt[-overlap:] != list(self._whole_prompt[-overlap:]):
                 raise BudgetError("this budget was made for another prompt; make one for each sequence")
             prompt = self._whole_prompt
-        # A prompt beyond the context is for the engine to judge: it may have been loaded with a longer one.
-        fits = len(prompt) < (self._context_tokens or 0)
-        self._room = fit_context(self._max_tokens, len(prompt), self._context_tokens if fits else None)
+        self._room = fit_declared_context(self._max_tokens, len(prompt), self._context_tokens)
         return machine.start(prompt, self._room)

@@ -43,6 +43,8 @@ class LlamaCppRunner:
         def process(_: object, scores: Any) -> Any:
             nonlocal wanted_eos
             try:
+                if sampling.bias:
+                    scores += sampling.bias(len(scores))
                 wanted_eos = bool(steer(scores, directive()))
             except BaseException as failure:  # The C caller would drop it, even a Ctrl-C.
                 failures.append(failure)

@@ -44,8 +44,12 @@ class OnnxRunner:
         generator = self._engine.Generator(self._model, params)
         generator.append_tokens(list(prompt_ids))
         step = step_for(generator)
-        while accept(*step(generator, [directive()])[0]) and not generator.is_done():
-            pass
+        while not generator.is_done():
+            if sampling.bias:
+                logits = generator.get_logits()
+                generator.set_logits(logits + sampling.bias(logits.shape[-1]))
+            if not accept(*step(generator, [directive()])[0]):
+                return
 
 
 def _search_options(sampling: Sampling) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from cachetools import LRUCache
 
 from thinkcap.core.errors import BudgetError
 from thinkcap.core.machine import Machine, State
-from thinkcap.core.policy import Policy, fit_context, whole_number
+from thinkcap.core.policy import Policy, fit_declared_context, whole_number
 from thinkcap.core.table import Table
 from thinkcap.engines._shared.torch_rows import steer
 from thinkcap.engines.tensorrt_llm.beams import Beam, follow
@@ -76,8 +76,7 @@ class ThinkingBudgetLogitsProcessor:
 
     def _start(self, prompt_ids: Sequence[int]) -> State:
         # An error here would stop the executor, and with it every other request.
-        fits = len(prompt_ids) < (self._context_tokens or 0)
-        max_tokens = fit_context(self._max_tokens, len(prompt_ids), self._context_tokens if fits else None)
+        max_tokens = fit_declared_context(self._max_tokens, len(prompt_ids), self._context_tokens)
         return self._machine.start(prompt_ids, max_tokens)
 
 

@@ -10,7 +10,7 @@ from transformers import LogitsProcessor
 from thinkcap.core.directive import LEAVE_ALONE
 from thinkcap.core.errors import BudgetError
 from thinkcap.core.machine import Machine, State
-from thinkcap.core.policy import fit_context
+from thinkcap.core.policy import fit_context, fit_declared_context
 from thinkcap.core.report import Response
 from thinkcap.engines._shared.lineage import Lineage
 from thinkcap.engines._shared.options import Options, format_from, policy_from
@@ -101,8 +101,6 @@ class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
             max_tokens = fit_context(self._max_tokens, len(prompt), self._model_context)
             machine.check(max_tokens)
         else:
-            # The model may have been loaded with a longer context than its files declare, so these refuse nothing.
-            fits = len(prompt) < (self._files_context or 0)
-            max_tokens = fit_context(self._max_tokens, len(prompt), self._files_context if fits else None)
+            max_tokens = fit_declared_context(self._max_tokens, len(prompt), self._files_context)
         prompt_ids: Any = prompt.cpu().numpy()  # A view: only its end will be read.
         return machine.start(prompt_ids, max_tokens)

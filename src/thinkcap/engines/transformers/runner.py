@@ -1,7 +1,6 @@
 """A transformers model, run in this process."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -47,17 +46,21 @@ class TransformersRunner:
         wanted_eos = [False]
 
         def process(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            if sampling.bias:
+                scores = scores + torch.from_numpy(sampling.bias(scores.shape[-1])).to(scores.device)
             wanted_eos[:] = steer(scores, [directive()])
             return scores
 
         def is_done(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
             return torch.tensor([not accept(int(ids[0, -1]), wanted_eos[0])], device=ids.device)
 
-        settings = {name: value for name, value in asdict(sampling).items() if value is not None}
+        settings = {name: value for name, value in vars(sampling).items() if value is not None and name != "bias"}
         if "seed" in settings:
             torch.manual_seed(settings.pop("seed") % 2**64)
         if sampling.temperature is not None:
             settings["do_sample"] = sampling.temperature > 0
+        elif sampling.top_p is not None or sampling.top_k is not None or sampling.min_p is not None:
+            settings["do_sample"] = True
         ids = torch.tensor([prompt_ids], device=self._model.device)
         self._model.generate(
             ids,

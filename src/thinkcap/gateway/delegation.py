@@ -1,0 +1,100 @@
+"""Reads one choice from an upstream's own chat stream, for `delegate` mode. No I/O."""
+
+from dataclasses import replace
+from typing import get_args
+
+from thinkcap.core.errors import FormatError
+from thinkcap.core.machine import Machine
+from thinkcap.core.policy import Policy
+from thinkcap.core.report import Report
+from thinkcap.core.steering import PLENTY
+from thinkcap.core.transcript import Delta, Transcript
+from thinkcap.gateway.events import Content, Event, Finish, FinishReason, Reasoning, ToolCall
+from thinkcap.gateway.model import Model
+from thinkcap.gateway.plan import Plan
+from thinkcap.gateway.request import Json, Request
+from thinkcap.gateway.stops import Stops
+
+
+class Delegation:
+    """`plan` is None for a model that does not reason. `split` is for an upstream that leaves the markers in."""
+
+    def __init__(self, model: Model, request: Request, plan: Plan | None, choice: int, split: bool) -> None:
+        self.reason: FinishReason | None = None
+        self.stops = Stops(request.stop)
+        self._plan, self._choice = plan, choice
+        self._vocabulary = model.format.files.vocabulary
+        self._splitter = _splitter(model, request) if plan and split else None
+        self._said: list[Reasoning | Content | ToolCall] = []
+        self._usage: Json = {}
+
+    def receive(self, chunk: Json) -> list[Event]:
+        before = len(self._said)
+        self._usage = chunk.get("usage") or self._usage
+        for choice in [] if self.stops.matched else chunk.get("choices") or []:
+            self._read(choice.get("delta") or {})
+            if reason := choice.get("finish_reason"):
+                self.reason = reason if reason in get_args(FinishReason) else None
+        return [*self._said[before:]]
+
+    def finish(self) -> list[Event]:
+        before = len(self._said)
+        if self._splitter:
+            self._say(self._splitter.finish())
+        if text := self.stops.flush():
+            self._said.append(Content(self._choice, text))
+        counted = (self._usage.get("completion_tokens_details") or self._usage).get("reasoning_tokens")
+        reasoning_tokens = counted or self._count(Reasoning)
+        finish = Finish(
+            self._choice,
+            reason="stop" if self.stops.matched else self.reason or "stop",
+            stop_sequence=self.stops.matched,
+            prompt_tokens=self._usage.get("prompt_tokens", 0),
+            completion_tokens=self._usage.get("completion_tokens") or reasoning_tokens + self._count(Content),
+            report=self._report(reasoning_tokens),
+        )
+        return [*self._said[before:], finish]
+
+    def _read(self, delta: Json) -> None:
+        self._say(Delta(delta.get("reasoning_content") or delta.get("reasoning") or "", ""))
+        if (text := delta.get("content")) and self._splitter:
+            for token in self._vocabulary.encode(text.encode()):
+                self._say(self._splitter.append(token))
+        elif text:
+            self._say(Delta("", text))
+        for call in delta.get("tool_calls") or []:
+            function = call.get("function") or {}
+            arguments, name = function.get("arguments") or "", function.get("name")
+            self._said.append(ToolCall(self._choice, call.get("index", 0), arguments, call.get("id"), name))
+
+    def _say(self, delta: Delta) -> None:
+        if delta.reasoning:
+            self._said.append(Reasoning(self._choice, delta.reasoning))
+        if delta.content and (text := self.stops.feed(delta.content)):
+            self._said.append(Content(self._choice, text))
+
+    def _count(self, kind: type[Reasoning | Content]) -> int:
+        text = "".join(event.text for event in self._said if isinstance(event, kind))
+        return len(self._vocabulary.encode((text.strip() if kind is Reasoning else text).encode()))
+
+    def _report(self, reasoning_tokens: int) -> Json:
+        """The upstream does not say what it forced or why, so a thought that ends near the budget is taken as cut."""
+        unseen = {"forced_tokens": None, "mode": "delegate"}
+        if self._plan is None:
+            return vars(Report(None, None, reasoning_tokens, 0, None, None)) | unseen
+        machine = self._plan.machine
+        state = machine.start([], self._plan.request.max_tokens)
+        report = replace(machine.report(state), reasoning_tokens=reasoning_tokens)
+        if reasoning_tokens and not isinstance(self._said[-1] if self._said else None, Reasoning):
+            cut = reasoning_tokens > state.budget - max(machine.policy.landing_window(state.budget), PLENTY)
+            report = replace(report, closed_by=state.cause if cut else "model")
+        return self._plan.report(report, "delegate") | unseen
+
+
+def _splitter(model: Model, request: Request) -> Transcript:
+    """Whether a prompt opens the thought depends on its last turn and options, and not on its pictures."""
+    template, machine = model.format.template, Machine(model.format.table, Policy())
+    if template is None:
+        raise FormatError(f"{model.name} has no chat template to tell its thought from its answer; give --tokenizer")
+    prompt = template.sample(**request.template_options)
+    return Transcript(machine, machine.start(model.format.files.vocabulary.encode(prompt.encode())))

@@ -1,0 +1,52 @@
+"""What a dialect must do."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, TypeVar
+
+import msgspec
+
+from thinkcap.gateway.errors import HttpError
+from thinkcap.gateway.events import Begin, Choice, Event
+from thinkcap.gateway.request import Json, Request
+
+Fields = TypeVar("Fields", bound=msgspec.Struct)
+
+
+class Dialect(ABC):
+    """One request and its reply. The constructor takes the decoded body."""
+
+    request: Request
+    # For the dialects that upstreams speak too: the body without its thinking fields, to pass on to a plain model.
+    plain_body: Json | None = None
+    ends_stream: ClassVar[bytes] = b""
+
+    @abstractmethod
+    def __init__(self, body: Json) -> None: ...
+
+    @abstractmethod
+    def stream(self, event: Event) -> bytes:
+        """The server-sent events for one of ours."""
+
+    @abstractmethod
+    def whole(self, begin: Begin, choices: list[Choice]) -> Json: ...
+
+    @staticmethod
+    @abstractmethod
+    def error(error: HttpError) -> Json: ...
+
+    @abstractmethod
+    def stream_error(self, error: HttpError) -> bytes:
+        """The last thing that a broken stream says."""
+
+
+def sse(data: Json, event: str | None = None) -> bytes:
+    return b"%sdata: %s\n\n" % (b"event: %s\n" % event.encode() if event else b"", msgspec.json.encode(data))
+
+
+def split_fields(body: Json, kind: type[Fields]) -> tuple[Fields, Json]:
+    """The fields that `kind` declares, checked, and the others."""
+    try:
+        known = msgspec.convert(body, kind)
+    except msgspec.ValidationError as error:
+        raise HttpError(f"the request is malformed: {error}") from None
+    return known, {name: value for name, value in body.items() if name not in kind.__struct_fields__}

@@ -1,0 +1,80 @@
+"""Writes a request's events to its client, streamed or whole."""
+
+import time
+from collections.abc import Mapping
+
+import msgspec
+from aiohttp import web
+
+from thinkcap.gateway.dialects.base import Dialect
+from thinkcap.gateway.errors import HttpError
+from thinkcap.gateway.events import Begin, Content, Event, Finish, Reasoning, ToolCall, add_up
+from thinkcap.gateway.metrics import Metrics
+from thinkcap.gateway.request import Json
+
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class ClientGoneError(Exception):
+    """Kept apart from aiohttp's connection errors, which would be blamed on the upstream."""
+
+
+def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
+
+
+def error_response(dialect: type[Dialect], error: HttpError) -> web.Response:
+    headers = {"Retry-After": error.retry_after} if error.retry_after else None
+    return json_response(dialect.error(error), error.status, headers)
+
+
+class Reply:
+    def __init__(self, http: web.Request, dialect: Dialect, metrics: Metrics, arrived: float) -> None:
+        self.finishes: list[Finish] = []
+        self._http, self._dialect, self._metrics, self._arrived = http, dialect, metrics, arrived
+        self._events: list[Event] = []  # All of a whole reply, or what a stream has not yet sent.
+        self._answered: set[int] = set()
+        self._stream: web.StreamResponse | None = None
+        self._streams, self._shows_reasoning = dialect.request.stream, dialect.request.thinking.shown
+
+    async def emit(self, events: list[Event]) -> None:
+        """Waits while the client is slow, which holds back the upstream in turn."""
+        for event in events:
+            if isinstance(event, Reasoning):
+                if not self._shows_reasoning:
+                    continue
+            elif isinstance(event, Content | ToolCall):
+                self._answered.add(event.choice)
+            elif isinstance(event, Begin):
+                self._begin = event
+                self._metrics.added_latency.observe(time.monotonic() - self._arrived)
+            else:
+                self.finishes.append(event)
+                self._metrics.count(event, event.choice in self._answered)
+            self._events.append(event)
+        # The status waits for the upstream's first token, so that its refusal can still be an HTTP error.
+        if self._streams and events and not isinstance(events[0], Begin):
+            ready, self._events = self._events, []
+            await self._write(b"".join(map(self._dialect.stream, ready)))
+
+    async def end(self) -> web.StreamResponse:
+        if self._stream is None:
+            return json_response(self._dialect.whole(self._begin, add_up(self._events)))
+        await self._write(self._dialect.ends_stream)
+        return self._stream
+
+    async def fail(self, error: HttpError) -> web.StreamResponse:
+        if self._stream is None:
+            return error_response(type(self._dialect), error)
+        await self._write(self._dialect.stream_error(error))
+        return self._stream
+
+    async def _write(self, data: bytes) -> None:
+        try:
+            if self._stream is None:
+                self._stream = web.StreamResponse(headers=_STREAM_HEADERS)
+                await self._stream.prepare(self._http)
+            if data:
+                await self._stream.write(data)
+        except ConnectionError:
+            raise ClientGoneError from None

@@ -1,0 +1,57 @@
+"""The one request type that every dialect becomes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from thinkcap.gateway.errors import refusal
+
+Json = dict[str, Any]
+
+MOST_CHOICES = 128
+MOST_STOPS, LONGEST_STOP = 64, 256
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """What the client said about reasoning, in whichever spelling. None means that it did not say."""
+
+    budget: int | None = None
+    effort: str | None = None
+    enabled: bool | None = None
+    shown: bool = True
+    answer_tokens: int | None = None
+    message: str | None = None
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """It has `messages` or `prompts`. Messages, tools and all fields are in the form of OpenAI's chat API."""
+
+    model: str | None
+    thinking: Thinking
+    messages: list[Json] = field(default_factory=list)
+    prompts: list[str | list[int]] = field(default_factory=list)
+    max_tokens: int | None = None
+    n: int = 1
+    stream: bool = False
+    stop: list[str] = field(default_factory=list)
+    tools: list[Json] = field(default_factory=list)
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    template_options: Json = field(default_factory=dict)  # The template's own variables.
+    prompt_fields: Json = field(default_factory=dict)  # Others that shape the prompt, as continue_final_message.
+    constraint: Json = field(default_factory=dict)  # A schema or grammar, for the answer only.
+    passed: Json = field(default_factory=dict)  # Sampling options, and whatever else is the upstream's business.
+
+    def __post_init__(self) -> None:
+        if self.n * max(len(self.prompts), 1) > MOST_CHOICES:
+            raise refusal("n", f"asks for over {MOST_CHOICES} choices in all; split the request")
+        if len(self.stop) > MOST_STOPS or any(len(text) > LONGEST_STOP for text in self.stop):
+            raise refusal("stop", f"may hold {MOST_STOPS} strings of up to {LONGEST_STOP} characters")
+
+    @property
+    def has_media(self) -> bool:
+        contents = (message.get("content") for message in self.messages)
+        parts = (part for content in contents if isinstance(content, list) for part in content)
+        return any(part.get("type") not in ("text", "thinking", "refusal") for part in parts)

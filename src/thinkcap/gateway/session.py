@@ -1,0 +1,213 @@
+"""Steers one choice through as many upstream calls as it needs. No I/O: tokens go in, events and calls come out.
+
+An upstream cannot be masked step by step, so it runs freely and each token is judged on arrival. The first one that
+the rule forbids ends the call. The next call starts from what was kept, with the close appended or the token banned.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from thinkcap.core.machine import State
+from thinkcap.core.reading import IN_BLOCK, Phase
+from thinkcap.core.report import ClosedBy
+from thinkcap.core.steering import PLENTY
+from thinkcap.core.transcript import Delta, Transcript
+from thinkcap.gateway.events import Content, Event, Finish, FinishReason, Reasoning
+from thinkcap.gateway.plan import Plan
+from thinkcap.gateway.stops import Stops
+
+MOST_RETRIES = 4
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A text-level upstream has the text, and ids for its end only."""
+
+    ids: list[int]
+    tokens: int
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Call:
+    """Go on from the prompt and `generated`."""
+
+    prompt: Prompt
+    generated: list[int]
+    max_tokens: int  # As far as the cut.
+    ban: tuple[int, ...]
+    constrained: bool
+    # An engine in this process can steer itself from here, for all of the room that is left.
+    state: State
+    room: int
+
+
+class Chunk(NamedTuple):
+    """Tokens from the upstream. With `end`, the call is over; `eos` is the token that ended it, if known."""
+
+    tokens: list[int]
+    end: Literal["stop", "length"] | None = None
+    eos: int | None = None
+    wanted_eos: bool = False
+    prompt_tokens: int | None = None  # This call's, from an upstream that counts better than we can.
+
+
+class Session:
+    def __init__(self, plan: Plan, prompt: Prompt, choice: int) -> None:
+        self.listening = False
+        """Whether more of the current call is wanted."""
+        self._plan, self._prompt, self._choice = plan, prompt, choice
+        self._machine = plan.machine
+        self._eos_token_ids = plan.machine.table.alphabet.eos_token_ids
+        self._max_tokens = plan.max_tokens(prompt.tokens)
+        self._transcript = Transcript(plan.machine, plan.machine.start(prompt.ids, self._max_tokens))
+        self._stops = Stops(plan.request.stop)
+        self._events: list[Event] = []
+        self._generated: list[int] = []
+        self._open_character: list[int] = []  # A cut may yet drop these.
+        self._prompt_tokens: int | None = None
+        self._retries = 0
+        self._retrying = self._constrained = self._finished = False
+
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def next_call(self) -> Call | None:
+        """None once the choice has finished."""
+        self._open_character.clear()
+        if not self._finished:
+            for token in self._machine.forced_run(self._state)[: self._room]:
+                self._keep(token)
+        if not self._finished and not self._room:
+            self._finish("length")
+        if self._finished:
+            return None
+        phase, ban = self._phase(self._state), self._machine.directive(self._state).ban
+        self._constrained |= bool(self._plan.request.constraint) and phase in (Phase.AFTER, Phase.ANSWER)
+        if self._constrained:
+            self._retrying, limit, ban = False, self._room, ()
+        elif self._retrying:
+            limit = PLENTY  # The whole ban holds for one character only.
+        else:
+            limit = self._machine.tokens_to_cut(self._state) if phase in (Phase.BEFORE, *IN_BLOCK) else self._room
+            lasting = self._machine.place(self._state).sealed and not self._machine.place(self._state).partial
+            ban = tuple(token for token in ban if lasting and token not in self._eos_token_ids)
+        limit = max(min(limit, self._room), 1)
+        self._call = Call(self._prompt, [*self._generated], limit, ban, self._constrained, self._state, self._room)
+        self.listening = True
+        return self._call
+
+    def receive(self, chunk: Chunk) -> None:
+        if chunk.prompt_tokens and self._prompt_tokens is None:
+            self._prompt_tokens = chunk.prompt_tokens - len(self._call.generated)
+        for token in chunk.tokens:
+            if self.listening:
+                self._judge(token, chunk.wanted_eos)
+        if self.listening and chunk.end == "stop":
+            self._on_eos(chunk.eos)
+        elif self.listening and chunk.end == "length":
+            self._on_limit()
+
+    def _judge(self, token: int, wanted_eos: bool) -> None:
+        before = self._machine.replay(self._state, self._open_character)
+        directive = self._machine.directive(before)
+        if not self._room:
+            self.listening = False
+        elif token in self._eos_token_ids:
+            self._on_eos(token)
+        elif self._constrained:
+            self._keep(token)
+        elif not directive.permits(token):
+            self._on_forbidden(token)
+        elif self._plan.request.constraint and self._begins_answer(before, token):
+            self._constrained, self.listening = True, False
+        elif self._machine.place(self._machine.advance(before, token)).owed:
+            self._open_character.append(token)
+        else:
+            for each in (*self._open_character, token):
+                self._keep(each, wanted_eos)
+            self._open_character.clear()
+            if self._retrying and self._machine.directive(self._state) is not directive:
+                self._retrying = self.listening = False
+
+    def _on_forbidden(self, token: int) -> None:
+        if self._machine.directive(self._state).force is not None:
+            self.listening = False
+        elif self._phase(self._state) in IN_BLOCK:
+            self._close(self._state.cause)  # The next character does not fit.
+        elif not self._retry():
+            self._generated.append(token)  # The model goes on from it, but the client never sees it.
+
+    def _on_eos(self, token: int | None) -> None:
+        # The upstream may stop at ids that the model's files do not list, or not say which it was.
+        known = token if token in self._eos_token_ids else min(self._eos_token_ids, default=None)
+        directive = self._machine.directive(self._state)
+        if not self._constrained and (directive.force is not None or self._phase(self._state) in IN_BLOCK):
+            self._close("eos")
+        elif self._constrained or known is None or directive.permits(known) or not self._retry():
+            if known is not None and self._room:
+                self._keep(known)
+            self._finish("stop", token)
+
+    def _on_limit(self) -> None:
+        self.listening = self._retrying = False
+        received = len(self._generated) - len(self._call.generated)
+        if self._phase(self._state) in IN_BLOCK and not self._constrained:
+            # Some upstreams never send the tokens of an unfinished character.
+            if not received or (received < self._call.max_tokens and self._machine.tokens_to_cut(self._state) < PLENTY):
+                self._close(self._state.cause)
+        elif not received or self._call.max_tokens == self._call.room:
+            self._finish("length")
+
+    def _close(self, cause: ClosedBy) -> None:
+        self.listening = False
+        if self._machine.directive(self._state).force is None:
+            self._transcript.state = self._machine.request_close(self._state, cause)
+            if self._machine.directive(self._state).force is None:  # The prompt itself ends inside a character.
+                self._finish("length")
+
+    def _retry(self) -> bool:
+        self._retries += 1
+        self._retrying = self._retries <= MOST_RETRIES
+        self.listening = not self._retrying
+        return self._retrying
+
+    def _keep(self, token: int, wanted_eos: bool = False) -> None:
+        self._generated.append(token)
+        self._say(self._transcript.append(token, wanted_eos))
+        if self._stops.matched:
+            self._finish("stop")
+
+    def _say(self, delta: Delta) -> None:
+        if delta.reasoning:
+            self._events.append(Reasoning(self._choice, delta.reasoning))
+        if delta.content and (text := self._stops.feed(delta.content)):
+            self._events.append(Content(self._choice, text))
+
+    def _finish(self, reason: FinishReason, eos: int | None = None) -> None:
+        if self._finished:
+            return
+        self._finished, self.listening = True, False
+        self._say(self._transcript.finish())
+        if text := self._stops.flush():
+            self._events.append(Content(self._choice, text))
+        report = self._plan.report(replace(self._machine.report(self._state), eos_token_id=eos), mode="steer")
+        reason, prompt_tokens = "stop" if self._stops.matched else reason, self._prompt_tokens or self._prompt.tokens
+        self._events.append(
+            Finish(self._choice, reason, self._stops.matched, prompt_tokens, len(self._generated), report)
+        )
+
+    def _begins_answer(self, state: State, token: int) -> bool:
+        return self._phase(self._machine.advance(state, token)) in (Phase.PREAMBLE, Phase.ANSWER)
+
+    def _phase(self, state: State) -> Phase:
+        return self._machine.place(state).phase
+
+    @property
+    def _state(self) -> State:
+        return self._transcript.state
+
+    @property
+    def _room(self) -> int:
+        return self._max_tokens - len(self._generated)

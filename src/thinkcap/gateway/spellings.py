@@ -1,0 +1,157 @@
+"""Every way in which clients spell a budget, an effort or "off". Each is honoured or refused, never ignored."""
+
+import re
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any
+
+from thinkcap.core.policy import whole_number
+from thinkcap.gateway.errors import HttpError, refusal
+from thinkcap.gateway.request import Json, Thinking
+
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
+_GEMINI, _GOOGLE = "generationConfig.thinkingConfig", "google.thinking_config"
+BUDGETS = (
+    *("thinking_budget", "thinking_token_budget", "thinking_budget_tokens", "think_budget", "max_thinking_tokens"),
+    *("reasoning_budget", "reasoning_budget_tokens", "thinking.budget_tokens", "reasoning.max_tokens"),
+    *("custom_params.thinking_budget", "vllm_xargs.thinking_budget", "parameters.thinking_budget"),
+    *("nvext.max_thinking_tokens", f"{_GOOGLE}.thinking_budget", f"{_GEMINI}.thinkingBudget"),
+    *(f"chat_template_kwargs.{name}" for name in ("thinking_budget", "thinking_token_budget", "reasoning_budget")),
+)
+_OVERALL_EFFORT = "output_config.effort"  # Anthropic's. It covers the answer too, so it may stand beside "off".
+_SPELLINGS = {
+    "budget": BUDGETS,
+    "effort": (
+        *("reasoning_effort", "reasoning.effort", "thinking.effort", "chat_template_kwargs.reasoning_effort"),
+        *(_OVERALL_EFFORT, f"{_GOOGLE}.thinking_level", f"{_GEMINI}.thinkingLevel"),
+    ),
+    "enabled": (
+        *("enable_thinking", "reasoning.enabled", "parameters.enable_thinking"),
+        *("chat_template_kwargs.enable_thinking", "chat_template_kwargs.thinking"),
+    ),
+    "type": ("thinking.type",),
+    "any": ("think", "thinking", "reasoning"),
+    "shown": ("include_reasoning", f"{_GOOGLE}.include_thoughts", f"{_GEMINI}.includeThoughts"),
+    "hidden": ("reasoning.exclude",),
+    "display": ("thinking.display",),
+    "answer_tokens": ("answer_tokens",),
+    "message": ("thinking_message", "reasoning_budget_message"),
+    "window": ("thinking_window",),
+    # These choose among summaries and stored reasoning, and the gateway sends the whole of it.
+    "moot": ("reasoning.summary", "reasoning.generate_summary", "reasoning.context", "reasoning.mode"),
+}
+_KIND_OF = {path: kind for kind, paths in _SPELLINGS.items() for path in paths}
+_SECTIONS = {"options", *(path[: dot.start()] for path in _KIND_OF for dot in re.finditer(r"\.", path))}
+_TELLING_NAMES = {name for path in _KIND_OF if re.search("think|reason|answer", name := path.rpartition(".")[2])}
+_WHOLLY_OURS = ("thinking.", "reasoning.", f"{_GOOGLE}.", f"{_GEMINI}.")
+_UPSTREAMS_OWN = {"reasoning_format", "separate_reasoning", "stream_reasoning"}
+_TYPES = {"enabled": True, "adaptive": None, "disabled": False, "between_tools": False}
+_EFFORT_ALIASES = {"off": "none", "no_think": "none", "ultra": "max"}
+_LONGEST_NAME = 64
+
+Said = dict[str, dict[str, Any]]  # kind -> path -> value
+
+
+def take_thinking(body: Json) -> tuple[Thinking, Json]:
+    """What the body says about reasoning, and the rest of it with a literal `extra_body` merged in."""
+    said: Said = {kind: {} for kind in _SPELLINGS}
+    rest = _take(_merged(body), "", said)
+    for path, value in said["any"].items():
+        said["enabled" if isinstance(value, bool) else "effort" if isinstance(value, str) else "budget"][path] = value
+
+    budgets = {path: whole_number(path, value, least=-1) for path, value in said["budget"].items()}
+    efforts = {path: _effort(path, value) for path, value in said["effort"].items()}
+    switches = {path: _flag(path, value) for path, value in said["enabled"].items()}
+    for path, kind in said["type"].items():
+        if not isinstance(kind, str) or kind not in _TYPES:
+            raise refusal(path, f"must be one of {', '.join(_TYPES)}; got {kind!r}")
+        if (enabled := _TYPES[kind]) is not None:
+            switches[path] = enabled
+        elif budgets.get("thinking.budget_tokens") == 0:
+            del budgets["thinking.budget_tokens"]  # Some clients fill it in beside "adaptive".
+    switches |= {path: True for path, budget in budgets.items() if budget and budget > 0}
+    switches |= {path: level != "none" for path, level in efforts.items() if path != _OVERALL_EFFORT or level == "none"}
+    shown = [_flag(*entry) for entry in said["shown"].items()] + [not _flag(*entry) for entry in said["hidden"].items()]
+
+    effort = _agreed(efforts)
+    thinking = Thinking(
+        budget=_agreed(budgets),
+        effort=None if effort == "none" else effort,
+        enabled=_agreed(switches),
+        shown=all(shown) and "omitted" not in said["display"].values(),
+        answer_tokens=whole_number("answer_tokens", _agreed(said["answer_tokens"]), least=1),
+        message=_agreed(said["message"]),
+        window=whole_number("thinking_window", _agreed(said["window"]), least=0),
+    )
+    return thinking, rest
+
+
+def _merged(first: Json, second: Json | None = None, prefix: str = "") -> Json:
+    """Both objects as one, with no stray spaces in the names that concern us."""
+    merged: Json = {}
+    for spelled, value in (*first.items(), *(second or {}).items()):
+        name = spelled.strip()
+        if isinstance(value, dict) and (prefix + name in _SECTIONS or prefix + name == "extra_body"):
+            earlier = merged.pop(name) if isinstance(merged.get(name), dict) else {}
+            value = _merged(earlier, value, "" if name == "extra_body" else f"{prefix}{name}.")
+        if value is not None and merged.setdefault(name, value) != value:
+            raise refusal(prefix + name, "is given twice, with different values; keep one")
+    if prefix or "extra_body" not in merged:
+        return merged
+    if not isinstance(extra := merged.pop("extra_body"), dict):
+        raise refusal("extra_body", "must be an object")
+    return _merged(merged, extra)
+
+
+def _take(section: Json, prefix: str, said: Said) -> Json:
+    rest = {}
+    for name, value in section.items():
+        path = prefix + name
+        if path in _SECTIONS and isinstance(value, dict):
+            if inner := _take(value, f"{path}.", said):
+                rest[name] = inner
+        elif path in _KIND_OF:
+            said[_KIND_OF[path]][path] = value
+        elif meant := _meant_by(prefix, name[:_LONGEST_NAME]):
+            raise refusal(path, f"is not a field that thinkcap can enforce; did you mean {meant}?")
+        else:
+            rest[name] = value
+    return rest
+
+
+@lru_cache(maxsize=4096)
+def _meant_by(prefix: str, name: str) -> str | None:
+    """The spelling that an unknown name was surely meant to be. Templates have reasoning options of their own."""
+    if name in _UPSTREAMS_OWN:
+        return None
+    telling = r"budget|effort|max.?(?:think|reason)" if prefix else r"budget|effort|think|reason"
+    suspect = prefix in _WHOLLY_OURS or re.search(telling, name, re.IGNORECASE)
+    if suspect or get_close_matches(name.lower(), _TELLING_NAMES, n=1, cutoff=0.85):
+        beside = [path for path in _KIND_OF if path.startswith(prefix)]
+        return get_close_matches(prefix + name, beside or _KIND_OF, n=1, cutoff=0)[0]
+    return None
+
+
+def _agreed(values: dict[str, Any]) -> Any:
+    paths = list(values)
+    for other in paths[1:]:
+        if values[other] != values[paths[0]]:
+            raise HttpError(f"{paths[0]} and {other} contradict each other; keep one", param=other)
+    return values[paths[0]] if paths else None
+
+
+def _flag(path: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise refusal(path, f"must be true or false; got {value!r}")
+    return value
+
+
+def _effort(path: str, value: object) -> str:
+    if isinstance(value, float | int) and not isinstance(value, bool) and 0 <= value < 1:  # SGLang's scale.
+        return EFFORTS[int(value * len(EFFORTS))] if value else "none"
+    level = value.strip().lower() if isinstance(value, str) else ""
+    level = _EFFORT_ALIASES.get(level, level)
+    if level != "none" and level not in EFFORTS:
+        raise refusal(path, f"must be none, {', '.join(EFFORTS)}; got {value!r}")
+    return level

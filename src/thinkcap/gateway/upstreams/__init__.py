@@ -1,0 +1,1 @@
+"""Servers, and the engine in this process. Each translates calls and decides nothing."""

@@ -1,0 +1,73 @@
+import pytest
+
+from thinkcap import BudgetError
+from thinkcap.gateway.config import Config
+
+from support.cases import ENDLESS
+from support.gateway import gateway_before
+
+FILE = """\
+# Règles
+version = 1
+budget = 7
+max_budget = 30
+message = "voilà"
+
+[efforts]
+low = 9
+
+[models."toy"]
+max_budget = 20
+message = ""
+
+[models."toy".efforts]
+minimal = 3
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_format_1_as_editors_save_it(tmp_path, encoding):
+    (path := tmp_path / "thinkcap.toml").write_text(FILE, encoding, newline="\r\n")
+    config = Config(path, budget=8, max_budget=None)
+    general, own = config.rules("other"), config.rules("toy:latest")
+    assert (general.budget, general.max_budget, general.message) == (8, 30, "voilà")
+    assert (own.budget, own.max_budget, own.message) == (8, 20, "")
+    assert [own.efforts[level] for level in ("minimal", "low", "medium")] == [3, 9, 4096]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("budgte = 5", "unknown field `budgte`"),
+        ("budget = -2", r"\$.budget"),
+        ("budget = true", r"\$.budget"),
+        ("[efforts]\nhuge = 5", "'huge'"),
+        ("version = 2", r"\$.version"),
+        ("\nbudget 5", "line 2"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, text, cause):
+    (path := tmp_path / "thinkcap.toml").write_text(text)
+    with pytest.raises(BudgetError, match=f"thinkcap.toml.*{cause}"):
+        Config(path)
+
+
+def test_default_maximum_and_efforts_in_force(tmp_path):
+    (path := tmp_path / "thinkcap.toml").write_text(FILE)
+    with gateway_before("vllm", config=Config(path)) as running:
+        running.upstream.say(ENDLESS)
+        asks = [
+            {},
+            {"thinking_budget": 12},
+            {"thinking_budget": 99},
+            {"thinking_budget": -1},
+            {"reasoning_effort": "low"},
+        ]
+        reports = [running.chat(**fields).thinkcap for fields in asks]
+    assert [(each["requested_budget"], each["reasoning_tokens"]) for each in reports] == [
+        (7, 7),
+        (12, 12),
+        (99, 20),
+        (-1, 20),
+        (9, 9),
+    ]

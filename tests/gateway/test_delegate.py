@@ -1,0 +1,79 @@
+"""Requests that token prompts cannot carry, and models that do not reason."""
+
+import openai
+import pytest
+
+from thinkcap.gateway.config import Config
+
+from support.gateway import add_up, gateway_before
+from support.script import run_on
+
+PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}]}]
+
+
+def chunks(*deltas, finish_reason="stop"):
+    ending = {"choices": [{"delta": {}, "finish_reason": finish_reason}]}
+    usage = {"choices": [], "usage": {"prompt_tokens": 300, "completion_tokens": 80}}
+    return [*({"choices": [{"delta": delta}]} for delta in deltas), ending, usage]
+
+
+def with_plugin(body):
+    section = body.get("vllm_xargs") or body.get("custom_params") or {}
+    if not isinstance(section.get("thinking_budget", 0), int):
+        return "thinkcap: thinking_budget must be a whole number"
+    return "no reasoning parser" if "thinking_token_budget" in body else None
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("llamacpp", {"reasoning_budget_tokens": 70, "reasoning_budget_message": "\n"}),
+        ("vllm", {"thinking_token_budget": 70}),
+        ("tensorrt_llm", {"thinking_token_budget": 70}),
+    ],
+)
+def test_an_image_goes_to_the_upstreams_own_cap_with_the_budget_in_force(before, kind, fields):
+    running = before(kind)
+    running.upstream.chat_chunks = chunks({"reasoning": run_on(70)}, {"content": "42 EN"}, {"content": "D so"})
+    reply = running.chat(PICTURE, thinking_budget=500, max_tokens=100)
+    [(_, body, _)] = running.upstream.calls
+    assert (fields | {"messages": PICTURE, "max_tokens": 100}).items() <= body.items()
+    assert (reply.choices[0].message.reasoning_content, reply.choices[0].message.content) == (run_on(70), "42 END so")
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (300, 80)
+    assert {"mode": "delegate", "budget": 70, "closed_by": "answer_reserve"}.items() <= reply.thinkcap.items()
+    assert add_up(list(running.chat(PICTURE, stream=True, stop="END")))[1:] == ("42 ", "stop")
+
+
+@pytest.mark.parametrize(("kind", "section"), [("vllm", "vllm_xargs"), ("sglang", "custom_params")])
+def test_the_plugin_is_preferred_and_markers_are_split_without_a_parser(kind, section):
+    with gateway_before(kind, mode="delegate") as running:
+        running.upstream.chat_refusal = with_plugin
+        running.upstream.chat_chunks = chunks({"content": "so we\n"}, {"content": "</think>\n\n42"})
+        message = running.chat(thinking_budget=50, **{section: {"theirs": 1}}).choices[0].message
+    assert (message.reasoning, message.content) == ("so we", "42")
+    assert running.upstream.calls[0][1][section] == {"theirs": 1, "thinking_budget": 50, "thinking_tools": 0}
+
+
+@pytest.mark.parametrize("kind", ["sglang", "ollama"])
+def test_a_budget_that_the_upstream_would_ignore_is_refused(before, kind):
+    with pytest.raises(openai.BadRequestError, match="which this request needs"):
+        before(kind).chat(PICTURE, thinking_budget=50)
+
+
+def test_a_delegated_stream_that_breaks_off_is_an_error(before):
+    running = before()
+    running.upstream.chat_chunks = chunks({"content": "42"})[:1]
+    with pytest.raises(openai.InternalServerError, match="broke off"):
+        running.chat(PICTURE)
+
+
+def test_a_plain_model_passes_through_unless_a_budget_is_named():
+    with gateway_before("llamacpp", "plain", config=Config(budget=100)) as running:
+        assert running.chat(logprobs=True, reasoning_effort="high").echo == {
+            "messages": [{"role": "user", "content": "How many legs?"}],
+            "model": "toy",
+            "stream": False,
+            "logprobs": True,
+        }
+        with pytest.raises(openai.BadRequestError, match="budget cannot be enforced"):
+            running.chat(thinking_budget=5)

@@ -1,0 +1,105 @@
+"""The gateway and its stand-in upstreams, on loopback, in a thread of this process."""
+
+import asyncio
+import socket
+import time
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from threading import Thread
+
+import openai
+from aiohttp import web
+
+from thinkcap.gateway.app import Gateway
+from thinkcap.gateway.config import Config
+from thinkcap.gateway.upstreams.server import Hints
+from thinkcap.gateway.worker import Settings, serving
+
+from .standin import MODEL, StandIn
+from .toy import toy_folder, toy_tokenizer
+
+QUESTION = [{"role": "user", "content": "How many legs?"}]
+
+
+@cache
+def loop():
+    running = asyncio.new_event_loop()
+    Thread(target=running.run_forever, daemon=True).start()
+    return running
+
+
+@contextmanager
+def in_thread(manager):
+    value = asyncio.run_coroutine_threadsafe(manager.__aenter__(), loop()).result()
+    try:
+        yield value
+    finally:
+        asyncio.run_coroutine_threadsafe(manager.__aexit__(None, None, None), loop()).result()
+
+
+def listen():
+    listener = socket.create_server(("127.0.0.1", 0))
+    return listener, f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+@asynccontextmanager
+async def site(app, listener):
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
+    await runner.setup()
+    await web.SockSite(runner, listener).start()
+    yield
+    await runner.cleanup()
+
+
+@dataclass
+class Running:
+    url: str
+    gateway: Gateway
+    upstream: StandIn | None = None
+    model: str = MODEL
+
+    def __post_init__(self):
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="key", max_retries=0)
+
+    def chat(self, messages=QUESTION, stream=False, **fields):
+        """The fields go into the body as they are, whether OpenAI knows them or not."""
+        return self.client.chat.completions.create(
+            model=self.model, messages=messages, stream=stream, extra_body=fields
+        )
+
+
+@contextmanager
+def gateway(config=None, model_name=MODEL, **settings):
+    listener, url = listen()
+    with in_thread(serving(Settings(config or Config(), **{"drain_seconds": 1, **settings}), listener)) as started:
+        running = Running(url, started, model=model_name)
+        with running.client:
+            yield running
+
+
+@contextmanager
+def gateway_before(kind, layout="pre_opened", tokenizer=None, prepare=None, **settings):
+    """A gateway in front of a stand-in server. `prepare` sets the stand-in up before the gateway first sees it."""
+    upstream, (listener, url) = StandIn(kind, tokenizer or toy_tokenizer(layout)), listen()
+    if prepare:
+        prepare(upstream)
+    if kind == "tensorrt_llm":
+        settings.setdefault("hints", Hints(tokenizer.name_or_path if tokenizer else str(toy_folder(layout))))
+    with in_thread(site(upstream.application(), listener)), gateway(upstream=url, **settings) as running:
+        running.upstream = upstream
+        yield running
+
+
+def add_up(chunks, choice=0):
+    """A streamed chat's reasoning, content and finish reason."""
+    mine = [each for chunk in chunks for each in chunk.choices if each.index == choice]
+    reasoning = "".join(getattr(each.delta, "reasoning_content", "") for each in mine)
+    return reasoning, "".join(each.delta.content or "" for each in mine), mine[-1].finish_reason
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never came about"
+        time.sleep(0.01)

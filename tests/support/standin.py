@@ -1,0 +1,227 @@
+"""A stand-in for each kind of server, with that server's routes and quirks, over a scripted model."""
+
+import asyncio
+import codecs
+import json
+from collections import defaultdict
+
+from aiohttp import web
+
+from thinkcap.formats.hub import from_tokenizer
+
+from .script import Script
+from .toy import encode
+
+KINDS = ["llamacpp", "vllm", "sglang", "tensorrt_llm", "ollama"]
+MODEL = "toy"
+
+
+class StandIn:
+    """`writes(prompt_text, body)` gives the Script for a call.
+
+    `interfere(request, sent)` is awaited before each streamed event, and may return an event or a response instead.
+    """
+
+    def __init__(self, kind, tokenizer, context_tokens=4096):
+        self.kind, self.tokenizer, self.context_tokens = kind, tokenizer, context_tokens
+        self.writes = self.interfere = None
+        self.chat_chunks = []  # What the chat route streams.
+        self.chat_refusal = None  # Given a chat body, a reason for HTTP 400 or None.
+        self.server_info = {}
+        self.calls = []  # The path, body and headers of each request that generates.
+        self.generating = 0
+        self.prompts = []  # Needed only where even the first call has more than the prompt.
+        self._files = from_tokenizer(tokenizer)
+        self._pieces = self._files.vocabulary.pieces
+        self._prompts = defaultdict(lambda: list(self.prompts))
+
+    def say(self, wants, after_close="42<|im_end|>", end="</think>"):
+        self.writes = lambda prompt, body: Script(self.tokenizer, wants, after_close, end)
+
+    def application(self):
+        own = {
+            "llamacpp": {
+                "/props": self._props,
+                "/apply-template": self._apply_template,
+                "/completion": self._completion,
+            }
+            | {"/tokenize": self._tokenize, "/detokenize": self._detokenize},
+            "vllm": {"/tokenize": self._tokenize, "/v1/completions": self._completions},
+            "sglang": {
+                "/v1/tokenize": self._tokenize,
+                "/v1/completions": self._completions,
+                "/server_info": self._info,
+            },
+            "tensorrt_llm": {"/v1/completions": self._completions},
+            "ollama": {"/api/version": self._version, "/api/show": self._show}
+            | {"/api/chat": self._render_only, "/api/generate": self._generate},
+        }[self.kind]
+        app = web.Application(client_max_size=1 << 30)
+        for path, handler in {"/v1/models": self._models, "/v1/chat/completions": self._chat, **own}.items():
+            app.router.add_route("*", path, _with_json(handler))
+        return app
+
+    async def _models(self, request, body):
+        card = {"id": MODEL, "object": "model", "created": 0, "owned_by": self.kind.replace("ollama", "library")}
+        if self.kind in ("vllm", "sglang"):
+            card |= {"root": self.tokenizer.name_or_path, "max_model_len": self.context_tokens}
+        return {"object": "list", "data": [card]}
+
+    async def _info(self, request, body):
+        return {"tokenizer_path": self.tokenizer.name_or_path, **self.server_info}
+
+    async def _version(self, request, body):
+        return {"version": "0.24.0"}
+
+    async def _props(self, request, body):
+        return {
+            "chat_template": self.tokenizer.chat_template,
+            "eos_token": self.tokenizer.eos_token,
+            "default_generation_settings": {"n_ctx": self.context_tokens},
+        }
+
+    async def _show(self, request, body):
+        if body["model"] != MODEL:
+            return web.json_response({"error": f"model '{body['model']}' not found"}, status=404)
+        vocabulary = self._files.vocabulary
+        added, ids = set(vocabulary.added.values()), range(len(self._pieces))
+        info = {
+            "tokenizer.ggml.tokens": self.tokenizer.convert_ids_to_tokens(list(ids)),
+            "tokenizer.ggml.token_type": [3 if n in vocabulary.special else 4 if n in added else 1 for n in ids],
+            "tokenizer.ggml.eos_token_id": self.tokenizer.eos_token_id,
+        }
+        return {"template": "{{ .Prompt }}", "capabilities": ["completion", "thinking"], "model_info": info}
+
+    def _render(self, body, **options):
+        goes_on = body.get("continue_final_message", False)
+        messages = json.loads(json.dumps(body["messages"]))
+        for function in (call["function"] for message in messages for call in message.get("tool_calls") or []):
+            if isinstance(function["arguments"], str):
+                function["arguments"] = json.loads(function["arguments"])
+        return self.tokenizer.apply_chat_template(
+            messages,
+            tools=body.get("tools"),
+            tokenize=False,
+            add_generation_prompt=not goes_on,
+            continue_final_message=goes_on,
+            **body.get("chat_template_kwargs", {}),
+            **options,
+        )
+
+    async def _apply_template(self, request, body):
+        return {"prompt": self._render(body)}
+
+    async def _render_only(self, request, body):
+        for message in body["messages"]:
+            message["reasoning_content"] = message["thinking"]
+        return {"_debug_info": {"rendered_template": self._render(body, enable_thinking=body["think"] is not False)}}
+
+    async def _tokenize(self, request, body):
+        text = self._render(body) if "messages" in body else body.get("content") or body["prompt"]
+        return {"tokens": encode(self.tokenizer, text)}
+
+    async def _detokenize(self, request, body):
+        return {"content": self.tokenizer.decode(body["tokens"])}
+
+    def _tokens(self, request, body, ids, limit, banned=()):
+        """Calls keep no state, so the script is played again from the first prompt that this request sent."""
+        known = self._prompts[request.headers.get("X-Session-Id")]
+        prompt = next((prompt for prompt in known if ids[: len(prompt)] == prompt), None)
+        if prompt is None:
+            known.append(prompt := ids)
+        script = self.writes(self.tokenizer.decode(prompt), body)
+        for token in ids[len(prompt) :]:
+            script.accept(token)
+        limit += len(script.output)
+        while script.goes_on(limit):
+            scores = script.scores()
+            scores[list(banned)] = -100
+            script.choose(scores)
+            yield script.output[-1]
+
+    def _is_eos(self, token):
+        return token in self._files.eos_token_ids
+
+    async def _completion(self, request, body):
+        """Control tokens have no text, and the ids inside a character are never sent."""
+        shown = [b"" if n in self._files.vocabulary.special else piece for n, piece in enumerate(self._pieces)]
+        if body.get("n_probs"):
+            top = [{"id": n, "bytes": list(piece)} for n, piece in enumerate(shown)]
+            return {"completion_probabilities": [{"top_logprobs": top}]}
+
+        def events():
+            decode, token = codecs.getincrementaldecoder("utf-8")().decode, None
+            banned = [token for token, bias in body["logit_bias"] if bias is False]
+            for count, token in enumerate(self._tokens(request, body, body["prompt"], body["n_predict"], banned), 1):
+                if (text := decode(shown[token])) or not shown[token]:
+                    yield {"content": text, "tokens": [token], "stop": False, "tokens_predicted": count}
+            yield {"content": "", "tokens": [], "stop": True, "stop_type": "eos" if self._is_eos(token) else "limit"}
+
+        return await self._stream(request, body, events())
+
+    async def _completions(self, request, body):
+        """vLLM sends three tokens at a time, as under speculation. trtllm-serve leaves the EOS out."""
+        if self.kind == "tensorrt_llm" and (unknown := body.keys() & {"return_token_ids", "store", "metadata"}):
+            return web.json_response({"object": "error", "message": f"extra fields: {unknown}"}, status=400)
+        banned = [int(token) for token, bias in body.get("logit_bias", {}).items() if bias == -100]
+        tokens = list(self._tokens(request, body, body["prompt"], body["max_tokens"], banned))
+        ending = {"finish_reason": "stop" if tokens and self._is_eos(tokens[-1]) else "length"}
+        if ending["finish_reason"] == "stop" and self.kind != "vllm":
+            ending["matched_stop" if self.kind == "sglang" else "stop_reason"] = tokens[-1]
+            tokens = tokens[:-1] if self.kind == "tensorrt_llm" else tokens
+        size = 3 if self.kind == "vllm" else 1
+        choices = [{"text": "", "token_ids": tokens[at : at + size]} for at in range(0, len(tokens) or 1, size)]
+        choices[-1] |= ending
+        return await self._stream(request, body, [*({"choices": [choice]} for choice in choices), "[DONE]"])
+
+    async def _generate(self, request, body):
+        """Text only: no ids, no EOS and no bans."""
+        known = self._prompts[request.headers.get("X-Session-Id")]
+        texts = [self.tokenizer.decode(prompt) for prompt in known]
+        first = next((text for text in texts if body["prompt"].startswith(text)), "")
+        ids = encode(self.tokenizer, [first, body["prompt"][len(first) :]])
+
+        def events():
+            decode, token = codecs.getincrementaldecoder("utf-8")().decode, None
+            for token in self._tokens(request, body, ids, body["options"]["num_predict"]):
+                if not self._is_eos(token) and (text := decode(self._pieces[token])):
+                    yield {"response": text, "done": False}
+            reason = "stop" if self._is_eos(token) else "length"
+            yield {"response": "", "done": True, "done_reason": reason, "prompt_eval_count": len(ids)}
+
+        return await self._stream(request, body, events(), framing="{}\n")
+
+    async def _chat(self, request, body):
+        if reason := self.chat_refusal and self.chat_refusal(body):
+            return web.json_response({"error": {"message": reason}}, status=400)
+        if not body.get("stream"):
+            return {"echo": body}
+        return await self._stream(request, body, [*self.chat_chunks, "[DONE]"])
+
+    async def _stream(self, request, body, events, framing="data: {}\n\n"):
+        self.calls.append((request.path, body, request.headers))
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        self.generating += 1
+        try:
+            for sent, event in enumerate(events):
+                if self.interfere and (instead := await self.interfere(request, sent)) is not None:
+                    if not isinstance(instead, dict):
+                        return instead
+                    event = instead
+                if not response.prepared:
+                    await response.prepare(request)
+                await response.write(framing.format(event if event == "[DONE]" else json.dumps(event)).encode())
+                await asyncio.sleep(0)
+            return response
+        except ConnectionError:
+            return response
+        finally:
+            self.generating -= 1
+
+
+def _with_json(handler):
+    async def handle(request):
+        reply = await handler(request, await request.json() if request.can_read_body else {})
+        return web.json_response(reply) if isinstance(reply, dict) else reply
+
+    return handle
