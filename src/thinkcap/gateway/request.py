@@ -8,6 +8,7 @@ from thinkcap.gateway.errors import refusal
 Json = dict[str, Any]
 
 MOST_CHOICES = 128
+LONGEST_MESSAGE = 4096
 MOST_STOPS, LONGEST_STOP = 64, 256
 
 
@@ -49,6 +50,8 @@ class Request:
             raise refusal("n", f"asks for over {MOST_CHOICES} choices in all; split the request")
         if len(self.stop) > MOST_STOPS or any(len(text) > LONGEST_STOP for text in self.stop):
             raise refusal("stop", f"may hold {MOST_STOPS} strings of up to {LONGEST_STOP} characters")
+        if len(str(self.thinking.message)) > LONGEST_MESSAGE:
+            raise refusal("thinking_message", f"may hold {LONGEST_MESSAGE} characters")
 
     @property
     def has_media(self) -> bool:
