@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import json
 from collections import defaultdict
+from itertools import chain
 
 from aiohttp import web
 
@@ -196,7 +197,7 @@ class StandIn:
             return web.json_response({"error": {"message": reason}}, status=400)
         if not body.get("stream"):
             return {"echo": body}
-        return await self._stream(request, body, [*self.chat_chunks, "[DONE]"])
+        return await self._stream(request, body, chain(self.chat_chunks, ["[DONE]"]))
 
     async def _stream(self, request, body, events, framing="data: {}\n\n"):
         self.calls.append((request.path, body, request.headers))
