@@ -10,7 +10,6 @@ from thinkcap.gateway.request import Json
 
 LARGEST_BODY = 32 << 20
 DEEPEST_NESTING = 128
-MOST_FIELDS = 1024
 
 
 async def read_bytes(request: web.Request) -> bytes:
@@ -34,15 +33,9 @@ async def read_json(request: web.Request) -> Json:
         raise too_deep from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise HttpError(f"the body must be a JSON object in UTF-8: {error}") from None
-    if len(body) + sum(len(value) for name, value in body.items() if _is_section(name, value)) > MOST_FIELDS:
-        raise HttpError(f"the body has over the limit of {MOST_FIELDS} fields")
     level: list[Any] = [body]
     for _ in range(DEEPEST_NESTING):
         children = (node.values() if type(node) is dict else node for node in level)
         if not (level := [child for values in children for child in values if type(child) in (dict, list)]):
             return body
     raise too_deep
-
-
-def _is_section(name: str, value: object) -> bool:
-    return isinstance(value, dict) and name != "logit_bias"

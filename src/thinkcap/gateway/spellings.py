@@ -49,6 +49,7 @@ _UPSTREAMS_OWN = {"reasoning_format", "separate_reasoning", "stream_reasoning"}
 _TYPES = {"enabled": True, "adaptive": None, "disabled": False, "between_tools": False}
 _EFFORT_ALIASES = {"off": "none", "no_think": "none", "ultra": "max"}
 _LONGEST_NAME = 64
+MOST_FIELDS = 256
 
 Said = dict[str, dict[str, Any]]  # kind -> path -> value
 
@@ -89,6 +90,8 @@ def take_thinking(body: Json) -> tuple[Thinking, Json]:
 
 def _merged(first: Json, second: Json | None = None, prefix: str = "") -> Json:
     """Both objects as one, with no stray spaces in the names that concern us."""
+    if len(first) + len(second or {}) > MOST_FIELDS:
+        raise HttpError(f"{prefix[:-1] or 'the body'} is over the limit of {MOST_FIELDS} fields")
     merged: Json = {}
     for spelled, value in (*first.items(), *(second or {}).items()):
         name = spelled.strip()

@@ -41,11 +41,8 @@ class Settings:
 
 def work(settings: Settings, listener: socket.socket) -> None:
     """Serve until SIGTERM or SIGINT."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    log.addHandler(handler)
+    logging.basicConfig(format="%(asctime)s %(message)s")
     log.setLevel(logging.INFO)
-    log.propagate = False
     try:
         from uvloop import run
     except ImportError:  # Windows has none.

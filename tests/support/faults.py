@@ -1,0 +1,29 @@
+"""Ways for a stand-in upstream to go wrong."""
+
+import asyncio
+
+from aiohttp import web
+
+
+def at(position, fault):
+    async def interfere(request, sent):
+        return await fault(request) if sent == position else None
+
+    return interfere
+
+
+async def die(request):
+    request.transport.abort()
+    await asyncio.Event().wait()
+
+
+async def stall(request):
+    await asyncio.Event().wait()
+
+
+async def report_an_error(request):
+    return {"error": {"message": "out of memory", "code": 500}}
+
+
+async def refuse(request):
+    return web.json_response({"error": {"message": "slow down"}}, status=429, headers={"Retry-After": "7"})
