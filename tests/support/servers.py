@@ -74,6 +74,16 @@ def serve(command, port, env=None, health="/health"):
             _stop(process)
 
 
+def llama_server(*flags, model="thinker.gguf"):
+    """`model` is a path, or a file that the setup script builds. A flag given again overrides the one here."""
+    folder, port, threads = engine_folder("llama_cpp"), free_port(), os.environ.get("OMP_NUM_THREADS", "1")
+    options = (
+        f"--alias {MODEL_NAME} --host 127.0.0.1 --port {port} --threads {threads} --parallel 2 "
+        f"--ctx-size {2 * CONTEXT_TOKENS} --metrics --offline --no-warmup --fit off"
+    ).split()
+    return serve([folder / "build" / "bin" / "llama-server", "--model", folder / model, *options, *flags], port)
+
+
 def vllm_server(*flags, env=None, model=None):
     """Sampling with `top_k` or `top_p` ends this server: Triton's interpreter cannot run that kernel."""
     port = free_port()
