@@ -7,13 +7,14 @@ from typing import Annotated
 
 import typer
 
+from thinkcap.cli.check import check
 from thinkcap.cli.inspect import inspect
 from thinkcap.cli.run import run
 from thinkcap.cli.serve import serve
 from thinkcap.core.errors import ThinkcapError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (run, inspect):
+for command in (run, inspect, check):
     app.command()(command)
 app.command(context_settings={"auto_envvar_prefix": "THINKCAP"})(serve)
 

@@ -20,6 +20,11 @@ _LONGEST_MESSAGE = 2000
 _FIELD_PREFIXES = (b"data:", b"error:")
 
 
+class NotJsonError(HttpError):
+    def __init__(self) -> None:
+        super().__init__("the upstream's reply is not JSON", 502)
+
+
 class Client:
     def __init__(self, url: str, key: str | None, stall_seconds: float) -> None:
         base = base_url(url)
@@ -147,7 +152,7 @@ def _decode(data: bytes | bytearray) -> Any:
     try:
         return msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        raise HttpError("the upstream's reply is not JSON", 502) from None
+        raise NotJsonError from None
 
 
 def _status_in(failure: Json) -> int:

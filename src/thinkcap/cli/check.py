@@ -1,0 +1,82 @@
+"""`thinkcap check`: which budget fields a server honours, and which promises it breaks."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, BadParameter, Exit, Option
+
+from thinkcap.cli import flags
+from thinkcap.core.errors import ModelError
+
+if TYPE_CHECKING:
+    from thinkcap.gateway.check.examination import Result
+
+_STATUSES = {"pass": 0, "fail": 1, "unknown": 3}  # 2 is a usage error.
+_WORDS = {"ignored": "IGNORED", "broken": "BROKEN", "unknown": "could not tell"}
+_PROMISES = {
+    "answer_room": "room for the answer",
+    "no_stray_marker": "no stray marker",
+    "no_second_turn": "no second turn",
+    "stop_in_answer_only": "no stop in the thought",
+}
+
+
+def check(
+    url: Annotated[str, Argument(help="The server's address, such as http://127.0.0.1:8080.", show_default=False)],
+    model: Annotated[str | None, Option(help="The model to ask, if the server has several.")] = None,
+    api_key: Annotated[str | None, Option(envvar="THINKCAP_CHECK_KEY", help="The key that the server wants.")] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show which budget fields a server honours, and which promises it breaks.
+
+    It sends at most 16 short chats. The exit status is 0 for a pass, 1 for a fault and 3 if it could not tell.
+    """
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise BadParameter("it holds a character that a header cannot", param_hint="--api-key")
+
+    import asyncio
+
+    from rich.console import Console
+
+    from thinkcap.gateway.check.examination import examine
+
+    try:
+        with Console(stderr=True).status("asking the server"):
+            result = asyncio.run(examine(url, model, api_key))
+    except ModelError as error:
+        raise ModelError(_printable(str(error))) from None
+    if as_json:
+        print(json.dumps(asdict(result)))
+    else:
+        print(*map(_printable, _lines(result, bool(api_key))), sep="\n")
+    raise Exit(_STATUSES[result.verdict])
+
+
+def _lines(result: "Result", needs_key: bool) -> Iterator[str]:
+    yield f"{result.model} on {result.server or 'an unknown server'} at {result.url}"
+    yield from ("", "Budget fields")
+    for field, verdict in result.fields.items():
+        yield f"  {field:<38}{_WORDS.get(verdict, verdict)}"
+    yield from ("", "Promises")
+    for promise, finding in result.promises.items():
+        yield f"  {_PROMISES[promise]:<24}{_WORDS.get(finding.verdict, finding.verdict)}: {finding.detail}"
+    yield ""
+    if result.verdict == "pass":
+        yield "Pass: no budget field is ignored, and no promise is broken."
+    elif result.verdict == "unknown":
+        yield "Could not tell. The check needs a model that reasons at length, and a server that shows its reasoning."
+    elif result.cure:
+        key = ", with the server's key in THINKCAP_UPSTREAM_KEY," if needs_key else ""
+        yield f"Fail. To cure it, run this{key} and point your clients at the address that it prints:"
+        yield f"  {result.cure}"
+    elif result.server == "thinkcap":
+        yield "Fail. If the gateway runs with --mode delegate, start it without: the server's own cap keeps less."
+    else:
+        yield "Fail. thinkcap serve can cure this only for llama.cpp, vLLM, SGLang, trtllm-serve and Ollama."
+
+
+def _printable(text: str) -> str:
+    """A server's text must not drive the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
