@@ -69,7 +69,7 @@ fetch_model() {
 import sys
 from huggingface_hub import snapshot_download
 
-print(snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+print(snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.jinja", "*.txt", "*.safetensors"]))
 PYTHON
 }
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# llama-cpp-python compiled for this CPU, and the test model as smollm2.gguf and thinker.gguf.
+# llama-server and llama-cpp-python compiled for this CPU, the test model as smollm2.gguf and thinker.gguf,
+# and a real reasoning model as smollm3.gguf.
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/common.sh"
 
@@ -13,13 +14,13 @@ fetch_source() {
     rm "$SOURCE.tar.gz"
 }
 
-# A lasting build folder lets an interrupted compile carry on. -O2 compiles faster than -O3.
+# One build serves the server and the Python package. A lasting folder lets an interrupted one carry on.
 compile() {
-    CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)} \
-        "$PY" -m pip install -q --no-compile "$SOURCE" \
-        --config-settings=build-dir="$SOURCE/build" \
-        --config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE="-O2 -DNDEBUG" \
-        --config-settings=cmake.define.LLAMA_OPENSSL=OFF
+    cmake -S "$SOURCE/vendor/llama.cpp" -B build -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O2 -DNDEBUG" \
+        -DBUILD_SHARED_LIBS=ON -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF \
+        -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_OPENSSL=OFF >/dev/null
+    cmake --build build --parallel "$(nproc)" --target llama-server llama-quantize >/dev/null
+    "$PY" -m pip install -q --no-compile "$SOURCE" --config-settings=cmake.define.LLAMA_BUILD=OFF
 }
 
 convert_model() {
@@ -33,7 +34,16 @@ make_thinker() {
     "$PY" -m gguf.scripts.gguf_new_metadata --force --chat-template "$1" smollm2.gguf thinker.gguf
 }
 
+quantize_reasoner() {
+    local folder
+    folder=$(MODEL=$1 fetch_model)
+    "$PY" "$SOURCE/vendor/llama.cpp/convert_hf_to_gguf.py" "$folder" --outtype bf16 --outfile bf16.gguf
+    build/bin/llama-quantize bf16.gguf smollm3.gguf Q4_0 >/dev/null
+    rm bf16.gguf
+}
+
 need c++ "install a C++ compiler"
+need cmake "install CMake"
 step make_venv
 step fetch_source "$VERSION"
 step compile
@@ -41,5 +51,6 @@ step install_torch # Only the converter uses it.
 step install_packages "${TEST_PACKAGES[@]}" transformers==5.27.1 sentencepiece
 step convert_model
 step make_thinker "$(PYTHONPATH=$SETUP/../.. "$PY" -c 'from support.toy import PRE_OPENED; print(PRE_OPENED)')"
+step quantize_reasoner HuggingFaceTB/SmolLM3-3B
 step check_imports llama_cpp
 finish
