@@ -77,8 +77,9 @@ def test_table_equals_the_rule_on_whole_tokens(layout):
     for token in range(table.alphabet.size):
         for number in chance.sample(range(len(table.places)), 40):
             reading = read(table.patterns, table.places[number], table.alphabet.token(token))
-            place, *charge, _ = table.stepper.edges[table.stepper.edge(number, token, False)]
+            place, *charge, _, wordiness, _ = table.stepper.edges[table.stepper.edge(number, token, False)]
             assert (table.places[place], tuple(charge)) == (reading.place, reading.charge)
+            assert wordiness == table.alphabet.token(token).wordiness
 
 
 @pytest.mark.parametrize("layout", REASONING_LAYOUTS)

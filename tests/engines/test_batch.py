@@ -18,6 +18,7 @@ from thinkcap.engines._shared.batch import HOST, Batch, Rows, on_device
 from thinkcap.engines._shared.plugin import Settings
 from thinkcap.engines._shared.torch_rows import steer
 
+from support.script import run_on
 from support.toy import encode, prompt_ids, toy_tokenizer
 
 LAYOUTS = ["tags", "pre_opened", "text_markers", "channels", "named_channel"]
@@ -52,18 +53,19 @@ class Sequence:
             message=rng.choice([None, MESSAGE]),
             window=rng.choice([None, 4]),
             tools=rng.random() < 0.5,
+            confidence_margin=rng.choice([None, 3]),
         )
         self.machine = Machine(server(layout).table, policy)
         self.tokens = prompt_ids(toy_tokenizer(layout))
         self.state = self.machine.start(self.tokens, rng.choice([None, 24]))
 
     def expect(self, logits, drafts):
-        """Steer `logits` row by row, and return each row's state and whether it wanted an EOS."""
+        """Steer `logits` row by row, and return each row's state and sign."""
         state, steps = self.state, []
         for row, token in zip(logits, [*drafts, PADDING], strict=True):
-            (wanted_eos,) = steer(row[None], [self.machine.directive(state)])
-            steps.append((state, wanted_eos))
-            state = self.machine.advance(state, token, wanted_eos)
+            (sign,) = steer(row[None], [self.machine.directive(state)])
+            steps.append((state, sign))
+            state = self.machine.advance(state, token, sign)
         return steps
 
 
@@ -83,7 +85,9 @@ def test_34_35_36_a_batch_equals_the_scalar_rule(backend, layout, seed, slots):
         slot = rng.randrange(slots)
         if slot not in sequences or rng.random() < 0.1:
             sequences[slot] = sequence = Sequence(layout, rng)
-            batch.seat(slot, sequence.state.cursor, len(sequence.tokens))
+            batch.seat(
+                slot, sequence.state.cursor, len(sequence.tokens), margin=sequence.machine.policy.confidence_margin
+            )
         order = rng.sample(sorted(sequences), rng.randint(1, len(sequences)))
         drafts = {slot: rng.choice([babble(rng.randint(0, DRAFTS))] * 5 + [[PADDING] * DRAFTS]) for slot in order}
         rows = [
@@ -102,8 +106,8 @@ def test_34_35_36_a_batch_equals_the_scalar_rule(backend, layout, seed, slots):
             legal = [token != PADDING and bool(own[depth, token] > -inf) for depth, token in enumerate(drafts[slot])]
             accepted = rng.randint(0, sum(accumulate(legal, min)))
             token = next((token for token in babble(1) if own[accepted, token] > -inf), int(own[accepted].argmax()))
-            state, wanted_eos = steps[accepted]
-            sequence.state = sequence.machine.advance(state, token, wanted_eos)
+            state, sign = steps[accepted]
+            sequence.state = sequence.machine.advance(state, token, sign)
             sequence.tokens += [*drafts[slot][:accepted], token]
         assert torch.equal(logits, expected)
         assert logits.amax(1).isfinite().all()
@@ -115,16 +119,34 @@ def test_no_draft_can_lead_to_a_row_without_words(layout):
     assert all(word not in directive.ban for directive in server(layout).directives)
 
 
-def seated(backend, budgets, drafts=0, device="cpu", constrained=False):
+def seated(backend, budgets, drafts=0, device="cpu", constrained=False, margin=None):
     """A batch of fresh requests in thought, and the rows of its first step. A budget of None is an idle slot."""
     prompt, machine = prompt_ids(toy_tokenizer("pre_opened")), server("pre_opened")
     batch = Batch(machine, len(budgets), drafts, backend)
     for slot, budget in enumerate(budgets):
         if budget is not None:
-            batch.seat(slot, Machine(machine.table, Policy(budget)).start(prompt).cursor, len(prompt), constrained)
+            batch.seat(
+                slot, Machine(machine.table, Policy(budget)).start(prompt).cursor, len(prompt), constrained, margin
+            )
     rows = [(slot, prompt[-1], len(prompt) - 1 + depth) for slot in range(len(budgets)) for depth in range(drafts + 1)]
     logits = torch.zeros(len(rows), machine.table.alphabet.size, device=device)
     return batch, logits, Rows(*torch.tensor(rows, device=device).T), np.arange(len(budgets))
+
+
+@backends
+@pytest.mark.parametrize("period", [1, 2, 7, 120])
+def test_45_a_batch_closes_a_loop_where_the_scalar_rule_does(backend, period):
+    tokenizer, machine = toy_tokenizer("pre_opened"), Machine(server("pre_opened").table, Policy(-1))
+    prompt = prompt_ids(tokenizer)
+    batch, logits, _, slots = seated(backend, [-1])
+    state, thought = machine.start(prompt), encode(tokenizer, run_on(40) + run_on(period) * 900)
+    for position, token in enumerate(thought, len(prompt)):
+        state, scores = machine.advance(state, token), logits.clone()
+        batch.steer(scores, Rows(*torch.tensor([[0], [token], [position]])), slots)
+        assert (int(scores.isfinite().sum()) == 1) == (state.cause == "loop")
+        if state.cause == "loop":
+            return
+    pytest.fail("the loop was never closed")
 
 
 class Calls(TorchFunctionMode):
@@ -135,12 +157,12 @@ class Calls(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("constrained", [False, True])
-def test_39_a_step_reads_nothing_back_and_has_no_loop_over_rows(constrained):
+@pytest.mark.parametrize(("constrained", "margin"), [(False, None), (True, 1)])
+def test_39_a_step_reads_nothing_back_and_has_no_loop_over_rows(constrained, margin):
     counts = []
     for requests in (2, 64):
         meta = torch.device("meta")  # Its tensors have no values, so any read raises.
-        batch, *step = seated(on_device(meta), [0, 9] * requests, DRAFTS, meta, constrained)
+        batch, *step = seated(on_device(meta), [0, 9] * requests, DRAFTS, meta, constrained, margin)
         batch.steer(*step)
         with Calls() as calls:
             batch.steer(*step)

@@ -62,8 +62,8 @@ def test_a_runner_steers_and_stops(engine, max_tokens, finish_reason, request):
     machine, runner = Machine(detect(read_model(model)).table, Policy(5)), load_runner(model)
     transcript = Transcript(machine, machine.start(PROMPT))
 
-    def accept(token, wanted_eos):
-        transcript.append(token, wanted_eos)
+    def accept(token, sign):
+        transcript.append(token, sign)
         return not transcript.finished
 
     prompt = runner.encode(TOKENIZER.decode(PROMPT))

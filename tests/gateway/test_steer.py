@@ -14,7 +14,7 @@ from support.toy import encode, prompt_ids
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 NEEDS_IDS = {"08_marker_tokenised_another_way", "09_spelled_marker_does_not_close", "21_no_eos_before_the_answer"}
-FIELDS = {"message": "thinking_message", "window": "thinking_window", "answer_tokens": "answer_tokens"}
+FIELDS = {"message": "thinking_message", "window": "thinking_window"}
 
 
 @each_kind
@@ -23,11 +23,17 @@ def test_the_gateway_gives_what_the_in_process_adapter_gives(before, kind, name)
     if kind == "ollama" and name in NEEDS_IDS:
         pytest.skip("Ollama takes no ids and no bans")
     case = CASES[name]
+    if kind == "tensorrt_llm" and "confidence_margin" in case.options:
+        with pytest.raises(openai.BadRequestError, match="confidence_margin needs top log-probabilities"):
+            before(kind).chat(confidence_margin=1)
+        return
     _, prompt, *_ = arguments = case.arguments()
     expected, running = play(*arguments, **case.options), before(kind, case.layout)
     running.upstream.say(case.wants, case.after_close, case.end)
     running.upstream.prompts = [prompt]
-    fields = {"thinking_budget": case.budget} | {FIELDS[option]: value for option, value in case.options.items()}
+    fields = {"thinking_budget": case.budget} | {
+        FIELDS.get(option, option): value for option, value in case.options.items()
+    }
 
     ask = {"model": MODEL, "prompt": prompt, "max_tokens": case.max_tokens, "extra_body": fields}
     whole = running.client.completions.create(**ask)

@@ -135,5 +135,30 @@ CASES = {
         for budget in (40, -1)
     },
     "26_answer_tokens_sets_the_reserve": Case(ENDLESS, cut(15), -1, max_tokens=40, options={"answer_tokens": 20}),
+    "confident_model_is_closed_at_a_sentence_end": Case(
+        " so we. add</think>" + ENDLESS,
+        " so we." + CLOSE + ANSWER,
+        budget=100,
+        options={"confidence_margin": 6},
+        report={"reasoning_tokens": 3, "forced_tokens": 3, "closed_by": "confidence"},
+    ),
+    "confidence_beyond_the_margin_is_left": Case(
+        " so we. add</think>\n\n" + ANSWER, budget=100, options={"confidence_margin": 4}, report={"closed_by": "model"}
+    ),
+    "confidence_inside_a_sentence_is_left": Case(
+        " so we add</think>\n\n" + ANSWER, budget=100, options={"confidence_margin": 6}, report={"closed_by": "model"}
+    ),
+    "confidence_leaves_the_models_own_close": Case(
+        [" so we", ".\n", "</think>\n\n" + ANSWER],
+        budget=100,
+        options={"confidence_margin": 6},
+        report={"closed_by": "model"},
+    ),
+    "45_loop_is_closed_and_answered": Case(
+        " so we" * 400, " so we" * 146 + " so" + cut(0), budget=-1, max_tokens=900, report={"closed_by": "loop"}
+    ),
+    "45_loop_rescue_can_be_turned_off": Case(
+        " so we" * 400, " so we" * 160 + cut(0), budget=320, max_tokens=900, options={"loop_rescue": False}
+    ),
     "27_budget_0_closes_at_once": Case(ENDLESS, "</think>\n\n" + ANSWER, budget=0, report={"reasoning_tokens": 0}),
 }

@@ -18,8 +18,8 @@ def environment(**settings):
     return mock.patch.dict(os.environ, texts)
 
 
-def request_fields(budget, window=None, tools=None, answer_tokens=None):
-    fields = dict(thinking_budget=budget, thinking_window=window, thinking_tools=tools, answer_tokens=answer_tokens)  # noqa: C408
+def request_fields(budget, window=None, tools=None, **others):
+    fields = {"thinking_budget": budget, "thinking_window": window, "thinking_tools": tools, **others}
     return {name: value for name, value in fields.items() if value is not None}
 
 

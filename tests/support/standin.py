@@ -17,6 +17,15 @@ KINDS = ["llamacpp", "vllm", "sglang", "tensorrt_llm", "ollama"]
 MODEL = "toy"
 
 
+class _Sampled(int):
+    """A token, with the log-probabilities of the step's best few."""
+
+    def __new__(cls, token, scores):
+        sampled = super().__new__(cls, token)
+        sampled.top = {int(each): float(scores[each] - scores.max()) for each in (-scores).argsort()[:3]}
+        return sampled
+
+
 class StandIn:
     """`writes(prompt_text, body)` gives the Script for a call.
 
@@ -138,7 +147,10 @@ class StandIn:
             scores = script.scores()
             scores[list(banned)] = -100
             script.choose(scores)
-            yield script.output[-1]
+            yield _Sampled(script.output[-1], scores)
+
+    def _top_by_text(self, token):
+        return {self.tokenizer.decode(each): logprob for each, logprob in token.top.items()}
 
     def _is_eos(self, token):
         return token in self._files.eos_token_ids
@@ -146,7 +158,7 @@ class StandIn:
     async def _completion(self, request, body):
         """Control tokens have no text, and the ids inside a character are never sent."""
         shown = [b"" if n in self._files.vocabulary.special else piece for n, piece in enumerate(self._pieces)]
-        if body.get("n_probs"):
+        if body.get("n_probs") and not body.get("stream"):
             top = [{"id": n, "bytes": list(piece)} for n, piece in enumerate(shown)]
             return {"completion_probabilities": [{"top_logprobs": top}]}
 
@@ -155,7 +167,9 @@ class StandIn:
             banned = [token for token, bias in body["logit_bias"] if bias is False]
             for count, token in enumerate(self._tokens(request, body, body["prompt"], body["n_predict"], banned), 1):
                 if (text := decode(shown[token])) or not shown[token]:
-                    yield {"content": text, "tokens": [token], "stop": False, "tokens_predicted": count}
+                    event = {"content": text, "tokens": [token], "stop": False, "tokens_predicted": count}
+                    top = [{"id": each, "logprob": logprob} for each, logprob in token.top.items()]
+                    yield event | ({"completion_probabilities": [{"top_logprobs": top}]} if "n_probs" in body else {})
             yield {"content": "", "tokens": [], "stop": True, "stop_type": "eos" if self._is_eos(token) else "limit"}
 
         return await self._stream(request, body, events())
@@ -172,6 +186,8 @@ class StandIn:
             tokens = tokens[:-1] if self.kind == "tensorrt_llm" else tokens
         size = 3 if self.kind == "vllm" else 1
         choices = [{"text": "", "token_ids": tokens[at : at + size]} for at in range(0, len(tokens) or 1, size)]
+        for choice in choices if "logprobs" in body else []:
+            choice["logprobs"] = {"top_logprobs": [self._top_by_text(token) for token in choice["token_ids"]]}
         choices[-1] |= ending
         return await self._stream(request, body, [*({"choices": [choice]} for choice in choices), "[DONE]"])
 
@@ -186,7 +202,9 @@ class StandIn:
             decode, token = codecs.getincrementaldecoder("utf-8")().decode, None
             for token in self._tokens(request, body, ids, body["options"]["num_predict"]):
                 if not self._is_eos(token) and (text := decode(self._pieces[token])):
-                    yield {"response": text, "done": False}
+                    top = [{"token": each, "logprob": logprob} for each, logprob in self._top_by_text(token).items()]
+                    logprobs = {"logprobs": [{"top_logprobs": top}]} if body.get("logprobs") else {}
+                    yield {"response": text, "done": False, **logprobs}
             reason = "stop" if self._is_eos(token) else "length"
             yield {"response": "", "done": True, "done_reason": reason, "prompt_eval_count": len(ids)}
 

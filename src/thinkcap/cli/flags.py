@@ -12,6 +12,14 @@ AnswerTokens = Annotated[
     int | None, Option(help="Tokens kept for the answer.  [default: a quarter of max tokens, at most 4096]")
 ]
 Message = Annotated[str | None, Option(help="Words to put at the end of a thought that is cut.")]
+LoopRescue = Annotated[
+    bool | None, Option(help="Close a thought that repeats itself.  [default: on]", show_default=False)
+]
+ConfidenceMargin = Annotated[
+    float | None,
+    Option(help="Close at a sentence end if the end marker's log-probability is this near the best token's."),
+]
+ThinkSeconds = Annotated[float | None, Option(help="Close a thought this long after it began.")]
 Window = Annotated[
     int | None,
     Option(

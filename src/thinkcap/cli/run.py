@@ -7,7 +7,7 @@ from typer import Argument, BadParameter, Option
 
 from thinkcap.cli import flags
 from thinkcap.core.errors import FormatError
-from thinkcap.core.policy import Policy, fit_context, whole_number
+from thinkcap.core.policy import Policy, amount, fit_context, whole_number
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 
@@ -24,20 +24,35 @@ def run(
     answer_tokens: flags.AnswerTokens = None,
     message: flags.Message = None,
     window: flags.Window = None,
+    loop_rescue: flags.LoopRescue = None,
+    confidence_margin: flags.ConfidenceMargin = None,
+    think_seconds: flags.ThinkSeconds = None,
     temperature: Annotated[float | None, Option(help="0 is greedy.  [default: the model's own]")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     start: flags.Start = None,
     end: flags.End = None,
     close: flags.Close = None,
 ) -> None:
-    """Ask a reasoning model one question under a thinking budget."""
-    policy = Policy(budget, answer_tokens, message, window)
+    """Ask a reasoning model one question under a thinking budget.
+
+    The first Ctrl-C closes the thought, and the second quits.
+    """
+    policy = Policy(
+        budget,
+        answer_tokens,
+        message,
+        window,
+        loop_rescue=loop_rescue is not False,
+        confidence_margin=confidence_margin,
+    )
+    amount("--think-seconds", think_seconds)
     whole_number("--max-tokens", max_tokens, least=1)
     if temperature is not None and not 0 <= temperature < float("inf"):
         raise BadParameter("it must be 0 or more", param_hint="--temperature")
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": _read_prompt(prompt)})
 
+    from thinkcap.cli.impatience import impatience
     from thinkcap.cli.screen import open_screen
     from thinkcap.core.machine import Machine
     from thinkcap.core.transcript import Transcript
@@ -64,10 +79,11 @@ def run(
     room = room_after(len(prompt_ids))
     transcript = Transcript(machine, machine.start(prompt_ids, room))
 
-    with open_screen(transcript, as_json) as show:
+    with open_screen(transcript, as_json) as show, impatience(transcript, think_seconds) as close_if_due:
 
-        def accept(token: int, wanted_eos: bool) -> bool:
-            show(transcript.append(token, wanted_eos))
+        def accept(token: int, sign: int) -> bool:
+            show(transcript.append(token, sign))
+            close_if_due()
             return not transcript.finished
 
         sampling = Sampling(temperature=temperature, seed=seed)

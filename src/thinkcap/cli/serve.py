@@ -22,6 +22,9 @@ def serve(
     answer_tokens: flags.AnswerTokens = None,
     message: flags.Message = None,
     window: flags.Window = None,
+    loop_rescue: flags.LoopRescue = None,
+    confidence_margin: flags.ConfidenceMargin = None,
+    think_seconds: flags.ThinkSeconds = None,
     config: Annotated[Path | None, Option(help="A TOML file with these rules, efforts and rules per model.")] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The port to listen on.")] = 8484,
@@ -56,7 +59,15 @@ def serve(
 
     settings = Settings(
         Config(
-            config, budget=budget, max_budget=max_budget, answer_tokens=answer_tokens, message=message, window=window
+            config,
+            budget=budget,
+            max_budget=max_budget,
+            answer_tokens=answer_tokens,
+            message=message,
+            window=window,
+            loop_rescue=loop_rescue,
+            confidence_margin=confidence_margin,
+            think_seconds=think_seconds,
         ),
         model=model,
         upstream=upstream,

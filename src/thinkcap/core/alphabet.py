@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
+from thinkcap.core.loops import wordiness
 from thinkcap.core.vocabulary import Vocabulary
 
 WHITESPACE = " \t\r\n"
@@ -35,6 +36,7 @@ class Token(NamedTuple):
     pays: int = 0  # UTF-8 continuation bytes at its start.
     owes: int | None = 0  # Bytes that its last character lacks; None if it only continues a character.
     eos: bool = False
+    wordiness: int = 0
     replaces_eos: bool = False  # The end marker, chosen on a score taken over from an EOS.
 
     def still_owed(self, owed: int) -> int:
@@ -83,7 +85,8 @@ class Alphabet:
         text = piece.decode(errors="replace")
         visible = bool(text.strip()) and token not in self.vocabulary.special
         pays, owes = (0, 0) if piece.isascii() else _utf8_edges(piece)
-        return Token(spelling or _OTHER_TEXT, visible, _ending(text), pays, owes, token in self.eos_token_ids)
+        eos = token in self.eos_token_ids
+        return Token(spelling or _OTHER_TEXT, visible, _ending(text), pays, owes, eos, wordiness(text))
 
 
 def is_blank(spelling: str) -> bool:

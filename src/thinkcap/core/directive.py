@@ -1,8 +1,25 @@
 """What an adapter must do to one row of logits."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from thinkcap.core.errors import FormatError
+
+# What a step's scores showed, which its token alone cannot. An adapter hands the sign back with the token.
+NO_SIGN, WANTED_EOS, CONFIDENT = range(3)
+
+
+class Exit(NamedTuple):
+    """A model that is confident about `marker` gets `force` in place of the directive."""
+
+    marker: int
+    margin: float
+    force: int
+
+
+def is_confident(gap: Any, margin: Any) -> Any:
+    """`gap` is the best score less the end marker's. With none, the model is closing by itself."""
+    return (gap > 0) & (gap <= margin)
 
 
 @dataclass(frozen=True, eq=False)  # Hashed by identity, so adapters can cache their arrays cheaply.
@@ -15,6 +32,7 @@ class Directive:
     # Before the ban, `heir` takes the best score among `eos` if that beats its own.
     heir: int | None = None
     eos: tuple[int, ...] = ()
+    exit: Exit | None = None
 
     def permits(self, token: int) -> bool:
         if self.force is not None:

@@ -1,11 +1,13 @@
 """One request's policy over a model's table. States are immutable: to roll back or fork, keep the old one."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple, cast
 
-from thinkcap.core.directive import Directive
+from thinkcap.core.directive import CONFIDENT, NO_SIGN, WANTED_EOS, Directive, Exit
 from thinkcap.core.errors import BudgetError
+from thinkcap.core.loops import PATIENCE, Trail
 from thinkcap.core.patterns import find
 from thinkcap.core.policy import UNLIMITED, Policy, whole_number
 from thinkcap.core.reading import IN_BLOCK, Place
@@ -33,6 +35,7 @@ class Machine:
         line_break, self._words = self._encode_message()
         self._message = line_break + self._words
         self.directives = [*table.directives, *(Directive(force=token) for token in reversed(self._message))]
+        self._with_exit: dict[tuple[int, int], Directive] = {}
 
     def check(self, max_tokens: int | None) -> None:
         """Refuse a `max_tokens` that cannot hold the markers and an answer."""
@@ -59,23 +62,36 @@ class Machine:
         return State(self._resettle(cursor._replace(room=room)), budget, cause)
 
     def directive(self, state: State) -> Directive:
-        directive: Directive = self.directives[state.cursor.directive]
-        return directive
+        cursor, margin = state.cursor, self.policy.confidence_margin
+        directive: Directive = self.directives[cursor.directive]
+        if not margin or not self._stepper.pauses[cursor.place]:
+            return directive
+        if (key := (cursor.place, cursor.directive)) not in self._with_exit:
+            force = self.forced_run(self.heed(state, CONFIDENT))[0]
+            self._with_exit[key] = replace(directive, exit=Exit(self.table.end_begins_with, margin, force))
+        return self._with_exit[key]
 
-    def advance(self, state: State, token: int, wanted_eos: bool = False) -> State:
-        """`wanted_eos` says that the directive's heir took over an EOS's score at this step."""
-        before, budget, cause, forced_tokens, closed_by, eos_token_id = state
-        edge = self._stepper.edge(before.place, token, wanted_eos)
-        cursor = self._stepper.follow(before, edge)
+    def heed(self, state: State, sign: int) -> State:
+        """The state that a step's token follows, once the step's scores are known."""
+        if sign != CONFIDENT or not self._stepper.pauses[state.cursor.place]:
+            return state
+        return self.request_close(state, "confidence")
+
+    def advance(self, state: State, token: int, sign: int = NO_SIGN) -> State:
+        before, budget, cause, forced_tokens, closed_by, eos_token_id = self.heed(state, sign) if sign else state
+        edge = self._stepper.edge(before.place, token, sign == WANTED_EOS)
+        cursor = self._stepper.follow(before, edge, token)
         if self.directives[before.directive].force == token:
             forced_tokens += 1
         if event := self.table.closed_by[edge]:
             closed_by = cause if event == "cut" else cast(ClosedBy, event)
+        elif cursor.trail.looping:
+            cause = "loop"
         elif cursor.room < cursor.budget_left and cause == "budget" and self._cut_began(before, cursor):
             cause = "answer_reserve"  # Extra markers or text have used up the room.
         if eos_token_id is None and token in self._eos_token_ids:
             eos_token_id = token
-        return State(cursor, budget, cause, forced_tokens, closed_by, eos_token_id)
+        return tuple.__new__(State, (cursor, budget, cause, forced_tokens, closed_by, eos_token_id))
 
     def replay(self, state: State, tokens: Iterable[int]) -> State:
         for token in tokens:
@@ -90,8 +106,8 @@ class Machine:
         """Close the block from here, or as soon as one opens. A cut that has begun keeps its cause."""
         if self.table.cutting[state.cursor.place]:
             return state
-        unsaid = 0 if cause == "eos" else state.cursor.unsaid  # A model that wants to stop needs no urging.
-        return state._replace(cursor=self._resettle(state.cursor._replace(room=0, unsaid=unsaid)), cause=cause)
+        cursor = self._stepper.close(state.cursor, now=True, urge=cause not in ("eos", "confidence"))
+        return state._replace(cursor=cursor, cause=cause)
 
     def forced_run(self, state: State) -> list[int]:
         """The tokens that are certain to come next, for engines that append instead of masking."""
@@ -127,6 +143,9 @@ class Machine:
     def _cut_began(self, before: Cursor, after: Cursor) -> bool:
         return bool(self.table.cutting[after.place] and not self.table.cutting[before.place])
 
+    def _follow(self, cursor: Cursor, token: int) -> Cursor:
+        return self._stepper.follow(cursor, self._stepper.edge(cursor.place, token, False), token)
+
     def _resettle(self, cursor: Cursor) -> Cursor:
         return self._stepper.settle(cursor.place, *cursor[2:])
 
@@ -144,7 +163,9 @@ class Machine:
     def _fresh(self, budget: int, place: int, spent: int = 0, held: int = 0) -> Cursor:
         fits = 2 * len(self._words) <= budget and len(self._message) <= budget - spent
         unsaid = len(self._message) if fits else 0
-        return self._stepper.settle(place, budget - spent, held, UNLIMITED, unsaid, self.policy.landing_window(budget))
+        trail = Trail(PATIENCE if self.policy.loop_rescue else UNLIMITED)
+        window = self.policy.landing_window(budget)
+        return self._stepper.settle(place, budget - spent, held, UNLIMITED, unsaid, window, trail)
 
     def _resume(self, turn: list[int], budget: int) -> Cursor | None:
         """Read the turn as earlier output under this budget, so that a close once forced stays forced."""
@@ -154,11 +175,11 @@ class Machine:
         for token in turn:
             if not self.directives[cursor.directive].permits(token):
                 return None
-            cursor = self._stepper.follow(cursor, self._stepper.edge(cursor.place, token, False))
+            cursor = self._follow(cursor, token)
         return cursor
 
     def _take_as_prefill(self, turn: list[int], budget: int) -> Cursor:
-        cursor = self._fresh(UNLIMITED, place=self.policy.tools)
+        cursor = self._fresh(UNLIMITED, place=self.policy.tools)._replace(trail=Trail(patience=UNLIMITED))
         for token in turn:
-            cursor = self._stepper.follow(cursor, self._stepper.edge(cursor.place, token, False))
+            cursor = self._follow(cursor, token)
         return self._fresh(budget, cursor.place, UNLIMITED - cursor.budget_left, cursor.held)

@@ -1,7 +1,9 @@
 """What a caller asks for, and the arithmetic that leaves room for the answer."""
 
 from dataclasses import dataclass
-from numbers import Integral
+from math import inf
+from numbers import Integral, Real
+from typing import Any
 
 from thinkcap.core.errors import BudgetError
 
@@ -18,6 +20,16 @@ def whole_number(name: str, value: object, least: int) -> int | None:
         cure = "of tokens, or -1 for no ceiling" if least < 0 else f"of at least {least}"
         raise BudgetError(f"{name} must be a whole number {cure}; got {value!r}")
     return min(int(value), UNLIMITED)
+
+
+def amount(name: str, value: object) -> float | None:
+    """Return an optional measure as a float, refusing bools, strings and what is negative or not finite."""
+    if value is None:
+        return None
+    number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else -1
+    if not 0 <= number < inf:
+        raise BudgetError(f"{name} must be a number of at least 0; got {value!r}")
+    return float(min(number, UNLIMITED))
 
 
 def fit_context(max_tokens: int | None, prompt_tokens: int, context_tokens: int | None) -> int | None:
@@ -46,10 +58,15 @@ class Policy:
     message: str | None = None
     window: int | None = None
     tools: bool = False
+    loop_rescue: bool = True
+    confidence_margin: float | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("budget", -1), ("answer_tokens", 1), ("window", 0)):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
+        object.__setattr__(self, "confidence_margin", amount("confidence_margin", self.confidence_margin))
+        if not isinstance(self.loop_rescue, bool):
+            raise BudgetError(f"loop_rescue must be True or False; got {self.loop_rescue!r}")
         if not isinstance(self.message, str | None):
             raise BudgetError(f"message must be text; got {self.message!r}")
         if not isinstance(self.tools, bool):

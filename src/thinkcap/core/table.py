@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import cache
 from itertools import cycle
 
-from thinkcap.core.alphabet import Alphabet
+from thinkcap.core.alphabet import Alphabet, Ending
 from thinkcap.core.directive import LEAVE_ALONE, Directive
 from thinkcap.core.markers import Markers
 from thinkcap.core.patterns import Patterns
@@ -22,6 +22,7 @@ class Table:
         self.alphabet = Alphabet(vocabulary, eos_token_ids)
         self.patterns = Patterns(markers, self.alphabet)
         end_ids = self.alphabet.encode(self.patterns.end)
+        self.end_begins_with = end_ids[0]
         self._end_id = end_ids[0] if len(end_ids) == 1 else None
         end_class = self._classify()
 
@@ -32,7 +33,9 @@ class Table:
         edges, settled_places = self._explore()
         self.directives: list[Directive] = [LEAVE_ALONE]
         settled = self._direct(settled_places)
-        self.stepper = Stepper(self._class_of, edges, settled, len(self._classes), self.alphabet.size, end_class)
+        pauses = [place.phase is Phase.THINKING and place.ending is Ending.BREAK for place in self.places]
+        sizes = len(self._classes), self.alphabet.size
+        self.stepper = Stepper(self._class_of, edges, settled, pauses, *sizes, end_class)
         self.cutting = [place.phase in CUTTING for place in self.places]
 
         # One blank token may follow the start marker for free.
@@ -60,7 +63,8 @@ class Table:
         for place in self.places:  # The list grows until no new place turns up.
             for token in self._classes:
                 reading = read(self.patterns, place, token)
-                edges.append((self._number(reading.place), *reading.charge, int(place.phase is Phase.WRAPPING)))
+                said, thinking = int(place.phase is Phase.WRAPPING), int(reading.place.phase is Phase.THINKING)
+                edges.append((self._number(reading.place), *reading.charge, said, token.wordiness, thinking))
                 self.closed_by.append(reading.closed_by)
             settled += [self._number(settle(self.patterns, place, pressure)) for pressure in PRESSURES]
         return edges, settled

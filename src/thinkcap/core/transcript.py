@@ -5,10 +5,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from thinkcap.core.alphabet import WHITESPACE, has_added_token
+from thinkcap.core.directive import NO_SIGN
 from thinkcap.core.machine import Machine, State
 from thinkcap.core.patterns import unfinished
 from thinkcap.core.reading import IN_BLOCK, Phase, Reading, flush, read
-from thinkcap.core.report import Response
+from thinkcap.core.report import ClosedBy, Response
 from thinkcap.core.table import Table
 
 
@@ -49,10 +50,17 @@ class Transcript:
     def finished(self) -> bool:
         return self.state.eos_token_id is not None
 
-    def append(self, token: int, wanted_eos: bool = False) -> Delta:
-        reading = _read(self.machine.table, self.state.cursor.place, token)
-        self.state = self.machine.advance(self.state, token, wanted_eos)
-        return self._emit(reading, final=self.finished)
+    def append(self, token: int, sign: int = NO_SIGN) -> Delta:
+        before = self.machine.heed(self.state, sign)
+        self.state = self.machine.advance(before, token, sign)
+        return self._emit(_read(self.machine.table, before.cursor.place, token), final=self.finished)
+
+    @property
+    def thinking(self) -> bool:
+        return self.machine.place(self.state).phase in IN_BLOCK
+
+    def request_close(self, cause: ClosedBy) -> None:
+        self.state = self.machine.request_close(self.state, cause)
 
     def finish(self) -> Delta:
         """Release the text held back, once no more tokens will come."""

@@ -61,8 +61,8 @@ class ThinkingBudget:
             raise BudgetError("mlx-lm showed only the last token of the prompt; give ThinkingBudget the prompt= too")
         if self._unread:
             # Read a step late, when it has been computed anyway, so that the logits stay lazy.
-            earlier_row, wanted_eos = self._unread
-            earlier_row.wanted_eos = bool(wanted_eos)
+            earlier_row, sign = self._unread
+            earlier_row.sign = int(sign)
         row = self._sequence.row(np.asarray(tokens))
         scores = logits[0]
         self._unread = row, steer(scores, row.machine.directive(row.state), self._arrays)

@@ -81,7 +81,7 @@ class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
             tokens = requests.all_token_ids.gpu[slot, :length].cpu().numpy()
             state = machine.start(tokens[:prompt_length], max_tokens)
             state = machine.replay(state, tokens[prompt_length:].tolist())  # What it wrote before a preemption.
-            self._batch.seat(slot, state.cursor, length, constrained)
+            self._batch.seat(slot, state.cursor, length, constrained, machine.policy.confidence_margin)
         self._arrivals.clear()
 
     def apply(self, logits: torch.Tensor, ctx: Any) -> torch.Tensor:

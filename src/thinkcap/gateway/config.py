@@ -10,6 +10,7 @@ from thinkcap.core.errors import BudgetError
 from thinkcap.formats.saved_text import decode_saved
 
 Budget = Annotated[int, Meta(ge=-1)]
+Amount = Annotated[float, Meta(ge=0, le=1e9)]
 Effort = Literal["minimal", "low", "medium", "high", "xhigh", "max"]
 
 DEFAULT_EFFORTS: dict[Effort, int] = {
@@ -30,6 +31,9 @@ class Rules(Struct, frozen=True, forbid_unknown_fields=True):
     answer_tokens: Annotated[int, Meta(ge=1)] | None = None
     message: str | None = None
     window: Annotated[int, Meta(ge=0)] | None = None
+    loop_rescue: bool | None = None
+    confidence_margin: Amount | None = None
+    think_seconds: Amount | None = None
     efforts: dict[Effort, Budget] = {}
 
     def over(self, base: "Rules") -> "Rules":

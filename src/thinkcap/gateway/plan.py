@@ -1,6 +1,7 @@
 """One request's wishes, the operator's rules and the model's template, settled into what will be done."""
 
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from thinkcap.core.errors import BudgetError
 from thinkcap.core.machine import Machine
@@ -13,6 +14,8 @@ from thinkcap.gateway.request import Json, Request
 
 _MAX_TOKENS_IF_UNKNOWN = 32768
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -20,6 +23,7 @@ class Plan:
     request: Request  # With the template's switch and effort set.
     machine: Machine
     requested_budget: int | None
+    think_seconds: float | None
 
     def max_tokens(self, prompt_tokens: int) -> int:
         room = fit_context(self.request.max_tokens, prompt_tokens, self.model.context_tokens) or _MAX_TOKENS_IF_UNKNOWN
@@ -54,14 +58,16 @@ def make_plan(model: Model, rules: Rules, request: Request) -> Plan:
         message=rules.message if thinking.message is None else thinking.message,
         window=_first(thinking.window, rules.window),
         tools=bool(request.tools) and request.tool_choice != "none",
+        loop_rescue=_first(thinking.loop_rescue, rules.loop_rescue) is not False,
+        confidence_margin=_first(thinking.confidence_margin, rules.confidence_margin),
     )
     policy = replace(policy, budget=min(policy.ceiling, Policy(rules.max_budget).ceiling))
     machine = Machine(model.format.table, policy)
     off = policy.budget == 0 or not _can_think(machine, request.max_tokens)
-    return Plan(model, _switched(model, request, off), machine, asked)
+    return Plan(model, _switched(model, request, off), machine, asked, _first(thinking.seconds, rules.think_seconds))
 
 
-def _first(*choices: int | None) -> int | None:
+def _first(*choices: T | None) -> T | None:
     return next((choice for choice in choices if choice is not None), None)
 
 

@@ -62,7 +62,7 @@ class Relay:
 
         async def receive(chunk: Chunk) -> bool:
             arrivals[:] = arrivals[1], time.monotonic()
-            session.receive(chunk)
+            session.receive(chunk, now=arrivals[1])
             await emit(session.take_events())
             return session.listening
 
@@ -80,6 +80,9 @@ class Relay:
     async def _delegate(self, model: Model, request: Request, plan: Plan | None, affinity: str, emit: Emit) -> None:
         fields: Json = {}
         if plan:
+            early = {"think_seconds": request.thinking.seconds, "confidence_margin": request.thinking.confidence_margin}
+            for name in filter(early.get, early):
+                raise refusal(name, "needs steer mode, but this request goes to the upstream's own cap; leave it out")
             if request.max_tokens:
                 plan.max_tokens(prompt_tokens=0)
             fields = await self.upstream.cap_fields(plan)

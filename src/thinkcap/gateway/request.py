@@ -10,6 +10,7 @@ Json = dict[str, Any]
 MOST_CHOICES = 128
 LONGEST_MESSAGE = 4096
 MOST_STOPS, LONGEST_STOP = 64, 256
+TEXT_PARTS = ("text", "thinking", "refusal")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class Thinking:
     answer_tokens: int | None = None
     message: str | None = None
     window: int | None = None
+    loop_rescue: bool | None = None
+    confidence_margin: float | None = None
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -52,9 +56,25 @@ class Request:
             raise refusal("stop", f"may hold {MOST_STOPS} strings of up to {LONGEST_STOP} characters")
         if len(str(self.thinking.message)) > LONGEST_MESSAGE:
             raise refusal("thinking_message", f"may hold {LONGEST_MESSAGE} characters")
+        if not all(self.tool_names):
+            raise refusal("tools", "must each have a name")
+        if self.must_call and (not self.tools or self.named_tool not in (None, *self.tool_names)):
+            raise refusal("tool_choice", "asks for a tool that is not in tools; add it there")
 
     @property
     def has_media(self) -> bool:
         contents = (message.get("content") for message in self.messages)
         parts = (part for content in contents if isinstance(content, list) for part in content)
-        return any(part.get("type") not in ("text", "thinking", "refusal") for part in parts)
+        return any(part.get("type") not in TEXT_PARTS for part in parts)
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool["function"]["name"] for tool in self.tools]
+
+    @property
+    def named_tool(self) -> str | None:
+        return self.tool_choice["function"]["name"] if isinstance(self.tool_choice, dict) else None
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")

@@ -4,9 +4,13 @@ An upstream cannot be masked step by step, so it runs freely and each token is j
 the rule forbids ends the call. The next call starts from what was kept, with the close appended or the token banned.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, repeat
+from math import inf
 from typing import Literal, NamedTuple
 
+from thinkcap.core.directive import CONFIDENT, NO_SIGN, is_confident
 from thinkcap.core.machine import State
 from thinkcap.core.reading import IN_BLOCK, Phase
 from thinkcap.core.report import ClosedBy
@@ -40,6 +44,7 @@ class Call:
     # An engine in this process can steer itself from here, for all of the room that is left.
     state: State
     room: int
+    watched: int | None = None  # Say how far this token is behind the best, at each step.
 
 
 class Chunk(NamedTuple):
@@ -48,7 +53,8 @@ class Chunk(NamedTuple):
     tokens: list[int]
     end: Literal["stop", "length"] | None = None
     eos: int | None = None
-    wanted_eos: bool = False
+    sign: int = NO_SIGN
+    gaps: Sequence[float] = ()  # One for each token, if the call watches one.
     prompt_tokens: int | None = None  # This call's, from an upstream that counts better than we can.
 
 
@@ -66,6 +72,7 @@ class Session:
         self._generated: list[int] = []
         self._open_character: list[int] = []  # A cut may yet drop these.
         self._prompt_tokens: int | None = None
+        self._deadline = inf
         self._retries = 0
         self._retrying = self._constrained = self._finished = False
 
@@ -94,26 +101,39 @@ class Session:
             lasting = self._machine.place(self._state).sealed and not self._machine.place(self._state).partial
             ban = tuple(token for token in ban if lasting and token not in self._eos_token_ids)
         limit = max(min(limit, self._room), 1)
-        self._call = Call(self._prompt, [*self._generated], limit, ban, self._constrained, self._state, self._room)
+        watches = self._machine.policy.confidence_margin and phase in (Phase.BEFORE, Phase.PREAMBLE, *IN_BLOCK)
+        watched = self._machine.table.end_begins_with if watches else None
+        self._call = Call(
+            self._prompt, [*self._generated], limit, ban, self._constrained, self._state, self._room, watched
+        )
         self.listening = True
         return self._call
 
-    def receive(self, chunk: Chunk) -> None:
+    def receive(self, chunk: Chunk, now: float = 0) -> None:
+        """`now` is when it arrived, in seconds on any clock."""
         if chunk.prompt_tokens and self._prompt_tokens is None:
             self._prompt_tokens = chunk.prompt_tokens - len(self._call.generated)
-        for token in chunk.tokens:
+        for token, gap in zip(chunk.tokens, chain(chunk.gaps, repeat(inf)), strict=False):
             if self.listening:
-                self._judge(token, chunk.wanted_eos)
+                self._judge(token, chunk.sign, gap)
         if self.listening and chunk.end == "stop":
             self._on_eos(chunk.eos)
         elif self.listening and chunk.end == "length":
             self._on_limit()
+        if self._plan.think_seconds is not None and self._transcript.thinking and not self._finished:
+            self._deadline = min(self._deadline, now + self._plan.think_seconds)
+            if now >= self._deadline and self._machine.directive(self._state).force is None:
+                self._close("deadline")
 
-    def _judge(self, token: int, wanted_eos: bool) -> None:
+    def _judge(self, token: int, sign: int, gap: float) -> None:
+        if sign == CONFIDENT:  # The engine has steered itself, and this token begins the close.
+            self._transcript.request_close("confidence")
         before = self._machine.replay(self._state, self._open_character)
         directive = self._machine.directive(before)
         if not self._room:
             self.listening = False
+        elif directive.exit and is_confident(gap, directive.exit.margin):
+            self._close("confidence")
         elif token in self._eos_token_ids:
             self._on_eos(token)
         elif self._constrained:
@@ -126,7 +146,7 @@ class Session:
             self._open_character.append(token)
         else:
             for each in (*self._open_character, token):
-                self._keep(each, wanted_eos)
+                self._keep(each, sign)
             self._open_character.clear()
             if self._retrying and self._machine.directive(self._state) is not directive:
                 self._retrying = self.listening = False
@@ -163,7 +183,7 @@ class Session:
     def _close(self, cause: ClosedBy) -> None:
         self.listening = False
         if self._machine.directive(self._state).force is None:
-            self._transcript.state = self._machine.request_close(self._state, cause)
+            self._transcript.request_close(cause)
             if self._machine.directive(self._state).force is None:  # The prompt itself ends inside a character.
                 self._finish("length")
 
@@ -173,9 +193,9 @@ class Session:
         self.listening = not self._retrying
         return self._retrying
 
-    def _keep(self, token: int, wanted_eos: bool = False) -> None:
+    def _keep(self, token: int, sign: int = NO_SIGN) -> None:
         self._generated.append(token)
-        self._say(self._transcript.append(token, wanted_eos))
+        self._say(self._transcript.append(token, sign))
         if self._stops.matched:
             self._finish("stop")
 

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
-from thinkcap.core.policy import whole_number
+from thinkcap.core.policy import amount, whole_number
 from thinkcap.gateway.errors import HttpError, refusal
 from thinkcap.gateway.request import Json, Thinking
 
@@ -38,12 +38,16 @@ _SPELLINGS = {
     "answer_tokens": ("answer_tokens",),
     "message": ("thinking_message", "reasoning_budget_message"),
     "window": ("thinking_window",),
+    "loop_rescue": ("loop_rescue",),
+    "confidence_margin": ("confidence_margin",),
+    "seconds": ("think_seconds",),
     # These choose among summaries and stored reasoning, and the gateway sends the whole of it.
     "moot": ("reasoning.summary", "reasoning.generate_summary", "reasoning.context", "reasoning.mode"),
 }
 _KIND_OF = {path: kind for kind, paths in _SPELLINGS.items() for path in paths}
 _SECTIONS = {"options", *(path[: dot.start()] for path in _KIND_OF for dot in re.finditer(r"\.", path))}
-_TELLING_NAMES = {name for path in _KIND_OF if re.search("think|reason|answer", name := path.rpartition(".")[2])}
+_TELLING = re.compile("think|reason|answer|rescue|margin")
+_TELLING_NAMES = {name for path in _KIND_OF if _TELLING.search(name := path.rpartition(".")[2])}
 _WHOLLY_OURS = ("thinking.", "reasoning.", f"{_GOOGLE}.", f"{_GEMINI}.")
 _UPSTREAMS_OWN = {"reasoning_format", "separate_reasoning", "stream_reasoning"}
 _TYPES = {"enabled": True, "adaptive": None, "disabled": False, "between_tools": False}
@@ -84,6 +88,9 @@ def take_thinking(body: Json) -> tuple[Thinking, Json]:
         answer_tokens=whole_number("answer_tokens", _agreed(said["answer_tokens"]), least=1),
         message=_agreed(said["message"]),
         window=whole_number("thinking_window", _agreed(said["window"]), least=0),
+        loop_rescue=_agreed({path: _flag(path, value) for path, value in said["loop_rescue"].items()}),
+        confidence_margin=amount("confidence_margin", _agreed(said["confidence_margin"])),
+        seconds=amount("think_seconds", _agreed(said["seconds"])),
     )
     return thinking, rest
 

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from thinkcap.core.directive import is_confident
+from thinkcap.core.loops import Trail
 from thinkcap.core.machine import Machine
 from thinkcap.core.policy import UNLIMITED
 from thinkcap.core.stepper import Cursor
 from thinkcap.engines._shared.batch_masks import Array, DeviceMasks, HostMasks
 
-_IDLE = Cursor._make([0] * len(Cursor._fields))  # Directive 0 leaves a row alone.
+_IDLE = Cursor._make([0] * (len(Cursor._fields) - 1) + [Trail(UNLIMITED)])  # Directive 0 leaves a row alone.
 
 
 class Backend(NamedTuple):
@@ -82,24 +84,30 @@ class Batch:
             class_of=backend.array(scalar.class_of),
             edges=_Fields(backend.array(np.array(scalar.edges).T.copy())),
             settled=_Fields(backend.array(np.array(scalar.settled).T.copy())),
+            pauses=backend.array(scalar.pauses),
             at_most=backend.at_most,
             at_least=backend.at_least,
+            where=backend.where,
         )
         self._has_heir = backend.array([directive.heir is not None for directive in machine.directives])
 
         self._most_drafts = most_drafts
         self._ring = most_drafts + 2  # A step's rows must not overwrite the cursor that the first of them reads.
         slots += 1  # Padding rows have slot -1, which is then one that stays idle.
-        self._cursors = backend.array(np.zeros((len(_IDLE), slots * self._ring), dtype=np.int64))
+        self._cursors = backend.array(np.zeros((len(_IDLE.numbers()), slots * self._ring), dtype=np.int64))
         self._prefers_eos = backend.array(np.zeros(slots * self._ring, dtype=bool))
         self._seated_at = backend.array(np.full(slots, UNLIMITED))
         self._constrained = backend.array(np.zeros(slots, dtype=bool))
+        self._margins = backend.array(np.zeros(slots, dtype=np.float32))
         # The host's own record, to skip work without asking the device.
-        self._is_engaged, self._is_constrained = np.zeros((2, slots), dtype=bool)
+        self._is_engaged, self._is_constrained, self._has_margin = np.zeros((3, slots), dtype=bool)
 
-    def seat(self, slot: int, cursor: Cursor, length: int, constrained: bool = False) -> None:
+    def seat(
+        self, slot: int, cursor: Cursor, length: int, constrained: bool = False, margin: float | None = None
+    ) -> None:
         """Take on a request whose first `length` tokens have led to `cursor`."""
-        self._cursors[:, self._cell(slot, length)] = self._backend.array(cursor)
+        self._cursors[:, self._cell(slot, length)] = self._backend.array(cursor.numbers())
+        self._margins[slot], self._has_margin[slot] = margin or 0, bool(margin)
         self._seated_at[slot] = length
         self._constrained[slot] = self._is_constrained[slot] = constrained
         self._is_engaged[slot] = cursor is not _IDLE
@@ -115,18 +123,24 @@ class Batch:
         scores, slots, tokens, positions = map(self._backend.view, (logits, *rows))
         masks = self._masks(scores.shape[1])
         prefers_eos = masks.prefers_eos(scores)
+        confident = None
+        if np.count_nonzero(self._has_margin[request_slots]):
+            margins = self._margins[slots]
+            confident = is_confident(masks.gaps(scores, margins > 0), margins)
         if len(slots) <= self._backend.few_rows:
-            directives = self._step_each(slots, tokens, positions, prefers_eos)
+            directives = self._step_each(slots, tokens, positions, prefers_eos, confident)
         else:
             drafts = min(len(slots) - len(request_slots), self._most_drafts)
-            directives = self._step_all(slots, tokens, positions, prefers_eos, drafts)
+            directives = self._step_all(slots, tokens, positions, prefers_eos, confident, drafts)
         any_constrained = np.count_nonzero(self._is_constrained[request_slots])
         masks.apply(scores, directives, prefers_eos, self._constrained[slots] if any_constrained else None)
 
     def _cell(self, slot: Any, length: Any) -> Any:
         return slot * self._ring + length % self._ring
 
-    def _step_all(self, slots: Array, tokens: Array, positions: Array, prefers_eos: Array, drafts: int) -> Array:
+    def _step_all(
+        self, slots: Array, tokens: Array, positions: Array, prefers_eos: Array, confident: Array | None, drafts: int
+    ) -> Array:
         backend, stepper = self._backend, self._stepper
         seated_at = self._seated_at[slots]
         is_new = positions >= seated_at  # Prompt tokens were read on seating, and an idle slot reads none.
@@ -134,24 +148,30 @@ class Batch:
         self._prefers_eos[after] = prefers_eos
         preferred_eos, unmoved = self._prefers_eos[before], self._cursors[:, after]
         for _ in range(drafts + 1):  # Each pass puts one more of each request's rows right.
-            cursor = Cursor(*self._cursors[:, before])
+            cursor = Cursor.of(self._cursors[:, before])
             edge = stepper.edge(cursor.place, tokens, preferred_eos & self._has_heir[cursor.directive])
-            self._cursors[:, after] = moved = backend.where(
-                is_new, backend.stack(stepper.follow(cursor, edge)), unmoved
-            )
-        return Cursor(*moved).directive
+            moved = backend.where(is_new, backend.stack(stepper.follow(cursor, edge, tokens).numbers()), unmoved)
+            if confident is not None:
+                moved = backend.stack(stepper.exit(Cursor.of(moved), confident).numbers())
+            self._cursors[:, after] = moved
+        return moved[Cursor._fields.index("directive")]
 
-    def _step_each(self, slots: Array, tokens: Array, positions: Array, prefers_eos: Array) -> Array:
+    def _step_each(
+        self, slots: Array, tokens: Array, positions: Array, prefers_eos: Array, confident: Array | None
+    ) -> Array:
         """The same step, a row at a time."""
         stepper, directives = self._scalar, []
         for row, (slot, position) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
             seated_at = self._seated_at.item(slot)
             before, after = self._cell(slot, max(position, seated_at)), self._cell(slot, max(position + 1, seated_at))
-            cursor = Cursor(*self._cursors[:, before].tolist())
+            cursor = Cursor.of(self._cursors[:, before].tolist())
             if position >= seated_at:
                 wanted_eos = self._prefers_eos.item(before) and self._has_heir.item(cursor.directive)
-                cursor = stepper.follow(cursor, stepper.edge(cursor.place, tokens.item(row), wanted_eos))
-                self._cursors[:, after] = cursor
+                token = tokens.item(row)
+                cursor = stepper.follow(cursor, stepper.edge(cursor.place, token, wanted_eos), token)
+            if confident is not None:
+                cursor = stepper.exit(cursor, confident.item(row))
+            self._cursors[:, after] = cursor.numbers()
             self._prefers_eos[after] = prefers_eos[row]
             directives.append(cursor.directive)
         return np.array(directives)

@@ -26,7 +26,7 @@ class _Columns(NamedTuple):
     @classmethod
     def of(cls, machine: Machine, width: int) -> "_Columns":
         allow, ban, eos = map(list, zip(*(each.columns(width) for each in machine.directives), strict=True))
-        end = machine.table.alphabet.encode(machine.table.patterns.end)[0]
+        end = machine.table.end_begins_with
         return cls(allow, ban, [end, *sorted(set().union(*eos))], end)
 
 
@@ -43,6 +43,13 @@ class HostMasks:
     def prefers_eos(self, logits: Array) -> Array:
         """Whether each row scores an EOS above the end marker."""
         return logits.take(self._rivals, 1).argmax(1) > 0
+
+    def gaps(self, logits: Array, wanted: Array) -> Array:
+        """How far the end marker is behind the best token, at least in the rows that are `wanted`."""
+        gaps = np.zeros(len(logits), logits.dtype)
+        for row in wanted.nonzero()[0]:
+            gaps[row] = logits[row].max() - logits[row, self._end]
+        return gaps
 
     def apply(self, logits: Array, directives: Array, prefers_eos: Array, constrained: Array | None = None) -> None:
         if constrained is not None:
@@ -87,6 +94,10 @@ class DeviceMasks:
     def prefers_eos(self, logits: Array) -> Array:
         """Whether each row scores an EOS above the end marker."""
         return logits[:, self._rivals].argmax(1) > 0
+
+    def gaps(self, logits: Array, wanted: Array) -> Array:
+        """How far the end marker is behind the best token."""
+        return logits.amax(1) - logits[:, self._end]
 
     def apply(self, logits: Array, directives: Array, prefers_eos: Array, constrained: Array | None = None) -> None:
         end_scores = logits[:, self._end]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from thinkcap.core.directive import CONFIDENT, NO_SIGN
 from thinkcap.core.machine import Machine, State
 from thinkcap.core.report import Response
 from thinkcap.core.transcript import Transcript
@@ -25,7 +26,7 @@ _DEEPEST_ROLLBACK = 256
 class Row:
     machine: Machine
     state: State
-    wanted_eos: bool = False  # The adapter sets this once it has seen the row's scores.
+    sign: int = NO_SIGN  # The adapter sets this once it has seen the row's scores.
 
 
 @dataclass(slots=True)
@@ -44,15 +45,15 @@ class Lineage:
         self._machines = machines
         self._start = start
         self._steps: deque[_Step] = deque(maxlen=_DEEPEST_ROLLBACK)
-        self._eos_closes: list[tuple[int, list[int], Key]] = []  # Tokens alone cannot show these.
+        self._signs: list[tuple[int, int, list[int], Key]] = []  # Those that closed a block, by position.
 
     def rows(self, ids: Ids) -> list[Row]:
         """Each row as it stands before its next token. Equal rows share one object."""
         length = ids.shape[1]
         while self._steps and self._steps[-1].length >= length:
             self._steps.pop()
-        while self._eos_closes and self._eos_closes[-1][0] >= length - 1:
-            self._eos_closes.pop()
+        while self._signs and self._signs[-1][0] >= length - 1:
+            self._signs.pop()
         continued = self._steps and self._steps[-1].length == length - 1 and self._advance(ids, self._steps[-1])
         return continued or self._begin(ids)
 
@@ -62,14 +63,14 @@ class Lineage:
         for group, sequence in zip(self._groups(sequences), sequences, strict=True):
             machine, tokens = self._machines[group], sequence.tolist()
             transcript = Transcript(machine, self._start(machine, sequence[:prompt_length]))
-            eos_closes = {
-                at
-                for at, columns, key in self._eos_closes
+            signs = {
+                at: sign
+                for at, sign, columns, key in self._signs
                 if at < len(tokens) and key == (group, *(tokens[column] for column in columns))
             }
             for at in range(prompt_length, len(tokens)):
                 if not transcript.finished:
-                    transcript.append(tokens[at], at in eos_closes)
+                    transcript.append(tokens[at], signs.get(at, NO_SIGN))
             transcript.finish()
             responses.append(transcript.response())
         return responses
@@ -78,7 +79,7 @@ class Lineage:
         machines = [self._machines[group] for group in self._groups(ids)]
         rows = [Row(machine, self._start(machine, prompt)) for machine, prompt in zip(machines, ids, strict=True)]
         self._steps.clear()
-        self._eos_closes.clear()
+        self._signs.clear()
         self.prompt_length = ids.shape[1]
         return self._remember(ids, _telling_columns(ids), rows)
 
@@ -90,9 +91,9 @@ class Lineage:
             parent = last.rows.get(key[:-1])
             if parent is None:
                 return None
-            state = parent.machine.advance(parent.state, key[-1], parent.wanted_eos)
-            if state.closed_by == "eos" != parent.state.closed_by:
-                self._eos_closes.append((last.length, last.columns, key[:-1]))
+            state = parent.machine.advance(parent.state, key[-1], parent.sign)
+            if parent.sign == CONFIDENT or state.closed_by == "eos" != parent.state.closed_by:
+                self._signs.append((last.length, parent.sign, last.columns, key[:-1]))
             rows.append(Row(parent.machine, state))
         return self._remember(ids, _fewest_columns(ids, [last.length, *last.telling]), rows)
 

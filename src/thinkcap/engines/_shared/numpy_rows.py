@@ -7,23 +7,27 @@ from typing import Any
 
 import numpy
 
-from thinkcap.core.directive import LEAVE_ALONE, Directive
+from thinkcap.core.directive import CONFIDENT, LEAVE_ALONE, NO_SIGN, WANTED_EOS, Directive, is_confident
 
 
 def steer(scores: Any, directive: Directive, arrays: ModuleType = numpy) -> Any:
     """Edit `scores[vocabulary]` in place.
 
-    Returns whether the heir took over an EOS's score, as an array's scalar so that a lazy library need not wait.
+    Returns the step's sign, as an array's scalar so that a lazy library need not wait.
     """
     if directive is LEAVE_ALONE:
-        return False
+        return NO_SIGN
+    if (exit := directive.exit) and is_confident(float(scores.max() - scores[exit.marker]), exit.margin):
+        scores[:] = -inf
+        scores[exit.force] = 0.0
+        return CONFIDENT
     allow, ban, eos = _columns(directive, scores.shape[-1], arrays)
     if allow.size:
         # Another processor may have ruled these out, and the row must still have a token to sample.
         kept = 0.0 if allow.size == 1 else arrays.nan_to_num(scores[allow], nan=-1e4, neginf=-1e4)
         scores[:] = -inf
         scores[allow] = kept
-        return False
+        return NO_SIGN
     wanted_eos = False
     if eos.size:
         own, best = scores[directive.heir], scores[eos].max()
@@ -31,7 +35,7 @@ def steer(scores: Any, directive: Directive, arrays: ModuleType = numpy) -> Any:
         scores[directive.heir] = arrays.where(wanted_eos, best, own)
     if ban.size:
         scores[ban] = -inf
-    return wanted_eos
+    return wanted_eos * WANTED_EOS
 
 
 @lru_cache(maxsize=1024)

@@ -18,6 +18,8 @@ class Options(TypedDict, total=False):
     message: str | None
     window: int | None
     tools: bool
+    loop_rescue: bool
+    confidence_margin: float | None
     eos_token_ids: int | Iterable[int] | None
     start: str | None
     end: str | None

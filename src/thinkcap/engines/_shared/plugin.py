@@ -11,17 +11,19 @@ from typing import Any
 
 from thinkcap.core.errors import BudgetError, FormatError, ModelError, ThinkcapError
 from thinkcap.core.machine import Machine
-from thinkcap.core.policy import Policy, whole_number
+from thinkcap.core.policy import Policy, amount, whole_number
 from thinkcap.formats.detect import override
 from thinkcap.formats.hub import eos_set
 from thinkcap.formats.load import format_of
 from thinkcap.formats.probing import Block
 
-BUDGET, ANSWER_TOKENS, WINDOW, TOOLS = FIELDS = (
+BUDGET, ANSWER_TOKENS, WINDOW, TOOLS, LOOP_RESCUE, MARGIN = FIELDS = (
     "thinking_budget",
     "answer_tokens",
     "thinking_window",
     "thinking_tools",
+    "loop_rescue",
+    "confidence_margin",
 )
 
 _ANOTHER_BUDGET = re.compile(r"(think|reason).*budget|budget.*(think|reason|token)|max.?(think|reason)", re.IGNORECASE)
@@ -75,15 +77,14 @@ class Settings:
             refuse_near_miss(name)
         budget = whole_number(BUDGET, fields.get(BUDGET), least=-1)
         window = whole_number(WINDOW, fields.get(WINDOW), least=0)
-        tools = fields.get(TOOLS)
-        if tools not in (None, False, True):
-            raise BudgetError(f"{TOOLS} must be true or false (1 or 0), whether the prompt offers any; got {tools!r}")
+        tools, loop_rescue = _flag(fields, TOOLS, default=False), _flag(fields, LOOP_RESCUE, default=True)
+        margin = amount(MARGIN, fields.get(MARGIN))
         budget = next((each for each in (budget, self.default_budget, self.max_budget) if each is not None), None)
-        policy = Policy(budget, fields.get(ANSWER_TOKENS), window=window, tools=bool(tools))
+        policy = Policy(budget, fields.get(ANSWER_TOKENS), None, window, tools, loop_rescue, margin)
 
         if budget is None:
-            if policy.answer_tokens or window is not None:
-                raise BudgetError(f"{ANSWER_TOKENS} and {WINDOW} need a {BUDGET}; give -1 for no ceiling")
+            if policy.answer_tokens or window is not None or margin or fields.get(LOOP_RESCUE):
+                raise BudgetError(f"thinkcap's other fields need a {BUDGET}; give -1 for no ceiling")
             return None
         return policy if self.max_budget is None else replace(policy, budget=min(policy.ceiling, self.max_budget))
 
@@ -109,6 +110,8 @@ def fits(machine: Machine, max_tokens: int) -> bool:
 
 def refuse_near_miss(name: str) -> None:
     """Other plug-ins share the namespace, so a name that is not ours passes unless it was surely meant to be."""
+    if name.strip() == "think_seconds":
+        raise BudgetError("a plug-in keeps no clock; for think_seconds, put `thinkcap serve` in front of the server")
     if len(name) <= _LONGEST_NAME and (meant := _meant_by(name)):
         raise BudgetError(f"there is no field {name!r}; did you mean {meant!r}?")
 
@@ -117,6 +120,12 @@ def refuse_near_miss(name: str) -> None:
 def _meant_by(name: str) -> str | None:
     guesses = get_close_matches(name.strip().lower(), FIELDS, n=1, cutoff=0.85)
     return guesses[0] if guesses else BUDGET if _ANOTHER_BUDGET.search(name) else None
+
+
+def _flag(fields: Mapping[str, Any], name: str, default: bool) -> bool:
+    if (value := fields.get(name)) not in (None, False, True):
+        raise BudgetError(f"{name} must be true or false (1 or 0); got {value!r}")
+    return default if value is None else bool(value)
 
 
 def _count_in(variable: str) -> int | None:

@@ -18,6 +18,7 @@ class Sampling:
     repetition_penalty: float | None = None
     seed: int | None = None
     bias: Callable[[int], Any] | None = None  # Given their width, a NumPy vector to add to the next scores.
+    observe: Callable[[Any], object] | None = None  # Shown each step's scores, before they are steered.
 
 
 class Runner(Protocol):
@@ -30,6 +31,6 @@ class Runner(Protocol):
         max_tokens: int,
         sampling: Sampling,
         directive: Callable[[], Directive],
-        accept: Callable[[int, bool], bool],
+        accept: Callable[[int, int], bool],
     ) -> None:
-        """Sample each token under `directive()`, and go on while `accept(token, wanted_eos)` returns True."""
+        """Sample each token under `directive()`, and go on while `accept(token, sign)` returns True."""

@@ -7,16 +7,18 @@ from math import inf
 
 import torch
 
-from thinkcap.core.directive import LEAVE_ALONE, Directive
+from thinkcap.core.directive import CONFIDENT, LEAVE_ALONE, NO_SIGN, WANTED_EOS, Directive, is_confident
 
 
-def steer(scores: torch.Tensor, directives: Sequence[Directive]) -> list[bool]:
-    """Edit `scores[rows, vocabulary]` in place. Returns whether each row's heir took over an EOS's score."""
-    rows_of = defaultdict(list)
+def steer(scores: torch.Tensor, directives: Sequence[Directive]) -> list[int]:
+    """Edit `scores[rows, vocabulary]` in place, and return each row's sign."""
+    rows_of, signs = defaultdict(list), [NO_SIGN] * len(directives)
     for row, directive in enumerate(directives):
-        if directive is not LEAVE_ALONE:
+        if (exit := directive.exit) and is_confident(float(scores[row].max() - scores[row, exit.marker]), exit.margin):
+            scores[row] = -inf
+            scores[row, exit.force], signs[row] = 0.0, CONFIDENT
+        elif directive is not LEAVE_ALONE:
             rows_of[directive].append(row)
-    wanted_eos = [False] * len(directives)
     for directive, rows in rows_of.items():
         index = torch.tensor(rows, device=scores.device)[:, None]
         allow, ban, eos = _columns(directive, scores.shape[-1], scores.device)
@@ -30,9 +32,9 @@ def steer(scores: torch.Tensor, directives: Sequence[Directive]) -> list[bool]:
             own, best = scores[index, directive.heir], scores[index, eos].amax(-1, keepdim=True)
             scores[index, directive.heir] = torch.where(inherits := best > own, best, own)
             for row, wanted in zip(rows, inherits[:, 0].tolist(), strict=True):
-                wanted_eos[row] = wanted
+                signs[row] = WANTED_EOS if wanted else NO_SIGN
         scores[index, ban] = -inf
-    return wanted_eos
+    return signs
 
 
 @lru_cache(maxsize=1024)

@@ -56,7 +56,7 @@ class ThinkingBudget:
 
     def __call__(self, input_ids: Ids, scores: NDArray[np.float32]) -> NDArray[np.float32]:
         row = self._sequence.row(input_ids)
-        row.wanted_eos = bool(steer(scores, row.machine.directive(row.state)))
+        row.sign = int(steer(scores, row.machine.directive(row.state)))
         return scores
 
     def result(self, tokens: Iterable[int]) -> Response:

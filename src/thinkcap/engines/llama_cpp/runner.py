@@ -7,7 +7,7 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from thinkcap.core.directive import Directive
+from thinkcap.core.directive import NO_SIGN, Directive
 from thinkcap.core.errors import ModelError
 from thinkcap.engines._shared.extras import require
 from thinkcap.engines._shared.numpy_rows import steer
@@ -34,18 +34,20 @@ class LlamaCppRunner:
         max_tokens: int,
         sampling: Sampling,
         directive: Callable[[], Directive],
-        accept: Callable[[int, bool], bool],
+        accept: Callable[[int, int], bool],
     ) -> None:
         self._make_room(len(prompt_ids) + max_tokens)
-        wanted_eos = False
+        sign = NO_SIGN
         failures: list[BaseException] = []
 
         def process(_: object, scores: Any) -> Any:
-            nonlocal wanted_eos
+            nonlocal sign
             try:
                 if sampling.bias:
                     scores += sampling.bias(len(scores))
-                wanted_eos = bool(steer(scores, directive()))
+                if sampling.observe:
+                    sampling.observe(scores)
+                sign = int(steer(scores, directive()))
             except BaseException as failure:  # The C caller would drop it, even a Ctrl-C.
                 failures.append(failure)
             return scores
@@ -62,7 +64,7 @@ class LlamaCppRunner:
         for token in islice(self._llm.generate(prompt_ids, logits_processor=[process], **given), max_tokens):
             if failures:
                 raise failures[0]
-            if not accept(token, wanted_eos):
+            if not accept(token, sign):
                 return
 
     def _make_room(self, tokens: int) -> None:

@@ -37,7 +37,7 @@ class OnnxRunner:
         max_tokens: int,
         sampling: Sampling,
         directive: Callable[[], Directive],
-        accept: Callable[[int, bool], bool],
+        accept: Callable[[int, int], bool],
     ) -> None:
         params = self._engine.GeneratorParams(self._model)
         params.set_search_options(max_length=len(prompt_ids) + max_tokens, **_search_options(sampling))
@@ -48,6 +48,8 @@ class OnnxRunner:
             if sampling.bias:
                 logits = generator.get_logits()
                 generator.set_logits(logits + sampling.bias(logits.shape[-1]))
+            if sampling.observe:
+                sampling.observe(generator.get_logits()[0, -1])
             if not accept(*step(generator, [directive()])[0]):
                 return
 

@@ -1,12 +1,12 @@
-"""One steered step of an `og.Generator`. Each returns every row's token, and whether that replaced an EOS."""
+"""One steered step of an `og.Generator`. Each returns every row's token and sign."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from thinkcap.core.directive import LEAVE_ALONE, Directive
+from thinkcap.core.directive import LEAVE_ALONE, NO_SIGN, WANTED_EOS, Directive
 from thinkcap.engines._shared.numpy_rows import steer
 
-Sampled = list[tuple[int, bool]]
+Sampled = list[tuple[int, int]]
 
 
 def step_for(generator: Any) -> Callable[[Any, Sequence[Directive]], Sampled]:
@@ -26,28 +26,28 @@ def _speculates(generator: Any) -> bool:
 
 
 def _masked_step(generator: Any, directives: Sequence[Directive]) -> Sampled:
-    wanted_eos = [False] * len(directives)
+    signs = [NO_SIGN] * len(directives)
     if any(directive is not LEAVE_ALONE for directive in directives):
         logits = generator.get_logits()  # A copy.
-        wanted_eos = [bool(steer(row[-1], directive)) for row, directive in zip(logits, directives, strict=True)]
+        signs = [int(steer(row[-1], directive)) for row, directive in zip(logits, directives, strict=True)]
         generator.set_logits(logits)
     generator.generate_next_token()
-    return list(zip(generator.get_next_tokens().tolist(), wanted_eos, strict=True))
+    return list(zip(generator.get_next_tokens().tolist(), signs, strict=True))
 
 
 def _speculative_step(generator: Any, directives: Sequence[Directive]) -> Sampled:
     """Setting logits would discard the round's drafts, so the token is judged afterwards, and rarely taken back."""
     (directive,) = directives
-    length, wanted_eos = generator.token_count(), False
-    if directive.force is None:
+    length, sign = generator.token_count(), NO_SIGN
+    if directive.force is None and directive.exit is None:
         [(token, _)] = _masked_step(generator, [LEAVE_ALONE])
         if directive.permits(token):
-            return [(token, False)]
+            return [(token, NO_SIGN)]
         if token in directive.eos:
-            directive, wanted_eos = Directive(force=directive.heir), True
+            directive, sign = Directive(force=directive.heir), WANTED_EOS
     _go_back(generator, length)
-    [(token, inherited)] = _masked_step(generator, [directive])
-    return [(token, wanted_eos or inherited)]
+    [(token, seen)] = _masked_step(generator, [directive])
+    return [(token, sign or seen)]
 
 
 def _go_back(generator: Any, length: int) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from thinkcap.core.directive import is_confident
 from thinkcap.core.machine import Machine
 from thinkcap.core.policy import Policy
 from thinkcap.core.stepper import Cursor
@@ -55,6 +56,9 @@ class Processor:
                 node = node.children.get(token) or self._grow(node, token)
             if node.prefers_eos is not prefers_eos:  # A tree's padding rows repeat the root's history.
                 node.prefers_eos, node.row = prefers_eos, row
+                if self._stepper.pauses[node.cursor.place] and (margin := params[TICKET]["confidence_margin"]):
+                    gap = float(logits[row].max() - logits[row, self._machine.table.end_begins_with])
+                    node.cursor = self._stepper.exit(node.cursor, is_confident(gap, margin))
             directives.append(node.cursor.directive)
             constrained.append(request.grammar is not None)
         masks.apply(
@@ -85,7 +89,7 @@ class Processor:
         cursor, stepper = node.cursor, self._stepper
         # The device is asked only when the end marker turns up in a thought.
         wanted_eos = token == self._heirs[cursor.directive] and bool(node.prefers_eos[node.row])
-        child = _Node(stepper.follow(cursor, stepper.edge(cursor.place, token, wanted_eos)), node.length + 1)
+        child = _Node(stepper.follow(cursor, stepper.edge(cursor.place, token, wanted_eos), token), node.length + 1)
         node.children[token] = child
         return child
 

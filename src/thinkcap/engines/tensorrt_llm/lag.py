@@ -6,7 +6,7 @@ would overspend or close twice, so the sampler's choice is narrowed until the gu
 
 import torch
 
-from thinkcap.core.directive import LEAVE_ALONE, Directive
+from thinkcap.core.directive import LEAVE_ALONE, NO_SIGN, Directive
 from thinkcap.core.machine import Machine, State
 from thinkcap.core.reading import IN_BLOCK, Phase
 from thinkcap.core.steering import PLENTY
@@ -14,7 +14,7 @@ from thinkcap.engines._shared.torch_rows import steer
 from thinkcap.engines.tensorrt_llm.beams import Beam, Step
 
 
-def foresee(machine: Machine, beam: Beam, state: State, scores: torch.Tensor, wanted_eos: bool) -> Step:
+def foresee(machine: Machine, beam: Beam, state: State, scores: torch.Tensor, sign: int) -> Step:
     """`scores[1, vocabulary]` has been steered for `state`, and may be narrowed further."""
     directive = machine.directive(state)
     if directive.force is not None:
@@ -23,11 +23,11 @@ def foresee(machine: Machine, beam: Beam, state: State, scores: torch.Tensor, wa
         return _foresee_marker(machine, state, scores) if beam.has_lagged else Step()
     is_over = directive is LEAVE_ALONE and machine.place(state).phase is Phase.ANSWER
     if is_over or not (beam.has_lagged or beam.is_new):  # A lag shows on the second call at the earliest.
-        return Step(wanted_eos=wanted_eos)
+        return Step(sign=sign)
     best = int(scores.argmax())
-    after = machine.advance(state, best, wanted_eos)
+    after = machine.advance(state, best, sign)
     must_know = machine.directive(after).force is not None or any(_nears_cut(machine, each) for each in (state, after))
-    return _pin(best, scores, wanted_eos) if beam.has_lagged and must_know else Step(best, wanted_eos)
+    return _pin(best, scores, sign) if beam.has_lagged and must_know else Step(best, sign)
 
 
 def _foresee_marker(machine: Machine, state: State, scores: torch.Tensor) -> Step:
@@ -43,9 +43,9 @@ def _foresee_marker(machine: Machine, state: State, scores: torch.Tensor) -> Ste
     return Step()
 
 
-def _pin(token: int, scores: torch.Tensor, wanted_eos: bool = False) -> Step:
+def _pin(token: int, scores: torch.Tensor, sign: int = NO_SIGN) -> Step:
     steer(scores, [Directive(force=token)])
-    return Step(token, wanted_eos, pinned=True)
+    return Step(token, sign, pinned=True)
 
 
 def _nears_cut(machine: Machine, state: State) -> bool:

@@ -37,7 +37,7 @@ class ThinkingBudgetLogitsProcessor:
             raise BudgetError("thinking_token_budget is not set; give a number of tokens, or leave the processor out")
         start_ids = marker_ids("reasoning_start_token_ids", reasoning_start_token_ids)
         end_ids = marker_ids("reasoning_end_token_ids", reasoning_end_token_ids)
-        self._set_up(opaque_table(start_ids, end_ids), Policy(thinking_token_budget, window=0))
+        self._set_up(opaque_table(start_ids, end_ids), Policy(thinking_token_budget, window=0, loop_rescue=False))
 
     def _set_up(
         self, table: Table, policy: Policy, max_tokens: int | None = None, context_tokens: int | None = None
@@ -63,9 +63,9 @@ class ThinkingBudgetLogitsProcessor:
         beams = self._requests[req_id] = follow(machine, self._requests.get(req_id, ()), token_ids, self._start)
         states = [beam.believed_state(machine) for beam in beams]
         with _on_stream(stream_ptr):
-            wanted_eos = steer(rows, [machine.directive(state) for state in states])
+            signs = steer(rows, [machine.directive(state) for state in states])
             for row, beam in enumerate(beams):
-                beam.steps[beam.position] = foresee(machine, beam, states[row], rows[row : row + 1], wanted_eos[row])
+                beam.steps[beam.position] = foresee(machine, beam, states[row], rows[row : row + 1], signs[row])
 
     def __getstate__(self) -> tuple[Any, ...]:
         return pack(self._machine.table), self._machine.policy, self._max_tokens, self._context_tokens

@@ -69,8 +69,8 @@ class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
         if all(directive is LEAVE_ALONE for directive in directives):
             return scores
         steered = scores.clone()  # `generate` may keep the original as the raw logits.
-        for row, wanted_eos in zip(rows, steer(steered, directives), strict=True):
-            row.wanted_eos = wanted_eos
+        for row, sign in zip(rows, steer(steered, directives), strict=True):
+            row.sign = sign
         # Where another processor has left only tokens that we ban, one of them is better than none.
         emptied = steered.amax(-1) == -inf
         return torch.where(emptied[:, None], scores, steered) if emptied.any() else steered

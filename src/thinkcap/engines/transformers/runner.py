@@ -8,7 +8,7 @@ from huggingface_hub.utils.tqdm import enable_progress_bars
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
-from thinkcap.core.directive import Directive
+from thinkcap.core.directive import NO_SIGN, Directive
 from thinkcap.core.errors import ModelError
 from thinkcap.engines._shared.extras import require
 from thinkcap.engines._shared.runner import Sampling
@@ -41,20 +41,22 @@ class TransformersRunner:
         max_tokens: int,
         sampling: Sampling,
         directive: Callable[[], Directive],
-        accept: Callable[[int, bool], bool],
+        accept: Callable[[int, int], bool],
     ) -> None:
-        wanted_eos = [False]
+        signs = [NO_SIGN]
 
         def process(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             if sampling.bias:
                 scores = scores + torch.from_numpy(sampling.bias(scores.shape[-1])).to(scores.device)
-            wanted_eos[:] = steer(scores, [directive()])
+            if sampling.observe:
+                sampling.observe(scores[0])
+            signs[:] = steer(scores, [directive()])
             return scores
 
         def is_done(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-            return torch.tensor([not accept(int(ids[0, -1]), wanted_eos[0])], device=ids.device)
+            return torch.tensor([not accept(int(ids[0, -1]), signs[0])], device=ids.device)
 
-        settings = {name: value for name, value in vars(sampling).items() if value is not None and name != "bias"}
+        settings = {name: value for name, value in vars(sampling).items() if isinstance(value, int | float)}
         if "seed" in settings:
             torch.manual_seed(settings.pop("seed") % 2**64)
         if sampling.temperature is not None:

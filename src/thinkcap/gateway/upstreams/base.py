@@ -2,9 +2,10 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from math import inf
+from typing import Any, ClassVar
 
 from thinkcap.core.machine import Machine
 from thinkcap.formats.detect import ModelFiles, detect
@@ -17,6 +18,7 @@ from thinkcap.gateway.session import Call, Chunk, Prompt
 
 # They label a request and change no token, so an upstream with no place for them need not refuse them.
 LABELS = {"user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}
+TOP_LOGPROBS = 20  # The most that servers allow by default.
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,11 @@ class Upstream(ABC):
 
 async def compile_model(name: str, files: ModelFiles, markers: Block | None, context_tokens: int | None) -> Model:
     return await asyncio.to_thread(lambda: Model.compiled(name, detect(files, markers), context_tokens))
+
+
+def gap_in(top_logprobs: Mapping[Any, float] | None, watched: object) -> float:
+    """How far the watched token is behind the best. One that is not listed is out of reach."""
+    return max(top_logprobs.values()) - top_logprobs[watched] if top_logprobs and watched in top_logprobs else inf
 
 
 def combine(own: Json, passed: Json) -> Json:

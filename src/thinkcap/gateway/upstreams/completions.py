@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 from thinkcap.core.errors import ModelError
@@ -13,7 +14,7 @@ from thinkcap.gateway.model import Model
 from thinkcap.gateway.plan import Plan
 from thinkcap.gateway.request import Json, Request
 from thinkcap.gateway.session import Call, Chunk, Prompt
-from thinkcap.gateway.upstreams.base import LABELS, Job, combine, compile_model
+from thinkcap.gateway.upstreams.base import LABELS, TOP_LOGPROBS, Job, combine, compile_model, gap_in
 from thinkcap.gateway.upstreams.local_prompt import render
 from thinkcap.gateway.upstreams.server import Server, budget_in_force, chat_fields
 
@@ -62,7 +63,14 @@ class _CompletionsServer(Server):
             if not isinstance(biases := passed.pop("logit_bias", {}), dict):
                 raise refusal("logit_bias", "must map token ids to numbers")
             own["logit_bias"] = biases | dict.fromkeys(map(str, call.ban), _BANNED)
-        return await self._generate(job, "/v1/completions", combine(own, passed), _read, receive)
+        watched = None
+        if call.watched is not None:
+            own |= self._logprobs_fields()
+            watched = job.model.format.files.vocabulary.pieces[call.watched].decode(errors="replace")
+        return await self._generate(job, "/v1/completions", combine(own, passed), partial(_read, watched), receive)
+
+    def _logprobs_fields(self) -> Json:
+        return {"logprobs": TOP_LOGPROBS}
 
     async def cap_fields(self, plan: Plan) -> Json:
         budget, policy = budget_in_force(plan), plan.machine.policy
@@ -70,6 +78,7 @@ class _CompletionsServer(Server):
             options = {"answer_tokens": policy.answer_tokens, "thinking_window": policy.window}
             fields = {name: value for name, value in options.items() if value is not None}
             fields |= {"thinking_budget": -1 if budget is None else budget, "thinking_tools": int(policy.tools)}
+            fields |= {} if policy.loop_rescue else {"loop_rescue": 0}
             shown = {} if await self.parses_reasoning(plan.model) else {"skip_special_tokens": False}
             return {self._plugin_section: fields, **shown}
         return {} if budget is None else await self._native_cap(budget)
@@ -156,6 +165,9 @@ class TrtllmServe(_CompletionsServer):
         budget = budget_in_force(plan)
         return {} if budget is None else await self._native_cap(budget)
 
+    def _logprobs_fields(self) -> Json:
+        raise refusal("confidence_margin", "needs top log-probabilities, which trtllm-serve does not stream; drop it")
+
     def _encode(self, text: str, add_special_tokens: bool) -> Prompt:
         ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return Prompt(ids, len(ids))
@@ -164,7 +176,7 @@ class TrtllmServe(_CompletionsServer):
         return {name: value for name, value in job.passed.items() if name not in LABELS}
 
 
-def _read(event: Json) -> Chunk:
+def _read(watched: str | None, event: Json) -> Chunk:
     if not event.get("choices"):
         return Chunk([])
     choice = event["choices"][0]
@@ -176,4 +188,5 @@ def _read(event: Json) -> Chunk:
     stopped_at = choice.get("stop_reason", choice.get("matched_stop"))
     if reason == "stop" and isinstance(stopped_at, int):
         return Chunk(tokens[:-1] if tokens[-1:] == [stopped_at] else tokens, reason, stopped_at)
-    return Chunk(tokens, reason)
+    tops = (choice.get("logprobs") or {}).get("top_logprobs") or []
+    return Chunk(tokens, reason, gaps=[gap_in(top, watched) for top in tops] if len(tops) == len(tokens) else ())

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from threading import Event
+from typing import Any
 
 from thinkcap.core.directive import LEAVE_ALONE, Directive
 from thinkcap.engines._shared.runner import Runner
@@ -75,20 +76,25 @@ class Embedded(Upstream):
         assert job.machine
         machine, state, shaper = job.machine, call.state, Shaper(job, call)
         tokens: list[int] = []
+        gaps: list[float] = []
 
         def directive() -> Directive:
             return LEAVE_ALONE if call.constrained else machine.directive(state)
 
-        def accept(token: int, wanted_eos: bool) -> bool:
+        def observe(scores: Any) -> None:
+            gaps[:] = [float(scores.max() - scores[call.watched])]
+
+        def accept(token: int, sign: int) -> bool:
             nonlocal state
             if cancelled.is_set():
                 return False
-            state = machine.advance(state, token, wanted_eos)
+            state = machine.advance(state, token, sign)
             shaper.accept(token)
             tokens.append(token)
-            send(Chunk([token], wanted_eos=wanted_eos))
+            send(Chunk([token], sign=sign, gaps=tuple(gaps)))
             return state.eos_token_id is None
 
-        self._runner.generate(call.prompt.ids + call.generated, call.room, shaper.sampling, directive, accept)
+        sampling = shaper.sampling if call.watched is None else replace(shaper.sampling, observe=observe)
+        self._runner.generate(call.prompt.ids + call.generated, call.room, sampling, directive, accept)
         if not cancelled.is_set():
             send(Chunk([], "length" if len(tokens) == call.room else "stop"))

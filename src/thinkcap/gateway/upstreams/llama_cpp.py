@@ -13,7 +13,7 @@ from thinkcap.gateway.model import Model
 from thinkcap.gateway.plan import Plan
 from thinkcap.gateway.request import Json, Request
 from thinkcap.gateway.session import Call, Chunk, Prompt
-from thinkcap.gateway.upstreams.base import Job, combine, compile_model
+from thinkcap.gateway.upstreams.base import TOP_LOGPROBS, Job, combine, compile_model, gap_in
 from thinkcap.gateway.upstreams.server import Server, budget_in_force, chat_fields
 
 _LONGEST_WAIT = 1.0
@@ -64,7 +64,9 @@ class LlamaCpp(Server):
         }
         if (constraint := _constraint(job)) and call.constrained:
             own |= constraint
-        reader = _Reader(job.model.format.files.vocabulary)
+        if call.watched is not None:
+            own["n_probs"] = TOP_LOGPROBS
+        reader = _Reader(job.model.format.files.vocabulary, call.watched)
         return await self._generate(job, "/completion", combine(own, passed), reader.read, receive)
 
     async def wait_after_cancel(self, seconds_per_token: float) -> None:
@@ -124,8 +126,9 @@ def _constraint(job: Job) -> Json:
 class _Reader:
     """The stream leaves out the ids inside a character, and says only afterwards that a token was the EOS."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, watched: int | None = None) -> None:
         self._vocabulary = vocabulary
+        self._watched = watched
         self._count = 0
         self._silent: list[int] = []
 
@@ -141,7 +144,9 @@ class _Reader:
         self._count = count
         if len(tokens) == 1 and not event.get("content"):
             self._silent, tokens = tokens, []
-        return Chunk(earlier + tokens)
+        steps = event.get("completion_probabilities") if tokens else None
+        tops = ({each["id"]: each["logprob"] for each in step["top_logprobs"]} for step in (steps or [])[-1:])
+        return Chunk(earlier + tokens, gaps=[gap_in(top, self._watched) for top in tops])
 
     def _restored(self, text: bytes, count: int, last: int) -> list[int]:
         pieces = self._vocabulary.pieces

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 from thinkcap.core.errors import FormatError
@@ -14,7 +15,7 @@ from thinkcap.gateway.model import Model
 from thinkcap.gateway.plan import Plan, names_a_limit
 from thinkcap.gateway.request import Json, Request
 from thinkcap.gateway.session import Call, Chunk, Prompt
-from thinkcap.gateway.upstreams.base import LABELS, Job, combine, compile_model
+from thinkcap.gateway.upstreams.base import LABELS, TOP_LOGPROBS, Job, combine, compile_model, gap_in
 from thinkcap.gateway.upstreams.local_prompt import template_form
 from thinkcap.gateway.upstreams.server import Server
 
@@ -70,10 +71,16 @@ class Ollama(Server):
             "keep_alive": job.passed.get("keep_alive"),
             "options": combine({"num_predict": call.max_tokens}, _options(replace(job.request, passed=job.passed))),
         }
-        encode = job.model.format.files.vocabulary.encode
+        encode, watched = job.model.format.files.vocabulary.encode, None
+        if call.watched is not None:
+            body |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
+            watched = _decode(job.model, [call.watched])
 
         def read(event: Json) -> Chunk:
             tokens = encode(event.get("response", "").encode())
+            if tokens and (steps := event.get("logprobs")) and not event.get("done"):
+                top = {each["token"]: each["logprob"] for each in steps[0].get("top_logprobs", [])}
+                return Chunk(tokens, gaps=[gap_in(top, watched)] + [inf] * (len(tokens) - 1))
             if not event.get("done"):
                 return Chunk(tokens)
             end = "length" if event.get("done_reason") == "length" else "stop"

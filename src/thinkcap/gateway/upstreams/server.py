@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from itertools import repeat
+from math import inf
 
 from thinkcap.formats.probing import Block
 from thinkcap.gateway.plan import Plan
@@ -62,9 +64,11 @@ class Server(Upstream):
                 if not ended:
                     chunk = read(each)
                     tokens += chunk.tokens
-                    if chunk.end or each is objects[-1]:
+                    if chunk.gaps or chunk.end or each is objects[-1]:
+                        gaps = [*repeat(inf, len(tokens) - len(chunk.gaps)), *chunk.gaps] if chunk.gaps else ()
                         ended = chunk.end is not None
-                        wanted = await receive(chunk._replace(tokens=tokens))
+                        wanted = await receive(chunk._replace(tokens=tokens, gaps=gaps))
+                        tokens = []
             return ended or wanted  # Reading a finished reply to its end keeps the connection for the next call.
 
         await self.client.stream(path, body, job.affinity, receive_together)
