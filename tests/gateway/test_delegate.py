@@ -7,6 +7,7 @@ from thinkcap.gateway.config import Config
 
 from support.gateway import add_up, gateway_before
 from support.script import run_on
+from support.tool_loop import LOOPS, TOOLS, hermes
 
 PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}]}]
 
@@ -77,3 +78,34 @@ def test_a_plain_model_passes_through_unless_a_budget_is_named():
         }
         with pytest.raises(openai.BadRequestError, match="budget cannot be enforced"):
             running.chat(thinking_budget=5)
+
+
+def test_calls_that_cannot_be_read_go_to_the_upstreams_parser(before):
+    running, function = before("llamacpp", "named_channel"), {"name": "clock", "arguments": "{"}
+    pieces = [{"index": 0, "id": "c1", "function": function}], [{"index": 0, "function": {"arguments": "}"}}]
+    running.upstream.chat_chunks = chunks({"reasoning": "so"}, *({"tool_calls": each} for each in pieces))
+    reply = running.chat(tools=TOOLS, tool_choice="required", thinking_budget=50)
+    [call], [(_, body, _)] = reply.choices[0].message.tool_calls, running.upstream.calls
+    assert (call.id, call.function.arguments, reply.choices[0].finish_reason) == ("c1", "{}", "tool_calls")
+    assert (reply.thinkcap["mode"], body["tools"], body["tool_choice"]) == ("delegate", TOOLS, "required")
+    with pytest.raises(openai.BadRequestError, match=r"does not list tools.*no thinking cap of its own"):
+        before("ollama", "named_channel").chat(tools=TOOLS, thinking_budget=50)
+
+
+def test_a_call_that_the_upstream_leaves_in_the_text_is_read_here(before):
+    running = before()
+    running.upstream.chat_chunks = chunks(*({"content": character} for character in f"42\n{hermes('clock')}"))
+    [choice] = running.chat(PICTURE, tools=TOOLS).choices
+    assert (choice.message.content, choice.message.tool_calls[0].function.name) == ("42", "clock")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("dialect", ["messages", "responses"])
+def test_a_plain_model_serves_the_other_dialects_from_its_chat_route(before, dialect, stream):
+    running, function = before("vllm", "plain"), {"name": "weather", "arguments": '{"city":'}
+    pieces = [{"index": 0, "id": "c1", "function": function}], [{"index": 0, "function": {"arguments": '"Oslo"}'}}]
+    running.upstream.chat_chunks = chunks(
+        {"reasoning": "so"}, {"content": "42"}, *({"tool_calls": each} for each in pieces), finish_reason="tool_calls"
+    )
+    turn = next(LOOPS[dialect](running, -1, stream))
+    assert (turn.text, turn.calls, turn.tokens[:2]) == ("42", [("weather", {"city": "Oslo"})], (300, 80))

@@ -25,8 +25,11 @@ class ResponseTemplate:
     def headers(self) -> tuple[str, ...]:
         return _literals(self._declared, "start_anchor")
 
+    def tool_calls(self) -> Mapping[str, Any]:
+        return self._fields.get("tool_calls", {})
+
     def tool_openers(self) -> tuple[str, ...]:
-        return _literals(self._fields.get("tool_calls", {}), "open")
+        return _literals(self.tool_calls(), "open")
 
 
 def _as_mapping(value: object) -> Mapping[str, Any]:

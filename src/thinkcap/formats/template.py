@@ -13,7 +13,7 @@ Message = Mapping[str, Any]
 Renderer = Callable[[Sequence[Message], Mapping[str, Any]], str]  # For a template that is not Jinja.
 
 QUESTION, FOLLOW_UP, THOUGHT, ANSWER, TOOL, RESULT = (f"zq{name}qz" for name in "ABCDEF")
-_CALL_ID = "call00001"  # Mistral's templates insist on nine characters.
+CALL_ID = "call00001"  # Mistral's templates insist on nine characters.
 _USER = {"role": "user", "content": QUESTION}
 _TOOLS = [
     {
@@ -21,12 +21,15 @@ _TOOLS = [
         "function": {"name": TOOL, "description": "A tool.", "parameters": {"type": "object", "properties": {}}},
     }
 ]
-_THOUGHT_FIELDS = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), THOUGHT)
-_REASONING_TURNS: tuple[Message, ...] = (
-    {"content": ANSWER, **_THOUGHT_FIELDS},
-    {"content": [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]},
-    {"content": {"blocks": [{"type": "thoughts", "text": THOUGHT}, {"type": "response", "text": ANSWER}]}},
-)
+THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+# The ways in which templates take an earlier turn's thought and answer.
+THOUGHT_SHAPES: dict[str, Callable[[str, str], dict[str, Any]]] = {
+    "fields": lambda thought, answer: {"content": answer, **dict.fromkeys(THOUGHT_FIELDS, thought)},
+    "parts": lambda thought, answer: {"content": _said({"type": "thinking", "thinking": thought}, "text", answer)},
+    "blocks": lambda thought, answer: {
+        "content": {"blocks": _said({"type": "thoughts", "text": thought}, "response", answer)}
+    },
+}
 _SWITCHES: tuple[tuple[str, Any, Any], ...] = (
     ("enable_thinking", True, False),
     ("thinking", True, False),
@@ -88,16 +91,16 @@ class Template:
 
     def sample(self, **options: Any) -> str:
         """A whole prompt for one question, or "" if the template refuses these options."""
-        return self._try([_USER], True, **options)
+        return self.attempt([_USER], True, **options)
 
     def prompt(self, thinking: bool = True) -> str:
         """The generation prompt, from the end of the user's words. The probes below begin there too."""
-        prompt = self._probe([], True, **({} if thinking else self.switch.off or {}))
+        prompt = self.probe([], True, **({} if thinking else self.switch.off or {}))
         # Some switches work by adding their word to the user's.
         return re.sub(rf"\A\s*(?:{'|'.join(_OFF_WORDS)})", "", prompt)
 
     def without_prompt(self) -> str:
-        return self._probe([], False)
+        return self.probe([], False)
 
     def answer_turn(self) -> str:
         return self._first_with(ANSWER, [[turn] for turn in _answers()], False)
@@ -106,34 +109,49 @@ class Template:
         follow_up = {"role": "user", "content": FOLLOW_UP}
         return self._first_with(ANSWER, [[turn, follow_up] for turn in _answers()], True).partition(FOLLOW_UP)[0]
 
-    def reasoning_turn(self) -> str:
-        for turn in _REASONING_TURNS:
-            text = self._probe([{"role": "assistant", **turn}], False)
+    @cached_property
+    def thought_shape(self) -> str | None:
+        """Which of THOUGHT_SHAPES it renders."""
+        for shape in THOUGHT_SHAPES:
+            text = self._thought_turn(shape)
             # A template that does not know a shape may print it as a Python or JSON literal.
             if re.search(f"{THOUGHT}.*{ANSWER}", text, re.DOTALL) and not re.search(f"[\"']{THOUGHT}", text):
-                return text
-        return ""
+                return shape
+        return None
+
+    def reasoning_turn(self) -> str:
+        return self._thought_turn(self.thought_shape) if self.thought_shape else ""
 
     def tool_turn(self) -> str:
         return self._first_with(TOOL, [[turn] for turn in _tool_calls()], False, tools=_TOOLS).partition(TOOL)[0]
 
     def after_tool_result(self) -> str:
-        result = {"role": "tool", "name": TOOL, "tool_call_id": _CALL_ID, "content": RESULT}
+        result = {"role": "tool", "name": TOOL, "tool_call_id": CALL_ID, "content": RESULT}
         text = self._first_with(RESULT, [[turn, result] for turn in _tool_calls()], True, tools=_TOOLS)
         return text.rpartition(RESULT)[2]
 
+    def _thought_turn(self, shape: str) -> str:
+        return self.probe([{"role": "assistant", **THOUGHT_SHAPES[shape](THOUGHT, ANSWER)}], False)
+
     def _first_with(self, sentinel: str, chats: list[list[Message]], prompt: bool, **options: Any) -> str:
-        return next((text for chat in chats if sentinel in (text := self._probe(chat, prompt, **options))), "")
+        return next((text for chat in chats if sentinel in (text := self.probe(chat, prompt, **options))), "")
 
-    def _probe(self, turns: list[Message], prompt: bool, **options: Any) -> str:
+    def probe(self, turns: list[Message], prompt: bool, **options: Any) -> str:
+        """What follows the question when these turns do, with thinking on."""
         options = {**self.switch.on, **options}
-        return self._try([_USER, *turns], prompt, **options).rpartition(QUESTION)[2]
+        return self.attempt([_USER, *turns], prompt, **options).rpartition(QUESTION)[2]
 
-    def _try(self, messages: list[Message], prompt: bool, **options: Any) -> str:
+    def attempt(self, messages: list[Message], prompt: bool, **options: Any) -> str:
+        """The rendering, or "" if the template refuses."""
         try:
             return self.render(messages, prompt, **options)
         except FormatError:
             return ""
+
+
+def _said(thought: dict[str, str], kind: str, answer: str) -> list[dict[str, str]]:
+    """A thought's part and an answer's, less any that is empty."""
+    return [part for part in (thought, {"type": kind, "text": answer}) if all(part.values())]
 
 
 def _says_enable(name: str) -> bool:
@@ -148,9 +166,9 @@ def _answers() -> list[Message]:
 def _tool_calls() -> list[Message]:
     """Templates disagree on whether arguments are parsed, and on what an absent content is."""
     functions: list[Message] = [{"name": TOOL, "arguments": {}}, {"name": TOOL, "arguments": "{}"}]
-    calls = ({"id": _CALL_ID, "type": "function", "function": function} for function in functions)
+    calls = ({"id": CALL_ID, "type": "function", "function": function} for function in functions)
     return [
-        {"role": "assistant", "content": content, "tool_calls": [call], **_THOUGHT_FIELDS}
+        {"role": "assistant", "content": content, "tool_calls": [call], **dict.fromkeys(THOUGHT_FIELDS, THOUGHT)}
         for call in calls
         for content in ("", None)
     ]

@@ -16,8 +16,10 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from thinkcap.core.errors import ThinkcapError
 from thinkcap.gateway.body import LARGEST_BODY, read_bytes, read_json
 from thinkcap.gateway.dialects import ROUTES
+from thinkcap.gateway.dialects.anthropic import CountTokens
 from thinkcap.gateway.dialects.base import Dialect
 from thinkcap.gateway.dialects.openai import Chat
+from thinkcap.gateway.dialects.responses_request import NEEDS_STATE
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.metrics import Metrics
 from thinkcap.gateway.plan import refuse_budget_on_plain_model
@@ -30,6 +32,7 @@ from thinkcap.gateway.upstreams.server import Server
 log = logging.getLogger("thinkcap")
 
 _CLIENT_LEFT = 499  # nginx's number for it.
+_STORED_ROUTES = ("/responses/", "/conversations")
 _SESSION_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
@@ -120,6 +123,8 @@ class Gateway:
         dialect = visit.dialect(await read_json(visit.http))
         model = await relay.upstream.model(dialect.request.model)
         visit.facts["model"] = model.name[:200]
+        if isinstance(dialect, CountTokens):
+            return json_response(dialect.count(await relay.count(model, dialect.request)))
         refuse_budget_on_plain_model(model, dialect.request)
         if not model.reasons and dialect.plain_body and isinstance(relay.upstream, Server):
             data = msgspec.json.encode(dialect.plain_body)
@@ -130,6 +135,8 @@ class Gateway:
         return await reply.end()
 
     async def _other(self, visit: _Visit, route: str, relay: Relay) -> web.StreamResponse:
+        if route.startswith(_STORED_ROUTES):
+            raise HttpError(f"{visit.http.path[:200]} {NEEDS_STATE}")
         if isinstance(relay.upstream, Server):
             data = await read_bytes(visit.http)
             return await pass_through(relay.upstream.client, visit.http, data, visit.http.rel_url.raw_path_qs)

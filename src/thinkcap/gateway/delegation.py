@@ -9,11 +9,11 @@ from thinkcap.core.policy import Policy
 from thinkcap.core.report import Report
 from thinkcap.core.steering import PLENTY
 from thinkcap.core.transcript import Delta, Transcript
+from thinkcap.gateway.answer import Answer, new_call_id
 from thinkcap.gateway.events import Content, Event, Finish, FinishReason, Reasoning, ToolCall
 from thinkcap.gateway.model import Model
 from thinkcap.gateway.plan import Plan
 from thinkcap.gateway.request import Json, Request
-from thinkcap.gateway.stops import Stops
 
 
 class Delegation:
@@ -21,17 +21,18 @@ class Delegation:
 
     def __init__(self, model: Model, request: Request, plan: Plan | None, choice: int, split: bool) -> None:
         self.reason: FinishReason | None = None
-        self.stops = Stops(request.stop)
         self._plan, self._choice = plan, choice
         self._vocabulary = model.format.files.vocabulary
         self._splitter = _splitter(model, request) if plan and split else None
         self._said: list[Reasoning | Content | ToolCall] = []
         self._usage: Json = {}
+        # An upstream with no parser for the model's calls leaves them in the text.
+        self.answer = Answer(request, model.calls, choice, self._said.append)
 
     def receive(self, chunk: Json) -> list[Event]:
         before = len(self._said)
         self._usage = chunk.get("usage") or self._usage
-        for choice in [] if self.stops.matched else chunk.get("choices") or []:
+        for choice in [] if self.answer.over else chunk.get("choices") or []:
             self._read(choice.get("delta") or {})
             if reason := choice.get("finish_reason"):
                 self.reason = reason if reason in get_args(FinishReason) else None
@@ -41,14 +42,15 @@ class Delegation:
         before = len(self._said)
         if self._splitter:
             self._say(self._splitter.finish())
-        if text := self.stops.flush():
-            self._said.append(Content(self._choice, text))
+        reason = self.answer.finish(self.reason or "stop")
+        if reason == "stop" and any(isinstance(event, ToolCall) for event in self._said):
+            reason = "tool_calls"  # Some upstreams say "stop" after a call that was asked for by name.
         counted = (self._usage.get("completion_tokens_details") or self._usage).get("reasoning_tokens")
         reasoning_tokens = counted or self._count(Reasoning)
         finish = Finish(
             self._choice,
-            reason="stop" if self.stops.matched else self.reason or "stop",
-            stop_sequence=self.stops.matched,
+            reason=reason,
+            stop_sequence=self.answer.stops.matched,
             prompt_tokens=self._usage.get("prompt_tokens", 0),
             completion_tokens=self._usage.get("completion_tokens") or reasoning_tokens + self._count(Content),
             report=self._report(reasoning_tokens),
@@ -65,13 +67,15 @@ class Delegation:
         for call in delta.get("tool_calls") or []:
             function = call.get("function") or {}
             arguments, name = function.get("arguments") or "", function.get("name")
-            self._said.append(ToolCall(self._choice, call.get("index", 0), arguments, call.get("id"), name))
+            call_id = name and (call.get("id") or new_call_id())
+            self.answer.flush()
+            self._said.append(ToolCall(self._choice, call.get("index", 0), arguments, call_id, name))
 
     def _say(self, delta: Delta) -> None:
         if delta.reasoning:
             self._said.append(Reasoning(self._choice, delta.reasoning))
-        if delta.content and (text := self.stops.feed(delta.content)):
-            self._said.append(Content(self._choice, text))
+        if delta.content:
+            self.answer.feed(delta.content)
 
     def _count(self, kind: type[Reasoning | Content]) -> int:
         text = "".join(event.text for event in self._said if isinstance(event, kind))
@@ -93,7 +97,7 @@ class Delegation:
 
 def _splitter(model: Model, request: Request) -> Transcript:
     """Whether a prompt opens the thought depends on its last turn and options, and not on its pictures."""
-    template, machine = model.format.template, Machine(model.format.table, Policy())
+    template, machine = model.format.template, Machine(model.format.table, Policy(tools=bool(request.tools)))
     if template is None:
         raise FormatError(f"{model.name} has no chat template to tell its thought from its answer; give --tokenizer")
     prompt = template.sample(**request.template_options)

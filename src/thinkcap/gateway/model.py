@@ -1,9 +1,14 @@
 """A model as the gateway knows it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from thinkcap.core.errors import FormatError
+from thinkcap.formats.calls.detect import detect_calls
+from thinkcap.formats.calls.reader import CallFormat
+from thinkcap.formats.calls.samples import Samples
 from thinkcap.formats.detect import Format
+from thinkcap.formats.habits import Habits, find_habits
 from thinkcap.formats.template import Template
 from thinkcap.gateway.spellings import EFFORTS
 
@@ -16,25 +21,50 @@ class Model:
     format: Format
     context_tokens: int | None
     reasons: bool
-    efforts: Sequence[str] = ()  # Those that its template takes.
+    efforts: Sequence[str | None] = ()  # Those that its template takes. None is a default that has no name.
+    habits: Habits = field(default_factory=Habits)
+    calls: CallFormat | None = None
+    why_no_calls: str = "it has no chat template"
 
     @classmethod
     def compiled(cls, name: str, detected: Format, context_tokens: int | None) -> "Model":
         """Does all the slow work, so that a thread can keep it off the event loop."""
-        if detected.markers is None:
-            return cls(name, detected, context_tokens, reasons=False)
-        _ = detected.table
-        return cls(name, detected, context_tokens, reasons=True, efforts=_efforts(detected.template))
+        model, template = cls(name, detected, context_tokens, reasons=detected.markers is not None), detected.template
+        if model.reasons:
+            _ = detected.table
+        if template is None:
+            return model
+        samples = Samples(template)
+        model = replace(model, habits=find_habits(template, samples))
+        try:
+            if model.reasons:
+                model = replace(model, efforts=find_efforts(template))
+                model = replace(model, calls=detect_calls(detected, samples))
+        except FormatError as error:
+            model = replace(model, why_no_calls=str(error))
+        return model
 
     def nearest_effort(self, effort: str) -> str | None:
+        """Of two that are as near, the higher."""
         wanted = EFFORTS.index(effort)
-        return min(reversed(self.efforts), key=lambda level: abs(EFFORTS.index(level) - wanted), default=None)
+        levels = sorted(self.efforts, key=_rank, reverse=True)
+        return min(levels, key=lambda level: abs(_rank(level) - wanted), default=None)
 
 
-def _efforts(template: Template | None) -> Sequence[str]:
-    if template is None or "reasoning_effort" not in template.source:
+def _rank(level: str | None) -> int:
+    return EFFORTS.index(level or "medium")
+
+
+def find_efforts(template: Template) -> Sequence[str | None]:
+    if "reasoning_effort" not in template.source:
         return ()
-    if "unheard_of" in template.sample(reasoning_effort="unheard_of"):
+
+    def sample(level: str) -> str:
+        return template.sample(**{**template.switch.on, "reasoning_effort": level})
+
+    if "unheard_of" in sample("unheard_of"):
         return _USUAL_EFFORTS  # It pastes in any word, but the model knows only a few.
-    named = [level for level in EFFORTS if template.quotes(level) and template.sample(reasoning_effort=level)]
-    return [level for level in named if {"reasoning_effort": level} != template.switch.off]
+    off = template.sample(**template.switch.off) if template.switch.off else ""
+    prompts = {level: sample(level) for level in EFFORTS if template.quotes(level)}
+    named = {level: prompt for level, prompt in prompts.items() if prompt not in ("", off)}
+    return [*named] if template.sample(**template.switch.on) in named.values() else [*named, None]

@@ -3,17 +3,19 @@
 import asyncio
 import time
 from collections.abc import Coroutine, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from thinkcap.gateway.config import Config
 from thinkcap.gateway.delegation import Delegation
 from thinkcap.gateway.errors import HttpError, refusal
 from thinkcap.gateway.events import Begin, Emit
+from thinkcap.gateway.history import fit_history
 from thinkcap.gateway.model import Model
 from thinkcap.gateway.plan import Plan, make_plan
 from thinkcap.gateway.request import Json, Request
 from thinkcap.gateway.session import Chunk, Prompt, Session
+from thinkcap.gateway.tool_choice import as_prompted, why_not_steered
 from thinkcap.gateway.upstreams.base import Job, Upstream
 
 Mode = Literal["steer", "delegate"]
@@ -36,11 +38,15 @@ class Relay:
         for name in _UNCARRIED.intersection(request.passed):
             if request.passed[name]:
                 raise refusal(name, "cannot be carried through the gateway; leave it out, or ask the upstream directly")
+        request = _fitted(model, request)
         if not model.reasons and self.upstream.has_chat:
             await self._delegate(model, request, None, affinity, emit)
             return
         plan = make_plan(model, self.config.rules(model.name), request)
-        if request.messages and (self.mode == "delegate" or request.has_media or request.tools):
+        hindrance = why_not_steered(model, request)
+        if hindrance and not self.upstream.has_chat:
+            raise refusal("tools", f"cannot be served by {self.upstream.name}: {hindrance}")
+        if request.messages and (self.mode == "delegate" or request.has_media or hindrance):
             await self._delegate(model, plan.request, plan, affinity, emit)
             return
         prompts = await self.prompts(plan)
@@ -49,9 +55,18 @@ class Relay:
         jobs = (Job(model, plan.request, choice % request.n, affinity, plan.machine) for choice in range(len(sessions)))
         await _together(self._steer(job, session, emit) for job, session in zip(jobs, sessions, strict=True))
 
+    async def count(self, model: Model, request: Request) -> int:
+        """The length of the prompt that `run` would send."""
+        if request.has_media:
+            raise refusal("messages", "hold an image, whose tokens the gateway cannot count; leave it out")
+        request = _fitted(model, request)
+        if model.reasons:
+            request = make_plan(model, self.config.rules(model.name), request).request
+        return (await self.upstream.chat_prompt(model, as_prompted(request))).tokens
+
     async def prompts(self, plan: Plan) -> list[Prompt]:
         if plan.request.messages:
-            return [await self.upstream.chat_prompt(plan.model, plan.request)]
+            return [await self.upstream.chat_prompt(plan.model, as_prompted(plan.request))]
         size = plan.machine.table.alphabet.size
         if any(max(prompt) >= size for prompt in plan.request.prompts if isinstance(prompt, list)):
             raise refusal("prompt", f"holds an id outside the model's {size} tokens")
@@ -85,7 +100,7 @@ class Relay:
                 raise refusal(name, "needs steer mode, but this request goes to the upstream's own cap; leave it out")
             if request.max_tokens:
                 plan.max_tokens(prompt_tokens=0)
-            fields = await self.upstream.cap_fields(plan)
+            fields = await self._cap_fields(plan)
         split = bool(plan) and not await self.upstream.parses_reasoning(model)
         await emit([Begin(model.name, 0)])
 
@@ -94,14 +109,26 @@ class Relay:
 
             async def receive(chunk: Json) -> bool:
                 await emit(delegation.receive(chunk))
-                return not delegation.stops.matched
+                return not delegation.answer.over
 
             await self.upstream.chat(Job(model, request, choice, affinity), fields, receive)
-            if not delegation.reason and not delegation.stops.matched:
+            if not delegation.reason and not delegation.answer.over:
                 raise HttpError("the upstream's reply broke off", 502)
             await emit(delegation.finish())
 
         await _together(map(one, range(request.n)))
+
+    async def _cap_fields(self, plan: Plan) -> Json:
+        try:
+            return await self.upstream.cap_fields(plan)
+        except HttpError as error:
+            if error.status == 400 and (hindrance := why_not_steered(plan.model, plan.request)):
+                raise refusal("tools", f"need the upstream's chat route, because {hindrance}; but {error}") from None
+            raise
+
+
+def _fitted(model: Model, request: Request) -> Request:
+    return replace(request, messages=fit_history(request.messages, model.habits))
 
 
 async def _together(work: Iterable[Coroutine[None, None, None]]) -> None:

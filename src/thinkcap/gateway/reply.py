@@ -13,6 +13,7 @@ from thinkcap.gateway.metrics import Metrics
 from thinkcap.gateway.request import Json
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_LONGEST_SILENCE = 10  # Seconds. A long call or a hidden thought shows nothing, and proxies hang up on silence.
 
 
 class ClientGoneError(Exception):
@@ -35,6 +36,7 @@ class Reply:
         self._events: list[Event] = []  # All of a whole reply, or what a stream has not yet sent.
         self._answered: set[int] = set()
         self._stream: web.StreamResponse | None = None
+        self._written_at = arrived
         self._streams, self._shows_reasoning = dialect.request.stream, dialect.request.thinking.shown
 
     async def emit(self, events: list[Event]) -> None:
@@ -56,6 +58,8 @@ class Reply:
         if self._streams and events and not isinstance(events[0], Begin):
             ready, self._events = self._events, []
             await self._write(b"".join(map(self._dialect.stream, ready)))
+        elif self._stream is not None:
+            await self._write(b"")
 
     async def end(self) -> web.StreamResponse:
         if self._stream is None:
@@ -74,7 +78,9 @@ class Reply:
             if self._stream is None:
                 self._stream = web.StreamResponse(headers=_STREAM_HEADERS)
                 await self._stream.prepare(self._http)
-            if data:
-                await self._stream.write(data)
+            now = time.monotonic()
+            if data or now - self._written_at > _LONGEST_SILENCE:
+                self._written_at = now
+                await self._stream.write(data or self._dialect.keep_alive)
         except ConnectionError:
             raise ClientGoneError from None

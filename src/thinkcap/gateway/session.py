@@ -5,7 +5,7 @@ the rule forbids ends the call. The next call starts from what was kept, with th
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, repeat
 from math import inf
 from typing import Literal, NamedTuple
@@ -16,9 +16,10 @@ from thinkcap.core.reading import IN_BLOCK, Phase
 from thinkcap.core.report import ClosedBy
 from thinkcap.core.steering import PLENTY
 from thinkcap.core.transcript import Delta, Transcript
-from thinkcap.gateway.events import Content, Event, Finish, FinishReason, Reasoning
+from thinkcap.gateway.answer import Answer
+from thinkcap.gateway.events import Event, Finish, FinishReason, Reasoning
 from thinkcap.gateway.plan import Plan
-from thinkcap.gateway.stops import Stops
+from thinkcap.gateway.tool_choice import banned_openers, call_opening
 
 MOST_RETRIES = 4
 
@@ -67,25 +68,30 @@ class Session:
         self._eos_token_ids = plan.machine.table.alphabet.eos_token_ids
         self._max_tokens = plan.max_tokens(prompt.tokens)
         self._transcript = Transcript(plan.machine, plan.machine.start(prompt.ids, self._max_tokens))
-        self._stops = Stops(plan.request.stop)
         self._events: list[Event] = []
+        self._answer = Answer(plan.request, plan.model.calls, choice, self._events.append)
         self._generated: list[int] = []
-        self._open_character: list[int] = []  # A cut may yet drop these.
+        self._unsettled: list[int] = []  # An open character or marker, which the next call may yet drop.
         self._prompt_tokens: int | None = None
         self._deadline = inf
         self._retries = 0
         self._retrying = self._constrained = self._finished = False
+        self._owes_tool_call, self._would_answer = plan.request.must_call, False
+        self._opening_tokens = 0
 
     def take_events(self) -> list[Event]:
-        events, self._events = self._events, []
+        events = self._events.copy()
+        self._events.clear()
         return events
 
     def next_call(self) -> Call | None:
         """None once the choice has finished."""
-        self._open_character.clear()
+        self._unsettled.clear()
         if not self._finished:
             for token in self._machine.forced_run(self._state)[: self._room]:
                 self._keep(token)
+            if self._owes_tool_call:
+                self._open_tool_call()
         if not self._finished and not self._room:
             self._finish("length")
         if self._finished:
@@ -100,7 +106,7 @@ class Session:
             limit = self._machine.tokens_to_cut(self._state) if phase in (Phase.BEFORE, *IN_BLOCK) else self._room
             lasting = self._machine.place(self._state).sealed and not self._machine.place(self._state).partial
             ban = tuple(token for token in ban if lasting and token not in self._eos_token_ids)
-        limit = max(min(limit, self._room), 1)
+        limit, ban = max(min(limit, self._room), 1), ban + banned_openers(self._plan.model, self._plan.request)
         watches = self._machine.policy.confidence_margin and phase in (Phase.BEFORE, Phase.PREAMBLE, *IN_BLOCK)
         watched = self._machine.table.end_begins_with if watches else None
         self._call = Call(
@@ -128,7 +134,7 @@ class Session:
     def _judge(self, token: int, sign: int, gap: float) -> None:
         if sign == CONFIDENT:  # The engine has steered itself, and this token begins the close.
             self._transcript.request_close("confidence")
-        before = self._machine.replay(self._state, self._open_character)
+        before = self._machine.replay(self._state, self._unsettled)
         directive = self._machine.directive(before)
         if not self._room:
             self.listening = False
@@ -142,14 +148,40 @@ class Session:
             self._on_forbidden(token)
         elif self._plan.request.constraint and self._begins_answer(before, token):
             self._constrained, self.listening = True, False
-        elif self._machine.place(self._machine.advance(before, token)).owed:
-            self._open_character.append(token)
+        elif self._owes_tool_call and self._begins_answer(before, token):
+            self._on_answer_for_tool_call()
+        elif self._is_unsettled(self._machine.advance(before, token)):
+            self._unsettled.append(token)
         else:
-            for each in (*self._open_character, token):
+            for each in (*self._unsettled, token):
                 self._keep(each, sign)
-            self._open_character.clear()
+            self._unsettled.clear()
             if self._retrying and self._machine.directive(self._state) is not directive:
                 self._retrying = self.listening = False
+            if self._owes_tool_call and self._state.closed_by:
+                self.listening = False
+
+    def _is_unsettled(self, state: State) -> bool:
+        place = self._machine.place(state)
+        if self._owes_tool_call and not state.closed_by and (place.partial or place.phase is Phase.BEFORE):
+            return True  # It may turn out to be an answer's header, or the opener of another call.
+        return place.owed > 0
+
+    def _on_answer_for_tool_call(self) -> None:
+        if self._transcript.thinking:
+            self._close("tool_call")
+        else:
+            self._would_answer, self.listening = True, False
+
+    def _open_tool_call(self) -> None:
+        """Once the thought is over, or the model has shown that it will have none."""
+        closed, may_think = self._state.closed_by, self._phase(self._state) is Phase.BEFORE and not self._would_answer
+        if self._transcript.thinking or (may_think and not closed):
+            return
+        opening = call_opening(self._plan.model, self._plan.request, self._generated if closed else [])[: self._room]
+        self._owes_tool_call, self._opening_tokens = False, len(opening)
+        for token in opening:
+            self._keep(token)
 
     def _on_forbidden(self, token: int) -> None:
         if self._machine.directive(self._state).force is not None:
@@ -165,6 +197,8 @@ class Session:
         directive = self._machine.directive(self._state)
         if not self._constrained and (directive.force is not None or self._phase(self._state) in IN_BLOCK):
             self._close("eos")
+        elif self._owes_tool_call:
+            self._on_answer_for_tool_call()
         elif self._constrained or known is None or directive.permits(known) or not self._retry():
             if known is not None and self._room:
                 self._keep(known)
@@ -196,27 +230,25 @@ class Session:
     def _keep(self, token: int, sign: int = NO_SIGN) -> None:
         self._generated.append(token)
         self._say(self._transcript.append(token, sign))
-        if self._stops.matched:
+        if self._answer.over:
             self._finish("stop")
 
     def _say(self, delta: Delta) -> None:
         if delta.reasoning:
             self._events.append(Reasoning(self._choice, delta.reasoning))
-        if delta.content and (text := self._stops.feed(delta.content)):
-            self._events.append(Content(self._choice, text))
+        if delta.content:
+            self._answer.feed(delta.content)
 
     def _finish(self, reason: FinishReason, eos: int | None = None) -> None:
         if self._finished:
             return
         self._finished, self.listening = True, False
         self._say(self._transcript.finish())
-        if text := self._stops.flush():
-            self._events.append(Content(self._choice, text))
-        report = self._plan.report(replace(self._machine.report(self._state), eos_token_id=eos), mode="steer")
-        reason, prompt_tokens = "stop" if self._stops.matched else reason, self._prompt_tokens or self._prompt.tokens
-        self._events.append(
-            Finish(self._choice, reason, self._stops.matched, prompt_tokens, len(self._generated), report)
-        )
+        reason, state = self._answer.finish(reason), self._state
+        state = state._replace(eos_token_id=eos, forced_tokens=state.forced_tokens + self._opening_tokens)
+        report = self._plan.report(self._machine.report(state), mode="steer")
+        counts = self._prompt_tokens or self._prompt.tokens, len(self._generated)
+        self._events.append(Finish(self._choice, reason, self._answer.stops.matched, *counts, report))
 
     def _begins_answer(self, state: State, token: int) -> bool:
         return self._phase(self._machine.advance(state, token)) in (Phase.PREAMBLE, Phase.ANSWER)

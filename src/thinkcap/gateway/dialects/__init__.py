@@ -1,6 +1,14 @@
 """Client APIs. Each is a translation to the one request type and from the one stream of events."""
 
+from thinkcap.gateway.dialects.anthropic import CountTokens, Messages
 from thinkcap.gateway.dialects.base import Dialect
 from thinkcap.gateway.dialects.openai import Chat, Completions
+from thinkcap.gateway.dialects.responses import Responses
 
-ROUTES: dict[str, type[Dialect]] = {"/chat/completions": Chat, "/completions": Completions}
+ROUTES: dict[str, type[Dialect]] = {
+    "/chat/completions": Chat,
+    "/completions": Completions,
+    "/messages": Messages,
+    "/messages/count_tokens": CountTokens,
+    "/responses": Responses,
+}

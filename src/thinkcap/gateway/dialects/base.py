@@ -19,6 +19,7 @@ class Dialect(ABC):
     # For the dialects that upstreams speak too: the body without its thinking fields, to pass on to a plain model.
     plain_body: Json | None = None
     ends_stream: ClassVar[bytes] = b""
+    keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
 
     @abstractmethod
     def __init__(self, body: Json) -> None: ...
@@ -43,10 +44,13 @@ def sse(data: Json, event: str | None = None) -> bytes:
     return b"%sdata: %s\n\n" % (b"event: %s\n" % event.encode() if event else b"", msgspec.json.encode(data))
 
 
+def read_as(value: Json, kind: type[Fields], where: str = "the request") -> Fields:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise HttpError(f"{where} is malformed: {error}") from None
+
+
 def split_fields(body: Json, kind: type[Fields]) -> tuple[Fields, Json]:
     """The fields that `kind` declares, checked, and the others."""
-    try:
-        known = msgspec.convert(body, kind)
-    except msgspec.ValidationError as error:
-        raise HttpError(f"the request is malformed: {error}") from None
-    return known, {name: value for name, value in body.items() if name not in kind.__struct_fields__}
+    return read_as(body, kind), {name: value for name, value in body.items() if name not in kind.__struct_fields__}

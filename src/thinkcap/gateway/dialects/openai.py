@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from thinkcap.gateway.dialects import chat_form
 from thinkcap.gateway.dialects.base import Dialect, split_fields, sse
 from thinkcap.gateway.errors import HttpError, refusal
 from thinkcap.gateway.events import Begin, Choice, Content, Event, Finish, Reasoning, ToolCall
@@ -40,16 +41,36 @@ class _Common(Struct):
     stop: str | list[str] = []
 
 
+class _Named(Struct):
+    name: str
+
+
+class _Call(Struct):
+    function: _Named
+    id: str = ""
+
+
+class _Function(_Named):
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class _Tool(Struct):
+    function: _Function
+    type: Literal["function"] = "function"
+
+
 class _Message(Struct):
     role: str
     content: str | list[Json] | None = None
-    tool_calls: list[Json] | None = None
+    tool_calls: list[_Call] | None = None
 
 
 class _ChatFields(_Common, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
-    tools: list[Json] = []
-    tool_choice: Literal["auto", "none", "required"] | Json | None = None
+    tools: list[_Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json = {}
 
@@ -159,8 +180,8 @@ class Chat(_OpenAI):
             rest,
             thinking=thinking,
             messages=self.plain_body["messages"],
-            tools=fields.tools,
-            tool_choice=fields.tool_choice,
+            tools=[chat_form.tool(*msgspec.structs.astuple(tool.function)) for tool in fields.tools],
+            tool_choice=self.plain_body.get("tool_choice"),
             parallel_tool_calls=fields.parallel_tool_calls,
             template_options=fields.chat_template_kwargs,
         )

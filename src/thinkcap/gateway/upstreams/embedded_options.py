@@ -14,6 +14,7 @@ from thinkcap.formats.detect import Format
 from thinkcap.gateway.errors import HttpError, refusal
 from thinkcap.gateway.request import Json
 from thinkcap.gateway.session import Call
+from thinkcap.gateway.tool_choice import banned_openers
 from thinkcap.gateway.upstreams.base import LABELS, Job
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -47,7 +48,9 @@ class Shaper:
         grammar = None if schema is None else _matcher(job.model.format, schema)  # Checked before any thought.
         self._grammar = grammar if call.constrained else None
         self._counts = Counter(call.generated)
-        shapes = self._grammar or options.logit_bias or options.presence_penalty or options.frequency_penalty
+        self._banned = [*banned_openers(job.model, job.request)]
+        penalises = options.presence_penalty or options.frequency_penalty
+        shapes = self._grammar or self._banned or options.logit_bias or penalises
         self.sampling = Sampling(
             temperature=options.temperature,
             top_p=options.top_p,
@@ -71,6 +74,7 @@ class Shaper:
             if token >= width:
                 raise refusal("logit_bias", f"names token {token}, but the model has only {width}")
             bias[token] += amount
+        bias[self._banned] = -numpy.inf
         if self._grammar:
             bits = numpy.frombuffer(self._grammar.compute_bitmask(), numpy.uint8)
             bias[numpy.unpackbits(bits, count=width, bitorder="little") == 0] = -numpy.inf

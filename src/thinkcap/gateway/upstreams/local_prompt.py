@@ -1,23 +1,24 @@
 """Renders a chat in the gateway, for upstreams with no route that does."""
 
-from contextlib import suppress
-
-import msgspec
-
 from thinkcap.core.errors import FormatError
+from thinkcap.formats.template import THOUGHT_FIELDS, THOUGHT_SHAPES
 from thinkcap.gateway.errors import refusal
+from thinkcap.gateway.history import with_parsed_arguments
 from thinkcap.gateway.model import Model
 from thinkcap.gateway.request import Json, Request
 
 
 def render(model: Model, request: Request) -> str:
-    if model.format.template is None:
+    if (template := model.format.template) is None:
         raise FormatError(f"{model.name} has no chat template; use /v1/completions")
     for name in request.prompt_fields.keys() - {"add_generation_prompt", "continue_final_message", "documents"}:
         raise refusal(name, "is not taken by this upstream; leave it out")
     options: Json = {"add_generation_prompt": not request.prompt_fields.get("continue_final_message")}
     options |= request.template_options | request.prompt_fields | {"tools": request.tools or None}
-    return model.format.template.render([*map(template_form, request.messages)], **options)
+    messages = [*map(template_form, request.messages)]
+    if template.thought_shape not in (None, "fields") and any("reasoning_content" in each for each in messages):
+        messages = [_shaped(each, str(template.thought_shape)) for each in messages]
+    return template.render(messages, **options)
 
 
 def template_form(message: Json) -> Json:
@@ -25,12 +26,13 @@ def template_form(message: Json) -> Json:
     content = message.get("content") or ""
     if isinstance(content, list):
         content = "\n".join(str(part.get("text", "")) for part in content)
-    calls = {"tool_calls": [*map(_parsed, message["tool_calls"])]} if message.get("tool_calls") else {}
+    calls = {"tool_calls": [*map(with_parsed_arguments, message["tool_calls"])]} if message.get("tool_calls") else {}
     return {name: value for name, value in message.items() if value is not None} | {"content": content} | calls
 
 
-def _parsed(call: Json) -> Json:
-    with suppress(KeyError, TypeError, msgspec.DecodeError):
-        function = call["function"]
-        return call | {"function": function | {"arguments": msgspec.json.decode(function["arguments"] or "{}")}}
-    return call
+def _shaped(message: Json, shape: str) -> Json:
+    """Some templates look for a thought inside the content, and want all turns alike. Servers see to that."""
+    if message["role"] != "assistant":
+        return message
+    others = {name: value for name, value in message.items() if name not in THOUGHT_FIELDS}
+    return others | THOUGHT_SHAPES[shape](message.get("reasoning_content", ""), message["content"])

@@ -1,0 +1,129 @@
+"""Anthropic's Messages API."""
+
+import secrets
+
+import msgspec
+
+from thinkcap.gateway.dialects.anthropic_request import read_request
+from thinkcap.gateway.dialects.base import sse
+from thinkcap.gateway.dialects.blocks import Block, BlockDialect
+from thinkcap.gateway.errors import HttpError
+from thinkcap.gateway.events import Begin, Content, Finish, Reasoning, ToolCall
+from thinkcap.gateway.request import Json
+
+_SIGNATURE = "unsigned"  # Clients drop a thinking block that has none.
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
+_DELTAS = {
+    Reasoning: ("thinking_delta", "thinking"),
+    Content: ("text_delta", "text"),
+    ToolCall: ("input_json_delta", "partial_json"),
+}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+class Messages(BlockDialect):
+    keep_alive = sse({"type": "ping"}, "ping")
+
+    def __init__(self, body: Json) -> None:
+        self.request = read_request(body)
+
+    @staticmethod
+    def error(error: HttpError) -> Json:
+        kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+    def stream_error(self, error: HttpError) -> bytes:
+        return sse(self.error(error), "error")
+
+    def _whole(self, begin: Begin, blocks: list[Block], finish: Finish) -> Json:
+        content = [each for block in blocks if (each := _whole_block(block, finish))]
+        return _message(begin) | _ending(finish) | {"content": content, **_totals(finish)}
+
+    def _stream_begin(self, begin: Begin) -> bytes:
+        return _event("message_start", message=_message(begin))
+
+    def _stream_open(self, block: Block) -> bytes:
+        return _event("content_block_start", index=block.number, content_block=_empty_block(block))
+
+    def _stream_text(self, block: Block, text: str) -> bytes:
+        kind, field = _DELTAS[type(block.first)]
+        return _event("content_block_delta", index=block.number, delta={"type": kind, field: text})
+
+    def _stream_close(self, block: Block, finish: Finish | None) -> bytes:
+        stop = _event("content_block_stop", index=block.number)
+        if not isinstance(block.first, Reasoning):
+            return stop
+        signature = {"type": "signature_delta", "signature": _SIGNATURE}
+        return _event("content_block_delta", index=block.number, delta=signature) + stop
+
+    def _stream_finish(self, finish: Finish) -> bytes:
+        return _event("message_delta", delta=_ending(finish), **_totals(finish)) + _event("message_stop")
+
+
+class CountTokens(Messages):
+    """The same request, of which only the prompt's length is wanted."""
+
+    @staticmethod
+    def count(tokens: int) -> Json:
+        return {"input_tokens": tokens}
+
+
+def _event(kind: str, **fields: object) -> bytes:
+    return sse({"type": kind, **fields}, kind)
+
+
+def _message(begin: Begin) -> Json:
+    return {
+        "id": f"msg_{secrets.token_hex(12)}",
+        "type": "message",
+        "role": "assistant",
+        "model": begin.model,
+        "content": [],
+        "stop_reason": None,
+        "stop_sequence": None,
+        "usage": {"input_tokens": begin.prompt_tokens, "output_tokens": 0},
+    }
+
+
+def _ending(finish: Finish) -> Json:
+    if finish.reason == "stop" and finish.stop_sequence:
+        return {"stop_reason": "stop_sequence", "stop_sequence": finish.stop_sequence}
+    return {"stop_reason": _STOP_REASONS[finish.reason], "stop_sequence": None}
+
+
+def _totals(finish: Finish) -> Json:
+    usage = {
+        "input_tokens": finish.prompt_tokens,
+        "output_tokens": finish.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": finish.report["reasoning_tokens"]},
+    }
+    return {"usage": usage, "thinkcap": finish.report}
+
+
+def _empty_block(block: Block) -> Json:
+    if isinstance(first := block.first, ToolCall):
+        return {"type": "tool_use", "id": first.id, "name": first.name, "input": {}}
+    if isinstance(first, Reasoning):
+        return {"type": "thinking", "thinking": "", "signature": ""}
+    return {"type": "text", "text": ""}
+
+
+def _whole_block(block: Block, finish: Finish) -> Json | None:
+    """An upstream's own parser may hand over arguments that are not an object, for which this API has no place."""
+    if isinstance(block.first, Reasoning):
+        return _empty_block(block) | {"thinking": block.text, "signature": _SIGNATURE}
+    if isinstance(block.first, Content):
+        return _empty_block(block) | {"text": block.text}
+    try:
+        return _empty_block(block) | {"input": msgspec.json.decode(block.text or "{}", type=dict)}
+    except msgspec.DecodeError:
+        if finish.reason == "length":
+            return None
+        raise HttpError("the model wrote a broken tool call: its arguments are not an object; try again", 502) from None

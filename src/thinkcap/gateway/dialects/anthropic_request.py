@@ -1,0 +1,190 @@
+"""Reads a request to Anthropic's Messages API."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from thinkcap.gateway.dialects import chat_form
+from thinkcap.gateway.dialects.base import read_as, split_fields
+from thinkcap.gateway.errors import refusal
+from thinkcap.gateway.request import Json, Request
+from thinkcap.gateway.spellings import take_thinking
+
+# These choose where a request runs, or how it is cached and billed, and change no token.
+_MOOT = {"cache_control", "metadata", "service_tier", "inference_geo", "speed", "billing_policy", "diagnostics"}
+_HOSTED = {"container", "mcp_servers", "compaction", "thread", "resumption", "fallbacks"}
+
+
+class _Text(Struct):
+    text: str
+
+
+class _Thought(Struct):
+    thinking: str
+
+
+class _Source(Struct):
+    type: str
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+
+
+class _Attachment(Struct):
+    source: _Source
+    title: str | None = None
+
+
+class _ToolUse(Struct):
+    id: str
+    name: str
+    input: Json
+
+
+class _ToolResult(Struct):
+    tool_use_id: str
+    content: str | list[Json] | None = None
+    is_error: bool | None = None
+
+
+class _Message(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | Annotated[list[Json], Meta(min_length=1)]
+
+
+class _Tool(Struct):
+    name: str = ""
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+    input_examples: list[Json] = []
+
+
+class _ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Format(Struct):
+    type: Literal["json_schema"]
+    schema: Json
+
+
+class _OutputConfig(Struct, forbid_unknown_fields=True):
+    format: _Format | None = None
+
+
+class _ContextManagement(Struct):
+    edits: list[Json] = []
+
+
+class _Fields(Struct):
+    messages: Annotated[list[_Message], Meta(min_length=1)]
+    model: str | None = None
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    system: str | list[Json] = []
+    stream: bool = False
+    stop_sequences: list[str] = []
+    tools: list[_Tool] = []
+    tool_choice: _ToolChoice | None = None
+    output_config: _OutputConfig | None = None
+    output_format: _Format | None = None
+    context_management: _ContextManagement | None = None
+    chat_template_kwargs: Json = {}
+
+
+def read_request(body: Json) -> Request:
+    thinking, body = take_thinking(body)
+    fields, rest = split_fields(body, _Fields)
+    for name in _HOSTED.intersection(rest):
+        if rest.pop(name):
+            raise refusal(name, "needs Anthropic's own servers; leave it out")
+    if fields.context_management and any(edit.get("keep") != "all" for edit in fields.context_management.edits):
+        raise refusal("context_management", "cannot edit the history here; leave it out, and shorten it in the client")
+
+    messages = [{"role": "system", "content": _parts(fields.system, "system")}] if fields.system else []
+    for number, message in enumerate(fields.messages):
+        (_add_assistant if message.role == "assistant" else _add_user)(messages, message, f"messages.{number}.content")
+    prefilled = fields.messages[-1].role == "assistant" and not messages[-1].get("tool_calls")
+    choice, shape = fields.tool_choice, (fields.output_config and fields.output_config.format) or fields.output_format
+    return Request(
+        model=fields.model,
+        thinking=thinking,
+        messages=messages,
+        max_tokens=fields.max_tokens,
+        stream=fields.stream,
+        stop=fields.stop_sequences,
+        tools=[_tool(each, f"tools.{number}") for number, each in enumerate(fields.tools)],
+        tool_choice=_tool_choice(choice) if choice else None,
+        parallel_tool_calls=False if choice and choice.disable_parallel_tool_use else None,
+        template_options=fields.chat_template_kwargs,
+        prompt_fields={"continue_final_message": True, "add_generation_prompt": False} if prefilled else {},
+        constraint=chat_form.schema_constraint(shape.schema) if shape else {},
+        passed={name: value for name, value in rest.items() if name not in _MOOT},
+    )
+
+
+def _add_assistant(messages: list[Json], message: _Message, place: str) -> None:
+    chat_form.add_text(messages, [])
+    for where, block in _blocks(message.content, place):
+        if block.get("type") == "thinking":
+            chat_form.add_thought(messages, read_as(block, _Thought, where).thinking)
+        elif block.get("type") == "tool_use":
+            use = read_as(block, _ToolUse, where)
+            chat_form.add_call(messages, use.id, use.name, msgspec.json.encode(use.input).decode())
+        elif block.get("type") != "redacted_thinking":  # Only the model that wrote that could read it.
+            chat_form.add_text(messages, [_part(block, where)])
+
+
+def _add_user(messages: list[Json], message: _Message, place: str) -> None:
+    parts = []
+    for where, block in _blocks(message.content, place):
+        if block.get("type") == "tool_result":
+            result = read_as(block, _ToolResult, where)
+            flag = [chat_form.text_part("Error:")] if result.is_error else []
+            messages.append(chat_form.result(result.tool_use_id, flag + _parts(result.content, f"{where}.content")))
+        else:
+            parts.append(_part(block, where))
+    if parts:
+        messages.append({"role": message.role, "content": parts})
+
+
+def _blocks(content: str | list[Json], place: str) -> list[tuple[str, Json]]:
+    blocks = [chat_form.text_part(content)] if isinstance(content, str) else content
+    return [(f"{place}.{number}", block) for number, block in enumerate(blocks)]
+
+
+def _parts(content: str | list[Json] | None, place: str) -> list[Json]:
+    return [_part(block, where) for where, block in _blocks(content or [], place)]
+
+
+def _part(block: Json, where: str) -> Json:
+    kind = block.get("type")
+    if kind == "text":
+        return chat_form.text_part(read_as(block, _Text, where).text)
+    if kind not in ("image", "document"):
+        raise refusal(where, f"is a block of type {kind!r}, which the gateway does not take there")
+    attached = read_as(block, _Attachment, where)
+    source = attached.source
+    if kind == "image" and source.type in ("base64", "url"):
+        return chat_form.image_part(source.url or f"data:{source.media_type};base64,{source.data}")
+    if kind == "document" and source.type == "text":
+        return chat_form.text_part("\n".join(filter(None, (attached.title, source.data))))
+    raise refusal(f"{where}.source", "must be base64 or a URL for an image, and plain text for a document")
+
+
+def _tool(given: _Tool, where: str) -> Json:
+    if given.type not in (None, "custom"):
+        raise refusal(where, f"is of type {given.type!r}, which only Anthropic's servers know; leave it out")
+    examples = [f"Example input: {msgspec.json.encode(each).decode()}" for each in given.input_examples]
+    description = "\n".join(filter(None, (given.description, *examples)))
+    return chat_form.tool(given.name, description, given.input_schema, given.strict)
+
+
+def _tool_choice(choice: _ToolChoice) -> str | Json:
+    if choice.type == "tool":
+        return chat_form.named_choice(choice.name)
+    return "required" if choice.type == "any" else choice.type

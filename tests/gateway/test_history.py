@@ -1,0 +1,132 @@
+"""Earlier turns and efforts, as the model's template gets them."""
+
+from functools import cache
+
+import pytest
+
+from thinkcap.core.vocabulary import Vocabulary
+from thinkcap.formats.calls.samples import Samples
+from thinkcap.formats.detect import ModelFiles, detect
+from thinkcap.formats.habits import find_habits
+from thinkcap.gateway.history import fit_history
+from thinkcap.gateway.model import Model, find_efforts
+from thinkcap.gateway.request import Request, Thinking
+from thinkcap.gateway.spellings import EFFORTS
+from thinkcap.gateway.upstreams.local_prompt import render
+
+from support.shared import FOLDER, shared_path
+from support.standin import KINDS
+from support.tool_loop import TOOLS, hermes
+
+TEMPLATES = sorted(path.stem for path in FOLDER.glob("models/templates/*.jinja")) or ["none"]
+NO_CALLS = {"granite_3_3", "kimi_k2_thinking", "olmo3_think", "phi4_mini_reasoning", "plain_phi3_5", "plain_smollm2"}
+NO_CALLS |= {"deepseek_r1_distill"}
+
+
+def call(key, city):
+    return {"id": key, "type": "function", "function": {"name": "weather", "arguments": f'{{"city": "{city}"}}'}}
+
+
+AGENTS_HISTORY = [
+    {"role": "developer", "content": [{"type": "text", "text": "RuleOne"}]},
+    {"role": "developer", "content": "RuleTwo"},
+    {"role": "user", "content": "Surroundings"},
+    {"role": "user", "content": [{"type": "text", "text": "FirstTask"}]},
+    {"role": "assistant", "content": "FirstAnswer"},
+    {"role": "system", "content": "LateRule"},
+    {"role": "user", "content": "SecondTask"},
+    {
+        "role": "assistant",
+        "content": "Preamble",
+        "reasoning": "Pondering",
+        "tool_calls": [call("call00001", "Paris"), call("call00002", "Oslo")],
+    },
+    {"role": "tool", "tool_call_id": "call00001", "content": "Warmth"},
+    {"role": "tool", "tool_call_id": "call00002", "content": [{"type": "text", "text": "Frost"}]},
+]
+
+
+@cache
+def real_model(name):
+    """Without its table, which rendering does not need."""
+    source, vocabulary = shared_path(f"models/templates/{name}.jinja").read_text(), Vocabulary([b"a"], {})
+    detected = detect(ModelFiles(name, vocabulary, source, {"bos_token": "<s>", "eos_token": "</s>"}))
+    habits = find_habits(detected.template, Samples(detected.template))
+    return Model(name, detected, None, True, find_efforts(detected.template), habits)
+
+
+def prompt_sent(running, messages):
+    running.chat(messages, tools=TOOLS, thinking_budget=2)
+    prompt = running.upstream.calls[0][1]["prompt"]
+    return prompt if isinstance(prompt, str) else running.upstream.tokenizer.decode(prompt)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        *({name: "we count"} for name in ("reasoning_content", "reasoning", "thinking", "reasoning_text")),
+        {"reasoning_details": [{"type": "reasoning.text", "text": "we count"}]},
+        {"thinking_blocks": [{"type": "thinking", "thinking": "we count", "signature": ""}]},
+        {"content": [{"type": "thinking", "thinking": "we count"}, {"type": "text", "text": "42"}]},
+    ],
+    ids=lambda spelling: next(iter(spelling)),
+)
+@pytest.mark.parametrize("layout", ["pre_opened", "channels", "quoted_calls"])  # Each reads another name.
+def test_an_earlier_thought_reaches_the_template_under_any_name(before, layout, spelling):
+    turns = [AGENTS_HISTORY[2], {"role": "assistant", "content": "42", **spelling}, AGENTS_HISTORY[2]]
+    prompt = prompt_sent(before("vllm", layout), turns)
+    assert prompt.count("we count") == prompt.count("42") == 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_calls_and_results_reach_each_upstream(before, kind):
+    prompt = prompt_sent(before(kind), AGENTS_HISTORY)
+    turn = f"<think>\nPondering\n</think>\n\nPreamble{hermes('weather', city='Paris')}{hermes('weather', city='Oslo')}"
+    assert f"{turn}<|im_end|>\n<|im_start|>tool\nWarmth<|im_end|>\n<|im_start|>tool\nFrost" in prompt
+
+
+def test_calls_are_written_out_for_a_template_that_renders_none(before):
+    calls = f"Preamble\n{hermes('weather', city='Paris')}\n{hermes('weather', city='Oslo')}<|im_end|>"
+    assert calls in prompt_sent(before("vllm", "taught_calls"), AGENTS_HISTORY)
+
+
+def test_parallel_calls_take_turns_where_a_turn_holds_one(before):
+    prompt = prompt_sent(before("vllm", "channels"), [*AGENTS_HISTORY[:-2], *AGENTS_HISTORY[:-3:-1]])
+    words = ["Pondering", "Oslo", "Frost", "Paris", "Warmth"]
+    assert sorted(words, key=prompt.index) == words
+
+
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name not in NO_CALLS])
+def test_no_real_template_drops_or_refuses_an_agents_history(name):
+    model = real_model(name)
+    template, messages = model.format.template, fit_history(AGENTS_HISTORY, model.habits)
+    prompt = render(model, Request(name, Thinking(), messages, tools=TOOLS, template_options=dict(template.switch.on)))
+    keeps_thought = template.thought_shape and name != "apriel_1_6"  # That one keeps only the last message's.
+    words = ["RuleOne", "RuleTwo", "Surroundings", "FirstTask", "FirstAnswer", "LateRule", "SecondTask"]
+    words += ["Paris", "Oslo", "Warmth", "Frost", *(["Pondering"] if keeps_thought else [])]
+    assert [word for word in words if word not in prompt] == []
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_failure_44_every_effort_becomes_one_that_the_template_takes(name):
+    model = real_model(name)
+    template = model.format.template
+    for level in filter(None, map(model.nearest_effort, EFFORTS)):
+        prompt = template.sample(**{**template.switch.on, "reasoning_effort": level})
+        assert prompt
+        assert not template.switch.off or prompt != template.sample(**template.switch.off)
+
+
+@pytest.mark.parametrize(
+    ("name", "levels"),
+    [
+        ("gpt_oss", ["low", "low", "medium", "high", "high", "high"]),
+        ("hunyuan_hy3", ["low", "low", "high", "high", "high", "high"]),
+        ("mistral_medium_3_5", ["high"] * 6),
+        ("deepseek_v4", [None, None, None, None, "max", "max"]),  # Its usual effort has no name.
+        ("solar_open", ["high"] * 6),  # Its "low" turns thinking off.
+        ("qwen3", [None] * 6),
+    ],
+)
+def test_the_nearest_effort(name, levels):
+    assert [*map(real_model(name).nearest_effort, EFFORTS)] == levels
