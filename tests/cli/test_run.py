@@ -1,9 +1,13 @@
 import io
+import itertools
 import json
 import re
+import signal
 import sys
 
 import pytest
+
+from thinkcap.core.transcript import Transcript
 
 from support.thinker import thinker_folder
 from support.toy import toy_folder
@@ -70,3 +74,30 @@ def test_missing_extra_names_the_install_command(thinkcap, monkeypatch):
     status, _, err = thinkcap("run", "Hi", "--model", toy_folder("tags"))
     assert status == 1
     assert "pip install 'thinkcap[transformers]'" in err
+
+
+def interrupt_after(monkeypatch, *token_counts):
+    append, counter = Transcript.append, itertools.count(1)
+
+    def interrupted(*arguments):
+        if next(counter) in token_counts:
+            signal.raise_signal(signal.SIGINT)
+        return append(*arguments)
+
+    monkeypatch.setattr(Transcript, "append", interrupted)
+
+
+def test_the_first_ctrl_c_closes_the_thought_and_the_second_quits(thinkcap, monkeypatch):
+    ask = ["run", "Why is the sky blue?", "--model", thinker_folder(), *SHORT, "--json"]
+    interrupt_after(monkeypatch, 2)
+    response = json.loads(thinkcap(*ask).out)
+    assert (response["report"]["reasoning_tokens"], response["report"]["closed_by"]) == (2, "request")
+    assert response["content"].strip()
+    interrupt_after(monkeypatch, 2, 3)
+    assert thinkcap(*ask).status == 130
+
+
+def test_think_seconds(thinkcap):
+    ask = ["run", "Why is the sky blue?", "--model", thinker_folder(), *SHORT, "--json", "--think-seconds"]
+    assert json.loads(thinkcap(*ask, 0).out)["report"]["closed_by"] == "deadline"
+    assert json.loads(thinkcap(*ask, 3600).out)["report"]["closed_by"] == "budget"

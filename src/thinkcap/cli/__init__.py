@@ -11,10 +11,11 @@ from thinkcap.cli.check import check
 from thinkcap.cli.inspect import inspect
 from thinkcap.cli.run import run
 from thinkcap.cli.serve import serve
+from thinkcap.cli.tune import tune
 from thinkcap.core.errors import ThinkcapError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (run, inspect, check):
+for command in (run, inspect, check, tune):
     app.command()(command)
 app.command(context_settings={"auto_envvar_prefix": "THINKCAP"})(serve)
 

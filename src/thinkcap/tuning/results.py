@@ -1,0 +1,117 @@
+"""The results file: JSON lines that are only ever appended, so that an interruption loses nothing finished."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from thinkcap.tuning.errors import TuneError
+from thinkcap.tuning.settings import Setting
+
+VERSION = 1
+
+
+class Setup(Struct, frozen=True):
+    """What must stay the same for outcomes to be compared."""
+
+    model: str
+    max_tokens: int
+    system: str | None = None
+    temperature: float | None = None
+    seed: int | None = None
+
+
+class Header(Struct, tag="thinkcap-tune"):
+    version: int
+    setup: Setup
+
+
+class Thought(Struct, tag="thought"):
+    """All that the model wrote for a question when left alone."""
+
+    question: str
+    tokens: list[int]
+    end: Literal["stop", "length"]
+    eos: int | None
+    gaps: list[float | None] | None  # How far the end marker was behind each token, if that was asked and told.
+
+
+class Outcome(Struct, tag="outcome"):
+    """It is graded when read, so that another grader needs no new answers."""
+
+    question: str
+    setting: Setting
+    content: str
+    tokens: int
+    reasoning_tokens: int
+    closed_by: str | None
+    stray_marker: bool
+
+
+class _Version(Struct):
+    version: int
+
+
+class Results:
+    def __init__(self, path: Path, setup: Setup) -> None:
+        self.thoughts: dict[str, Thought] = {}
+        self.outcomes: dict[tuple[str, Setting], Outcome] = {}
+        self._path = path
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            data = path.read_bytes() if path.exists() else b""
+        except OSError as error:
+            raise TuneError(f"cannot use {path}: {error.strerror}; name another folder with --out") from None
+        if data.strip():
+            self._read(data, setup)
+        else:
+            self._append(msgspec.json.encode(Header(VERSION, setup)))
+
+    def add(self, record: Thought | Outcome) -> None:
+        self._append(msgspec.json.encode(record))
+        self._file(record)
+
+    def _file(self, record: Thought | Outcome) -> None:
+        if isinstance(record, Thought):
+            self.thoughts[record.question] = record
+        else:
+            self.outcomes[record.question, record.setting] = record
+
+    def _append(self, line: bytes) -> None:
+        try:
+            with self._path.open("ab") as file:
+                file.write(line + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise TuneError(f"cannot write {self._path}: {error.strerror}") from None
+
+    def _read(self, data: bytes, setup: Setup) -> None:
+        header, *lines = data.removeprefix(b"\xef\xbb\xbf").split(b"\n")
+        self._check(header, setup)
+        for number, line in enumerate(lines, 2):
+            try:
+                if line.strip():
+                    self._file(msgspec.json.decode(line, type=Thought | Outcome))
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                if number <= len(lines):
+                    raise TuneError(f"{self._path}, line {number}: {error}; delete that line to redo it") from None
+                os.truncate(self._path, len(data) - len(line))  # A crash cut the last write short.
+                return
+        if not data.endswith(b"\n"):
+            self._append(b"")
+
+    def _check(self, header: bytes, setup: Setup) -> None:
+        try:
+            if (version := msgspec.json.decode(header, type=_Version).version) > VERSION:
+                raise TuneError(f"{self._path} is in format {version}, which needs a newer thinkcap")
+            theirs = msgspec.json.decode(header, type=Header).setup
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise TuneError(f"{self._path} is not a results file; name another folder with --out") from None
+        for name in Setup.__struct_fields__:
+            if (was := getattr(theirs, name)) != (now := getattr(setup, name)):
+                raise TuneError(
+                    f"{self._path} was made with {name} {was!r}, not {now!r}; match it, or name another --out folder"
+                )

@@ -1,0 +1,76 @@
+"""Each setting's figures, and which setting to choose."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import sqrt
+from statistics import NormalDist, fmean
+
+from thinkcap.tuning.grading import Grader
+from thinkcap.tuning.questions import Question
+from thinkcap.tuning.results import Outcome
+from thinkcap.tuning.settings import Setting
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+@dataclass(frozen=True)
+class Score:
+    name: str
+    setting: Setting
+    right: Sequence[bool]  # For each question.
+    empty_answers: int
+    stray_markers: int
+    mean_tokens: float
+    mean_reasoning_tokens: float
+
+    @classmethod
+    def of(cls, name: str, questions: Sequence[Question], outcomes: Sequence[Outcome], grade: Grader) -> "Score":
+        answers = [outcome.content.strip() for outcome in outcomes]
+        return cls(
+            name,
+            outcomes[0].setting,
+            right=[bool(given) and grade(given, each.answer) for given, each in zip(answers, questions, strict=True)],
+            empty_answers=answers.count(""),
+            stray_markers=sum(outcome.stray_marker for outcome in outcomes),
+            mean_tokens=fmean(outcome.tokens for outcome in outcomes),
+            mean_reasoning_tokens=fmean(outcome.reasoning_tokens for outcome in outcomes),
+        )
+
+    @property
+    def accuracy(self) -> float:
+        return fmean(self.right)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's, at 95%."""
+        count, right = len(self.right), sum(self.right)
+        middle = (right + _Z**2 / 2) / (count + _Z**2)
+        half = _Z * sqrt(right * (count - right) / count + _Z**2 / 4) / (count + _Z**2)
+        return max(middle - half, 0), min(middle + half, 1)
+
+    def lead_over(self, other: "Score") -> tuple[float, float]:
+        """The 95% interval of the difference in accuracy on the same questions, by Agresti and Min."""
+        pairs = list(zip(self.right, other.right, strict=True))
+        wins, losses, count = pairs.count((True, False)) + 0.5, pairs.count((False, True)) + 0.5, len(pairs) + 2
+        half = _Z * sqrt(wins + losses - (wins - losses) ** 2 / count) / count
+        return max((wins - losses) / count - half, -1), min((wins - losses) / count + half, 1)
+
+
+@dataclass(frozen=True)
+class Advice:
+    chosen: Score
+    best: Score
+    tolerance: float
+    worst_loss: float  # The most by which another setting may truly be more accurate.
+
+    @property
+    def is_settled(self) -> bool:
+        return self.worst_loss <= self.tolerance
+
+
+def advise(scores: Sequence[Score], tolerance: float) -> Advice:
+    """The cheapest setting that thinkcap can serve, within `tolerance` of the most accurate such."""
+    served = sorted((score for score in scores if score.setting.budget is not None), key=lambda each: each.mean_tokens)
+    best = max(served, key=lambda score: score.accuracy)
+    chosen = next(score for score in served if score.accuracy >= best.accuracy - tolerance - 1e-9)
+    return Advice(chosen, best, tolerance, max(score.lead_over(chosen)[1] for score in scores if score is not chosen))

@@ -1,0 +1,144 @@
+import csv
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+from support.cases import CLOSE
+from support.gateway import in_thread, listen, site
+from support.script import Script, run_on
+from support.standin import StandIn
+from support.thinker import thinker_folder
+from support.toy import toy_tokenizer
+
+QUESTIONS = "question,answer\nShort?,42\nLong?,42\nEndless?,7\n"
+THOUGHTS = {"Short?": f"{run_on(10)}{CLOSE}42<|im_end|>", "Long?": f"{run_on(40)}. so</think>\n\n42<|im_end|>"}
+STORED = Path(__file__).with_name("tune_results_v1.jsonl")
+
+
+@pytest.fixture(params=["llamacpp"])
+def server(request, tmp_path, monkeypatch):
+    """A model that is right only if it has thought for over 20 tokens, or for as long as it wanted."""
+    monkeypatch.chdir(tmp_path)
+    Path("quiz.csv").write_text(QUESTIONS)
+    upstream, (listener, url) = StandIn(request.param, toy_tokenizer("pre_opened")), listen()
+
+    def writes(prompt, body):
+        wants = next((text for question, text in THOUGHTS.items() if question in prompt), run_on(400))
+        sent = body["prompt"] if isinstance(body["prompt"], str) else upstream.tokenizer.decode(body["prompt"])
+        if sent.endswith("<think>\n\n</think>\n\n"):
+            return Script(upstream.tokenizer, "7<|im_end|>")
+        return Script(upstream.tokenizer, wants, f"{42 if len(sent[len(prompt) :].split()) > 25 else 0}<|im_end|>")
+
+    upstream.writes = writes
+    upstream.command = ["tune", "quiz.csv", "--upstream", url, "--model", "toy", "--max-tokens", 100]
+    upstream.command += ["--budgets", "16,32", "--margins", "6", "--message", "so then"]
+    with in_thread(site(upstream.application(), listener)):
+        yield upstream
+
+
+@pytest.mark.parametrize("server", ["llamacpp", "vllm", "ollama"], indirect=True)
+def test_a_sweep_thinks_once_and_recommends_the_cheapest_of_the_best(thinkcap, server):
+    summary = json.loads(thinkcap(*server.command, "--json").out)
+
+    assert [(row["setting"], row["right"], row["empty_answers"]) for row in summary["scores"]] == [
+        ("no budget", 2, 1),
+        ("answer reserve", 2, 0),
+        ("margin 6", 2, 0),
+        ("budget 32", 2, 0),
+        ('budget 32, "so then"', 2, 0),
+        ("budget 16", 1, 0),
+        ('budget 16, "so then"', 1, 0),
+        ("thinking off", 1, 0),
+    ]
+    assert (summary["command"], summary["settled"]) == (
+        f"thinkcap serve --upstream {server.command[3]} --budget 32",
+        False,
+    )
+    prompts = [body["prompt"] for _, body, _ in server.calls]
+    texts = [prompt if isinstance(prompt, str) else server.tokenizer.decode(prompt) for prompt in prompts]
+    assert sum("</think>" not in text for text in texts) == 3
+    assert sum("Short?" in text for text in texts) == 2  # Left alone, and with thinking off.
+    assert Path("quiz-tune/chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_interrupted_sweep_resumes_with_nothing_lost(thinkcap, server):
+    whole, calls = thinkcap(*server.command, "--out", "whole", "--json").out, len(server.calls)
+
+    async def die(request, sent):
+        return web.json_response({"error": "gone"}, status=500) if len(server.calls) > calls + 5 else None
+
+    server.interfere = die
+    status, _, err = thinkcap(*server.command, "--parallel", 1)
+    assert (status, "the question on line 3 failed" in err) == (1, True)
+    with Path("quiz-tune/results.jsonl").open("a") as results:
+        results.write('{"type":"outcome","quest')
+
+    server.interfere = None
+    assert thinkcap(*server.command, "--json").out == whole
+    assert len(server.calls) == 2 * calls + 1  # Only the call that failed was made again.
+    assert "too small to tell" in thinkcap(*server.command).out
+    assert len(server.calls) == 2 * calls + 1
+
+
+def test_results_of_format_1_open_whole(thinkcap, server):
+    Path("quiz-tune").mkdir()
+    Path("quiz-tune/results.jsonl").write_bytes(STORED.read_bytes())
+    summary = json.loads(thinkcap(*server.command, "--json").out)
+    assert ([row["right"] for row in summary["scores"]], server.calls) == ([2, 2, 2, 2, 2, 1, 1, 1], [])
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda text: text.replace('"version":1', '"version":2'), "needs a newer thinkcap"),
+        (lambda text: text.replace('"max_tokens":100', '"max_tokens":99'), "made with max_tokens 99, not 100"),
+        (lambda text: text.replace("\n", "\nnonsense\n", 1), "line 2"),
+        (lambda text: "my notes", "not a results file"),
+    ],
+)
+def test_other_results_are_refused_and_kept(thinkcap, server, edit, cause):
+    Path("quiz-tune").mkdir()
+    Path("quiz-tune/results.jsonl").write_text(text := edit(STORED.read_text()))
+    assert cause in thinkcap(*server.command).err
+    assert Path("quiz-tune/results.jsonl").read_text() == text
+
+
+def test_the_users_text_stays_text(thinkcap, server):
+    message, name = "=1+1; $\\frac{$ 兔 '`", "=$\\bad{$.csv"
+    Path(name).write_text(QUESTIONS)
+    server.command[1], server.command[-1] = name, message
+    assert thinkcap(*server.command, "--budgets", 64, "--out", "out").status == 0
+    with Path("out/table.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert f'budget 64, "{message}"' in [row["setting"] for row in csv.DictReader(file)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--budgets", "1.5"], "--budgets"),
+        (["--margins", "nan"], "--margins"),
+        (["--tolerance", "-1"], "--tolerance"),
+        (["--max-tokens", "3"], "raise max_tokens"),
+        (["--message", "</think>"], "holds a marker"),
+        (["--answer-column", "gold"], "line 1"),
+        (["--out", "quiz.csv"], "--out"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_generation(thinkcap, server, arguments, cause):
+    status, out, err = thinkcap(*server.command, *arguments)
+    assert (bool(status), out, err.count("\n"), server.calls) == (True, "", 1, [])
+    assert cause in err
+
+
+def test_with_real_weights_a_branch_is_what_run_gives(thinkcap, tmp_path):
+    (tmp_path / "quiz.jsonl").write_text(json.dumps({"question": "Why is the sky blue?", "answer": "air"}))
+    shared = ["--model", thinker_folder(), "--max-tokens", 24, "--temperature", 0, "--json"]
+    sweep = ["tune", tmp_path / "quiz.jsonl", "--budgets", 6, "--message", "", "--out", tmp_path]
+    assert shlex.split(json.loads(thinkcap(*sweep, *shared).out)["command"])[2:4] == ["--model", str(thinker_folder())]
+    records = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
+    [branch] = [record for record in records if record.get("setting") == {"budget": 6}]
+    ran = json.loads(thinkcap("run", "Why is the sky blue?", "--budget", 6, *shared).out)
+    assert (branch["content"], branch["reasoning_tokens"]) == (ran["content"], 6)

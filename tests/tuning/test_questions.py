@@ -1,0 +1,98 @@
+import json
+
+import pytest
+
+from thinkcap.tuning import rows
+from thinkcap.tuning.errors import TuneError
+from thinkcap.tuning.questions import read_questions
+
+PAIRS = [("Café, or tea?", "café"), ('Say "6 x 7"\nin digits', "42")]
+JSONL = "".join(json.dumps({"question": question, "answer": answer}) + "\n" for question, answer in PAIRS)
+CSV = 'question,answer\n"Café, or tea?",café\n"Say ""6 x 7""\nin digits",42\n'
+SEMICOLONS = 'Question;Answer\nCafé, or tea?;café\n"Say ""6 x 7""\nin digits";42\n'
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data, name="questions.txt", **columns):
+        (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        return [(each.text, each.answer) for each in read_questions(tmp_path / name, **columns)]
+
+    return read
+
+
+SAVED = {
+    "jsonl": JSONL,
+    "jsonl from Notepad": ("\n" + JSONL + "\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "jsonl from PowerShell": JSONL.encode("utf-16"),
+    "an indented array": json.dumps([{"Problem": text, "Final Answer": answer} for text, answer in PAIRS], indent=2),
+    "a number as the answer": JSONL.replace('"42"', "42"),
+    "csv": CSV,
+    "csv from Excel": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "semicolons": SEMICOLONS,
+    "a sep line": "sep=;\n" + SEMICOLONS,
+    "tabs": SEMICOLONS.replace(";", "\t").encode("utf-16"),
+    "a title and empty rows": "My quiz,,\n,,\n" + CSV.replace("café\n", "café,\n,,\n\n").replace("answer", " ANSWER ,"),
+    "two files joined": CSV.replace("café\n", "café\nquestion,answer\n"),
+    "an index column": ',answer,question\n0,café,"Café, or tea?"\n1,42,"Say ""6 x 7""\nin digits"',
+}
+
+
+@pytest.mark.parametrize("data", SAVED.values(), ids=SAVED)
+def test_every_way_of_saving_gives_the_same_questions(read, data):
+    assert read(data) == PAIRS
+
+
+def test_columns_can_be_named(read):
+    data = "Frage,question,Lösung\nWhy?,no,so\n"
+    assert read(data, question_column="frage", answer_column="Lösung") == [("Why?", "so")]
+
+
+@pytest.mark.parametrize(
+    ("fields", "question", "answer"),
+    [
+        ({"answer": "6 x 7 = <<6*7=42>>42\n#### 1,042"}, "?", "1,042"),
+        ({"answer": 0}, "?", "0"),
+        ({"answer": 1, "choices": ["no", "yes"]}, "?\n\nA. no\nB. yes", "B"),
+        ({"answer": "no", "options": ["no", "yes"]}, "?\n\nA. no\nB. yes", "A"),
+    ],
+)
+def test_forms_of_an_answer(read, fields, question, answer):
+    assert read(json.dumps({"question": "?", **fields})) == [(question, answer)]
+
+
+def test_a_decimal_comma_is_read_beside_semicolons(read):
+    assert read("question;answer\na;3,5\nb;1.234,5\n") == [("a", "3.5"), ("b", "1234.5")]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (JSONL + '{"question": "a", "answer": \n' + JSONL, "line 3: the entry that begins here is not valid JSON"),
+        (JSONL + '\n{"question": "a"}', "line 4: there is no answer, only question"),
+        (JSONL + '{"question": " ", "answer": 1}', "line 3: the question is empty"),
+        (JSONL + '{"question": "a", "answer": {}}', "line 3: the answer must be text or a number"),
+        (JSONL + '{"question": "\\ud800", "answer": 1}', "line 3: .*surrogates"),
+        (JSONL + "42", "line 3: expected an object"),
+        ('{"question": "a", "answer": 1, "choices": [1, 2]}', "line 1: .* could be choice B by position or A"),
+        (CSV + "One, or two?,two\n", "line 5: 3 cells under 2 columns"),
+        (CSV + '"One,two\nThree,four\n', "line 5: a quote is unclosed"),
+        (CSV + "Why?,\n", "line 5: the answer is empty"),
+        ("question;answer\na;1,234\n", "line 2: 1,234 could be thousands or a fraction"),
+        ("\nfoo,bar\n1,2\n", "line 2: 'foo,bar' names no question and answer columns"),
+        ("question,answer\n", "holds no questions"),
+        ("", "is empty"),
+        (b"PK\x03\x04", "save it as CSV or JSONL"),
+    ],
+)
+def test_a_fault_is_named_with_its_line(read, data, cause):
+    with pytest.raises(TuneError, match=cause):
+        read(data)
+
+
+def test_a_missing_or_huge_file_is_refused(read, tmp_path, monkeypatch):
+    with pytest.raises(TuneError, match="No such file"):
+        read_questions(tmp_path / "absent.csv")
+    monkeypatch.setattr(rows, "LARGEST_FILE", 10)
+    with pytest.raises(TuneError, match="over the limit"):
+        read(CSV)
