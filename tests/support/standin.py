@@ -160,7 +160,8 @@ class StandIn:
         shown = [b"" if n in self._files.vocabulary.special else piece for n, piece in enumerate(self._pieces)]
         if body.get("n_probs") and not body.get("stream"):
             top = [{"id": n, "bytes": list(piece)} for n, piece in enumerate(shown)]
-            return {"completion_probabilities": [{"top_logprobs": top}]}
+            biases = [{"token": token, "bias": None} for token in self._files.eos_token_ids if body["ignore_eos"]]
+            return {"completion_probabilities": [{"top_logprobs": top}], "generation_settings": {"logit_bias": biases}}
 
         def events():
             decode, token = codecs.getincrementaldecoder("utf-8")().decode, None

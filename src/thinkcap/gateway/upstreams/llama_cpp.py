@@ -88,7 +88,8 @@ class LlamaCpp(Server):
     async def _read_files(self, name: str, props: Json) -> ModelFiles:
         """No route lists the vocabulary, but one token's probabilities do, each with its bytes."""
         everything = {"prompt": ".", "n_predict": 1, "n_probs": 1 << 24, "temperature": 0, "ignore_eos": True}
-        steps = (await self.client.json("/completion", everything)).get("completion_probabilities") or [{}]
+        reply = await self.client.json("/completion", everything)
+        steps = reply.get("completion_probabilities") or [{}]
         piece_of = {entry["id"]: bytes(entry["bytes"]) for entry in steps[0].get("top_logprobs", [])}
         if not piece_of or len(piece_of) <= max(piece_of):
             raise ModelError("this llama.cpp server does not show its vocabulary; name its GGUF file with --tokenizer")
@@ -99,12 +100,17 @@ class LlamaCpp(Server):
         texts = {token: piece.decode(errors="replace") for token, piece in piece_of.items()}
         # Added tokens that show their text cannot be told from others, except that they look like tags.
         added = {text: token for token, text in texts.items() if is_tag(text)} | {texts[n]: n for n in special}
+        # To ignore the EOS, it gives every id that it would stop at a bias of minus infinity, which is null in JSON.
+        biases = reply.get("generation_settings", {}).get("logit_bias", [])
+        stops_at = {each["token"] for each in biases if each["bias"] is None}.intersection(special)
         return ModelFiles(
             name,
             Vocabulary(pieces, added, special),
             props["chat_template"],
             special_tokens={role: props.get(role, "") for role in ("bos_token", "eos_token")},
-            eos_token_ids=frozenset(token for text, token in added.items() if text == props.get("eos_token")),
+            eos_token_ids=frozenset(
+                stops_at | {token for text, token in added.items() if text == props.get("eos_token")}
+            ),
         )
 
     async def _control_pieces(self, tokens: list[int], newline: int) -> dict[int, bytes]:
