@@ -41,7 +41,7 @@ else
     command=(python -m pytest "tests/engines/live/test_$ENGINE"*.py "$@")
 fi
 
-if [[ $ENGINE == sglang ]]; then # sglang.env says why.
+if [[ $ENGINE == sglang || $ENGINE == ollama ]]; then # Their .env files say why.
     as_root=()
     ((EUID == 0)) || as_root=(--map-root-user)
     command=(unshare --net "${as_root[@]}" sh -c 'ip link set lo up && exec "$@"' sh "${command[@]}")

@@ -84,6 +84,21 @@ def llama_server(*flags, model="thinker.gguf"):
     return serve([folder / "build" / "bin" / "llama-server", "--model", folder / model, *options, *flags], port)
 
 
+@contextmanager
+def ollama_server(modelfile, model="thinker.gguf"):
+    """It serves one of llama.cpp's models under the rest of this `modelfile`, and keeps nothing afterwards."""
+    ollama, port = engine_folder("ollama") / "conda" / "bin" / "ollama", free_port()
+    threads = os.environ.get("OMP_NUM_THREADS", "1")
+    with tempfile.TemporaryDirectory(prefix="thinkcap-ollama-") as home:
+        env = {"HOME": home, "OLLAMA_MODELS": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+        env["OLLAMA_CONTEXT_LENGTH"] = str(CONTEXT_TOKENS)
+        path = Path(home, "Modelfile")
+        path.write_text(f"FROM {engine_folder('llama_cpp') / model}\nPARAMETER num_thread {threads}\n{modelfile}")
+        with serve([ollama, "serve"], port, env, health="/api/version") as url:
+            subprocess.run([ollama, "create", MODEL_NAME, "--file", path], env=os.environ | env, check=True)
+            yield url
+
+
 def vllm_server(*flags, env=None, model=None):
     """Sampling with `top_k` or `top_p` ends this server: Triton's interpreter cannot run that kernel."""
     port = free_port()

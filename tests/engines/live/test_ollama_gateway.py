@@ -1,0 +1,63 @@
+"""The gateway in front of a real Ollama."""
+
+import json
+
+import openai
+import pytest
+
+from support.gateway import eventually
+from support.live_gateway import COUNTING, GREEDY, Checking, Steering, gateway_before_server
+from support.served import STORY
+from support.servers import fetch, ollama_server
+
+# As in Ollama's own templates, a last message from the assistant is left open.
+MODELFILE = '''
+TEMPLATE """{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}<|im_start|>{{ .Role }}
+{{ if .Thinking }}<think>
+{{ .Thinking }}
+</think>
+
+{{ end }}{{ .Content }}{{ if not (and $last (eq .Role "assistant")) }}<|im_end|>
+{{ if $last }}<|im_start|>assistant
+<think>
+{{ if and $.IsThinkSet (not $.Think) }}
+</think>
+
+{{ end }}{{ end }}{{ end }}{{ end }}"""
+PARAMETER stop <|im_start|>
+PARAMETER repeat_penalty 1
+'''
+
+
+@pytest.fixture(scope="module")
+def url():
+    with ollama_server(MODELFILE) as url:
+        yield url
+
+
+class TestSteering(Steering):
+    names_the_eos = False
+    test_26_the_context_bounds_max_tokens = None  # Each request may choose its own, so the gateway assumes none.
+
+    def test_a_client_that_leaves_stops_the_server(self, url, running):
+        """Ollama has no counters, but with no keep-alive it unloads the model as soon as the request is over."""
+
+        def loaded():
+            return json.loads(fetch(f"{url}/api/ps")[1])["models"]
+
+        fields = {"thinking_budget": 9000, "max_tokens": 12000, "keep_alive": 0, **GREEDY}
+        with self.complete(running, COUNTING, stream=True, **fields) as stream:
+            assert next(stream).choices[0].reasoning and loaded()
+        eventually(lambda: not loaded())
+
+
+def test_delegate_takes_off_and_refuses_a_budget(url):
+    with gateway_before_server(url, mode="delegate") as running:
+        message = running.chat(STORY, thinking_budget=0, max_tokens=6, temperature=0).choices[0].message
+        assert (message.reasoning, bool(message.content)) == (None, True)
+        with pytest.raises(openai.BadRequestError, match="no thinking cap of its own"):
+            running.chat(STORY, thinking_budget=4)
+
+
+class TestTheCheck(Checking):
+    honours = ()
