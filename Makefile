@@ -2,15 +2,22 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+ENGINES ?= $(basename $(notdir $(wildcard tests/engines/setup/*.env)))
 
-.PHONY: demo test lint
+.PHONY: demo test test-engines lint
 
 demo: $(VENV)/.ready
-	$(BIN)/thinkcap run "Is 221 a prime number?" --system "Answer in two sentences." \
+	$(BIN)/thinkcap run "Is 221 a prime number?" \
+		--system "Think thoroughly in a <think> section before you answer. Then answer in two sentences." \
 		--budget 48 --max-tokens 160 --temperature 0
 
 test: $(VENV)/.ready
 	$(BIN)/pytest
+
+# Each engine is built once, into its own cached environment. One failure does not hide the others.
+test-engines:
+	@failed=; for engine in $(ENGINES); do tests/engines/run.sh $$engine || failed="$$failed $$engine"; done; \
+		[ -z "$$failed" ] || { echo "failed:$$failed"; exit 1; }
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

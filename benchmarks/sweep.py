@@ -23,7 +23,10 @@ from thinkcap.tuning.scores import Score, advise
 from thinkcap.tuning.settings import MESSAGE, Setting
 from thinkcap.tuning.sweep import Sweep, has_stray_marker, open_model
 
-SYSTEM = "Answer briefly, and put the result in \\boxed{}."
+# SmolLM3's default system prompt is long, and it skips its thought under one that does not ask for any.
+SYSTEM = (
+    "Think thoroughly in a <think> section before you answer. Then give a brief solution, with the result in \\boxed{}."
+)
 MAX_TOKENS, BUDGET, SLOTS = 512, 128, 16
 SCORED, HELD_OUT = slice(0, 40), slice(40, 56)
 MARGINS = (2.0, 6.0, 12.0)
