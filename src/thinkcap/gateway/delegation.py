@@ -46,7 +46,8 @@ class Delegation:
         if reason == "stop" and any(isinstance(event, ToolCall) for event in self._said):
             reason = "tool_calls"  # Some upstreams say "stop" after a call that was asked for by name.
         counted = (self._usage.get("completion_tokens_details") or self._usage).get("reasoning_tokens")
-        reasoning_tokens = counted or self._count(Reasoning)
+        # SGLang counts the end marker too, and text that is spelled again can come out a token longer than it was.
+        reasoning_tokens = min(filter(None, (counted, self._count(Reasoning))), default=0)
         finish = Finish(
             self._choice,
             reason=reason,
