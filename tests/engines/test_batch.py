@@ -142,7 +142,7 @@ def test_45_a_batch_closes_a_loop_where_the_scalar_rule_does(backend, period):
     state, thought = machine.start(prompt), encode(tokenizer, run_on(40) + run_on(period) * 900)
     for position, token in enumerate(thought, len(prompt)):
         state, scores = machine.advance(state, token), logits.clone()
-        batch.steer(scores, Rows(*torch.tensor([[0], [token], [position]])), slots)
+        batch.steer(scores, Rows(*torch.tensor([[0], [token], [position]], dtype=torch.int32)), slots)
         assert (int(scores.isfinite().sum()) == 1) == (state.cause == "loop")
         if state.cause == "loop":
             return

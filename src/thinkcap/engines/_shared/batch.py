@@ -120,7 +120,8 @@ class Batch:
         """Edit `logits` in place. `request_slots` is on the host, and names each request once."""
         if not np.count_nonzero(self._is_engaged[request_slots]):
             return
-        scores, slots, tokens, positions = map(self._backend.view, (logits, *rows))
+        # The loop detector's hash needs 64 bits.
+        scores, slots, tokens, positions = map(self._backend.view, (logits, *rows._replace(tokens=rows.tokens.long())))
         masks = self._masks(scores.shape[1])
         prefers_eos = masks.prefers_eos(scores)
         confident = None

@@ -56,7 +56,7 @@ class Processor:
                 node = node.children.get(token) or self._grow(node, token)
             if node.prefers_eos is not prefers_eos:  # A tree's padding rows repeat the root's history.
                 node.prefers_eos, node.row = prefers_eos, row
-                if self._stepper.pauses[node.cursor.place] and (margin := params[TICKET]["confidence_margin"]):
+                if self._stepper.pauses[node.cursor.place] and (margin := params[TICKET].get("confidence_margin")):
                     gap = float(logits[row].max() - logits[row, self._machine.table.end_begins_with])
                     node.cursor = self._stepper.exit(node.cursor, is_confident(gap, margin))
             directives.append(node.cursor.directive)
