@@ -27,7 +27,7 @@ from thinkcap.tuning.sweep import Sweep, has_stray_marker, open_model
 SYSTEM = (
     "Think thoroughly in a <think> section before you answer. Then give a brief solution, with the result in \\boxed{}."
 )
-MAX_TOKENS, BUDGET, SLOTS = 512, 128, 16
+MAX_TOKENS, BUDGET, SLOTS = 384, 128, 16
 SCORED, HELD_OUT = slice(0, 40), slice(40, 56)
 MARGINS = (2.0, 6.0, 12.0)
 MADE_UP_TURN = re.compile(r"^(assistant|user)$", re.MULTILINE)  # The server hides the special token before the role.
@@ -75,7 +75,7 @@ async def main(file: Path, url: str, folder: Path) -> None:
         report(trial, folder / "margins.csv")
         confident = advise(trial[1:], tolerance=0.02).chosen.setting
 
-        capped = [Setting(2 * BUDGET), Setting(BUDGET), Setting(BUDGET, MESSAGE)]
+        capped = [Setting(BUDGET), Setting(BUDGET, MESSAGE)]
         scores = await scores_of(sweep, [Setting(), Setting(-1), confident, *capped, Setting(0)], questions[SCORED])
         native = await native_cap(sweep, Results(folder / "native.jsonl", setup), questions[SCORED])
         scores.append(Score.of(f"llama.cpp's cap {BUDGET}", questions[SCORED], native, by_number))
