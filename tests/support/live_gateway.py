@@ -120,9 +120,24 @@ class Delegating(_Either):
     mode = "delegate"
 
 
+class DelegatingToThePlugin:
+    """For a server with thinkcap's plug-in and no reasoning parser."""
+
+    def test_the_plugin_cuts_and_the_gateway_splits(self, url):
+        with gateway_before_server(url, mode="delegate") as running:
+            whole = running.chat(STORY, thinking_budget=8, max_tokens=24, **GREEDY)
+            chunks = list(running.chat(STORY, stream=True, thinking_budget=8, max_tokens=24, **GREEDY))
+        [choice] = whole.choices
+        assert 7 <= count(choice.message.reasoning) <= 8  # The server's default is less.
+        assert choice.message.content.strip() and "think>" not in choice.message.reasoning + choice.message.content
+        assert (whole.thinkcap["mode"], whole.thinkcap["closed_by"]) == ("delegate", "budget")
+        assert add_up(chunks) == (choice.message.reasoning, choice.message.content, choice.finish_reason)
+
+
 class Steering(_Either):
     mode = "steer"
     names_the_eos = True
+    prefill = "<think>\nOnce upon a time"
 
     def generating(self, url):
         """How many requests the server is working on."""
@@ -169,8 +184,6 @@ class Steering(_Either):
         goes_on = {"continue_final_message": True, "add_generation_prompt": False}
         reply = running.chat(messages, thinking_budget=8, max_tokens=24, **goes_on, **GREEDY)
         assert (reply.thinkcap["reasoning_tokens"], count(" " + reply.choices[0].message.reasoning.strip())) == (8, 4)
-
-    prefill = "<think>\nOnce upon a time"
 
     def test_26_the_context_bounds_max_tokens(self, running):
         filler = "So be it. " * ((CONTEXT_TOKENS - 40 - count(COUNTING)) // 4)

@@ -36,6 +36,7 @@ class StandIn:
         self.kind, self.tokenizer, self.context_tokens = kind, tokenizer, context_tokens
         self.writes = self.interfere = None
         self.chat_chunks = []  # What the chat route streams.
+        self.chat_content = "42"  # What it says when it does not stream.
         self.chat_refusal = None  # Given a chat body, a reason for HTTP 400 or None.
         self.server_info = {}
         self.calls = []  # The path, body and headers of each request that generates.
@@ -127,6 +128,8 @@ class StandIn:
         return {"_debug_info": {"rendered_template": self._render(body, enable_thinking=body["think"] is not False)}}
 
     async def _tokenize(self, request, body):
+        if self.kind == "sglang" and body.get("continue_final_message") and body.get("add_generation_prompt") is False:
+            return web.json_response({"message": "continue_final_message needs add_generation_prompt"}, status=400)
         text = self._render(body) if "messages" in body else body.get("content") or body["prompt"]
         return {"tokens": encode(self.tokenizer, text)}
 
@@ -215,7 +218,7 @@ class StandIn:
         if reason := self.chat_refusal and self.chat_refusal(body):
             return web.json_response({"error": {"message": reason}}, status=400)
         if not body.get("stream"):
-            return {"echo": body}
+            return {"echo": body, "choices": [{"message": {"content": self.chat_content}}]}
         return await self._stream(request, body, chain(self.chat_chunks, ["[DONE]"]))
 
     async def _stream(self, request, body, events, framing="data: {}\n\n"):

@@ -19,6 +19,7 @@ from thinkcap.gateway.upstreams.local_prompt import render
 from thinkcap.gateway.upstreams.server import Server, budget_in_force, chat_fields
 
 _BANNED = -100  # The strongest bias that OpenAI's API allows.
+_MARKERS_TOKENS = 12  # Enough to open a thought and close it.
 
 
 class _CompletionsServer(Server):
@@ -27,7 +28,7 @@ class _CompletionsServer(Server):
     _plugin_section: ClassVar[str]
 
     async def load(self) -> None:
-        self._facts: dict[str, bool] = {}
+        self._trials: dict[str, Json | HttpError] = {}
         self._source = self._hints.tokenizer or await self._tokenizer_name()
         try:
             files = await asyncio.to_thread(read_model, self._source)
@@ -74,30 +75,33 @@ class _CompletionsServer(Server):
 
     async def cap_fields(self, plan: Plan) -> Json:
         budget, policy = budget_in_force(plan), plan.machine.policy
-        if await self._accepts("plug-in", {self._plugin_section: {"thinking_budget": "probe"}}, refused_by="thinkcap"):
+        shown = {} if await self.parses_reasoning(plan.model) else {"skip_special_tokens": False}
+        if await self._has_plugin():
             options = {"answer_tokens": policy.answer_tokens, "thinking_window": policy.window}
             fields = {name: value for name, value in options.items() if value is not None}
             fields |= {"thinking_budget": -1 if budget is None else budget, "thinking_tools": int(policy.tools)}
             fields |= {} if policy.loop_rescue else {"loop_rescue": 0}
-            shown = {} if await self.parses_reasoning(plan.model) else {"skip_special_tokens": False}
             return {self._plugin_section: fields, **shown}
-        return {} if budget is None else await self._native_cap(budget)
+        return shown if budget is None else shown | await self._native_cap(budget)
 
     async def _native_cap(self, budget: int) -> Json:
         return {"thinking_token_budget": budget}  # Without a reasoning parser, the server refuses it and says so.
 
-    async def _accepts(self, question: str, fields: Json, refused_by: str | None = None) -> bool:
-        """Whether a one-token chat with these fields succeeds, or else is refused in the name of `refused_by`."""
-        if question not in self._facts:
-            body = {"model": self._model.name, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    async def _has_plugin(self) -> bool:
+        outcome = await self._trial("plug-in", {self._plugin_section: {"thinking_budget": "probe"}, "max_tokens": 1})
+        return isinstance(outcome, HttpError) and "thinkcap" in str(outcome)
+
+    async def _trial(self, question: str, fields: Json) -> Json | HttpError:
+        """The reply to a short chat with these fields, or its refusal. Each question is asked once."""
+        if question not in self._trials:
+            body = {"model": self._model.name, "messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
             try:
-                await self.client.json("/v1/chat/completions", body | fields)
-                self._facts[question] = refused_by is None
+                self._trials[question] = await self.client.json("/v1/chat/completions", body | fields)
             except HttpError as error:
                 if error.status != 400:
                     raise
-                self._facts[question] = refused_by is not None and refused_by in str(error)
-        return self._facts[question]
+                self._trials[question] = error
+        return self._trials[question]
 
     async def _tokenizer_name(self) -> str:
         return str(self._listing[0].get("root") or self._listing[0]["id"])
@@ -114,7 +118,11 @@ class Vllm(_CompletionsServer):
     name, _tokenize_route, _plugin_section = "vLLM", "/tokenize", "vllm_xargs"
 
     async def parses_reasoning(self, model: Model) -> bool:
-        return await self._accepts("parser", {"thinking_token_budget": 0})
+        """Its cap needs a parser or only --reasoning-config. With just that, the end marker stays in the content."""
+        template, end = model.format.template, model.format.table.markers.end
+        fields = {"thinking_token_budget": 0, "max_tokens": _MARKERS_TOKENS, "skip_special_tokens": False}
+        outcome = await self._trial("parser", fields | {"chat_template_kwargs": template.switch.on if template else {}})
+        return not isinstance(outcome, HttpError) and end not in (outcome["choices"][0]["message"].get("content") or "")
 
 
 class Sglang(_CompletionsServer):
@@ -125,6 +133,13 @@ class Sglang(_CompletionsServer):
         await super().load()
         wanted = self._info.get("sampling_defaults", "model") == "model"
         self._defaults = await asyncio.to_thread(sampling_defaults, self._source) if wanted else {}
+
+    async def chat_prompt(self, model: Model, request: Request) -> Prompt:
+        """It continues a message by writing it after a generation prompt, and refuses to be told to add none."""
+        fields = chat_fields(model.name, request)
+        if fields.get("continue_final_message"):
+            fields.pop("add_generation_prompt", None)
+        return await self._tokenized(fields)
 
     async def parses_reasoning(self, model: Model) -> bool:
         return bool(self._info.get("reasoning_parser"))

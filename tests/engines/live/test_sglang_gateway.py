@@ -1,0 +1,37 @@
+"""The gateway in front of a real SGLang that has strict thinking and no plug-in."""
+
+from typing import ClassVar
+
+import pytest
+
+from support.live_gateway import Checking, Delegating, Steering, metric
+from support.servers import sglang_server
+
+
+@pytest.fixture(scope="module")
+def url():
+    flags = ("--reasoning-parser", "qwen3", "--enable-strict-thinking", "--enable-metrics")
+    with sglang_server(*flags) as url:
+        yield url
+
+
+class Unseeded:
+    seed: ClassVar = {}  # SGLang's seeded sampling needs a compiled kernel, and ends the server without it.
+
+
+class TestSteering(Unseeded, Steering):
+    prefill = "Once upon a time"  # It goes after the generation prompt, which opens the thought.
+
+    def generating(self, url):
+        return metric(url, "sglang:num_running_reqs")
+
+    def generated(self, url):
+        return metric(url, "sglang:generation_tokens_total")
+
+
+class TestTheServersOwnCap(Unseeded, Delegating):
+    pass
+
+
+class TestTheCheck(Checking):
+    honours = ("custom_params.thinking_budget",)
