@@ -1,4 +1,8 @@
+import io
 import json
+import sys
+
+from thinkcap.cli import main
 
 from support.toy import encode, toy_folder, toy_tokenizer
 
@@ -32,3 +36,9 @@ def test_plain_model_is_no_error(thinkcap):
 def test_override(thinkcap):
     out = thinkcap("inspect", toy_folder("plain"), "--start", "<a>", "--end", "</a>").out
     assert 'source         "override"' in out
+
+
+def test_output_is_utf_8_whatever_the_locale(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(piped := io.BytesIO(), "ascii", write_through=True))
+    assert main(["inspect", str(toy_folder("plain")), "--json", "--start", "◁think▷", "--end", "◁/think▷"]) == 0
+    assert json.loads(piped.getvalue())["start"] == "◁think▷"

@@ -1,5 +1,6 @@
 """The `thinkcap` command. Each subcommand imports what is heavy only once it runs."""
 
+import io
 import os
 import sys
 from importlib.metadata import version
@@ -34,6 +35,8 @@ def main(arguments: list[str] | None = None) -> int:
     """Run a command and return its exit status. A fault of the user's gets one line and no traceback."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes any character, and the locale may lack it.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     try:
         return app(arguments, prog_name="thinkcap", standalone_mode=False) or 0
     except ThinkcapError as error:
