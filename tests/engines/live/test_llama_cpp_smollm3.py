@@ -1,0 +1,47 @@
+"""The gateway in front of llama-server with a real reasoning model, which opens its own thought."""
+
+import pytest
+
+from support.gateway import add_up
+from support.live_gateway import GREEDY, direct, gateway_before_server, metric
+from support.servers import llama_server
+
+# This replaces 245 tokens that the template would add.
+SYSTEM = {"role": "system", "content": "Think step by step inside <think> </think> first. /system_override"}
+PUZZLE = [SYSTEM, {"role": "user", "content": "鸡兔同笼，共35个头，94只脚。兔有几只？"}]
+
+
+@pytest.fixture(scope="module")
+def url():
+    with llama_server(model="smollm3.gguf") as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def running(url):
+    with gateway_before_server(url) as running:
+        yield running
+
+
+def test_16_chinese_is_streamed_with_no_broken_character(url, running):
+    own = direct(url, PUZZLE, max_tokens=28, temperature=0)["choices"][0]["message"]["reasoning_content"]
+    chunks = list(running.chat(PUZZLE, stream=True, thinking_budget=24, max_tokens=44, **GREEDY))
+    thought, answer, _ = add_up(chunks)
+    assert "兔" in thought  # It is two tokens, and the server's stream leaves out the first.
+    assert own.strip().startswith(thought)
+    assert answer.strip() and "\ufffd" not in thought + answer and "think>" not in answer
+    assert 21 <= chunks[-1].thinkcap["reasoning_tokens"] <= 24
+
+
+def test_15_the_second_call_evaluates_only_the_close_and_one_token(url, running):
+    """A wrong id for any token of the thought would miss the cache from there on."""
+
+    def evaluated_for(ask):
+        before = metric(url, "llamacpp:prompt_tokens_total")
+        reply = ask()
+        return metric(url, "llamacpp:prompt_tokens_total") - before, reply
+
+    direct(url, PUZZLE, max_tokens=1)
+    first_call, _ = evaluated_for(lambda: direct(url, PUZZLE, max_tokens=1))  # The prompt is cached by now.
+    both_calls, reply = evaluated_for(lambda: running.chat(PUZZLE, thinking_budget=24, max_tokens=44, **GREEDY))
+    assert reply.thinkcap["forced_tokens"] <= both_calls - first_call <= reply.thinkcap["forced_tokens"] + 1
