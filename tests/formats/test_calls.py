@@ -98,6 +98,10 @@ def test_a_broken_call_is_an_error(layout, text):
         ("pre_opened", f"Wait. {hermes('weather', city='Paris')}\nDone.", "Wait.\n\nDone.", [PARIS]),
         ("pre_opened", '<tool_call>{"name": "clock"}', "", [Call("clock", {})]),
         ("pre_opened", hermes("weather", city="</tool_call>"), "", [Call("weather", {"city": "</tool_call>"})]),
+        ("pre_opened", '{"name": "weather", "arguments": {"city": "Paris"}}', "", [PARIS]),
+        ("pre_opened", '{"name": "weather", "legs": 0}', '{"name": "weather", "legs": 0}', []),
+        ("pre_opened", 'Say {"name": "clock", "arguments": {}}', 'Say {"name": "clock", "arguments": {}}', []),
+        ("xml_calls", "<function=clock>\n</function>\n</tool_call>", "", [Call("clock", {})]),
         ("channels", "Send it to=functions.weather", "Send it to=functions.weather", []),
         (
             "channels",
@@ -144,7 +148,8 @@ def test_a_declared_response_template_comes_first_if_it_reads_the_templates_call
 
     declared = {"open": "<tool_call>", "close": "</tool_call>", "content": "json"}
     assert field_used(declared) == declared
-    assert field_used(declared | {"content": "text"}) == toy("pre_opened")[0].field
+    for wrong in ("text", "yaml"):
+        assert field_used(declared | {"content": wrong}) == toy("pre_opened")[0].field
     assert field_used(declared, chat_template=files.chat_template.replace("m.tool_calls", "none")) == declared
 
 

@@ -78,7 +78,7 @@ def _assistant_turn(message: Json, habits: Habits) -> Json:
     if calls and habits.call_tags:
         functions = [with_parsed_arguments(call)["function"] for call in message.pop("tool_calls")]
         message["content"] = _joined(message["content"], write_calls(habits.call_tags, functions), "\n")
-    elif calls and thought and not habits.text_beside_call:
+    elif calls and not habits.text_beside_call:
         thought, message["content"] = _joined(thought, _text_in(message["content"])), ""
     if not thought and not habits.needs_thought:
         return message

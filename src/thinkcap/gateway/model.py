@@ -35,14 +35,11 @@ class Model:
         if template is None:
             return model
         samples = Samples(template)
-        model = replace(model, habits=find_habits(template, samples))
+        model = replace(model, habits=find_habits(template, samples), efforts=find_efforts(template))
         try:
-            if model.reasons:
-                model = replace(model, efforts=find_efforts(template))
-                model = replace(model, calls=detect_calls(detected, samples))
+            return replace(model, calls=detect_calls(detected, samples)) if model.reasons else model
         except FormatError as error:
-            model = replace(model, why_no_calls=str(error))
-        return model
+            return replace(model, why_no_calls=str(error))
 
     def nearest_effort(self, effort: str) -> str | None:
         """Of two that are as near, the higher."""

@@ -36,7 +36,7 @@ class Reply:
         self._events: list[Event] = []  # All of a whole reply, or what a stream has not yet sent.
         self._answered: set[int] = set()
         self._stream: web.StreamResponse | None = None
-        self._written_at = arrived
+        self._silent_since: float | None = None
         self._streams, self._shows_reasoning = dialect.request.stream, dialect.request.thinking.shown
 
     async def emit(self, events: list[Event]) -> None:
@@ -78,9 +78,12 @@ class Reply:
             if self._stream is None:
                 self._stream = web.StreamResponse(headers=_STREAM_HEADERS)
                 await self._stream.prepare(self._http)
-            now = time.monotonic()
-            if data or now - self._written_at > _LONGEST_SILENCE:
-                self._written_at = now
+            if data or self._silent_too_long():
+                self._silent_since = None
                 await self._stream.write(data or self._dialect.keep_alive)
         except ConnectionError:
             raise ClientGoneError from None
+
+    def _silent_too_long(self) -> bool:
+        self._silent_since = self._silent_since or time.monotonic()
+        return time.monotonic() - self._silent_since > _LONGEST_SILENCE

@@ -150,7 +150,9 @@ class Session:
             self._constrained, self.listening = True, False
         elif self._owes_tool_call and self._begins_answer(before, token):
             self._on_answer_for_tool_call()
-        elif self._is_unsettled(self._machine.advance(before, token)):
+        elif self._machine.place(after := self._machine.advance(before, token)).owed or (
+            self._owes_tool_call and self._may_lead_elsewhere(after)
+        ):
             self._unsettled.append(token)
         else:
             for each in (*self._unsettled, token):
@@ -161,11 +163,10 @@ class Session:
             if self._owes_tool_call and self._state.closed_by:
                 self.listening = False
 
-    def _is_unsettled(self, state: State) -> bool:
+    def _may_lead_elsewhere(self, state: State) -> bool:
+        """Whether the last tokens may turn out to be an answer's header, or the opener of another call."""
         place = self._machine.place(state)
-        if self._owes_tool_call and not state.closed_by and (place.partial or place.phase is Phase.BEFORE):
-            return True  # It may turn out to be an answer's header, or the opener of another call.
-        return place.owed > 0
+        return not state.closed_by and (bool(place.partial) or place.phase is Phase.BEFORE)
 
     def _on_answer_for_tool_call(self) -> None:
         if self._transcript.thinking:

@@ -97,7 +97,7 @@ def _frame(one: str, two: str, before: str, body: _Body) -> _Frame:
 def _json_body(one: str) -> _Body | None:
     """The outermost JSON around the arguments: they alone, or an object or a list that holds the name too."""
     for bracket in re.finditer(r"[\[{]", one[: one.index(KEY)]):
-        with suppress(ValueError):
+        with suppress(ValueError, AttributeError):  # It is not JSON, or not made of objects.
             value, end = json.JSONDecoder().raw_decode(one, bracket.start())
             if end < one.index(OTHER_VALUE):
                 continue

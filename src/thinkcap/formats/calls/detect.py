@@ -35,7 +35,8 @@ def detect_calls(detected: Format, samples: Samples) -> CallFormat:
     trials = [[_AWKWARD], [_BARE], *([[_AWKWARD, _BARE]] if OTHER_NAME in write([_AWKWARD, _BARE]) else [])]
     shown = bool(write([_BARE]))
     for form in _candidates(detected, write):
-        with suppress(MalformedCallError):
+        with suppress(MalformedCallError, ValueError):  # The parser refuses a field that it does not understand.
+            CallReader(form, []).feed(form.openers[0])
             if not shown or all(_read_back(detected, form, write(calls), calls) == calls for calls in trials):
                 return form
     raise FormatError("its calls cannot be parsed" if shown else "its chat template does not show how it writes a call")

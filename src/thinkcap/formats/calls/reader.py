@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,12 +34,23 @@ class CallFormat:
         """The text that commits the model to a call. A last space is left to the token that it belongs to."""
         return (self.lead if name is None else f"{self.lead}{name}{self.after_name}").rstrip(" ")
 
+    def starts(self, names: Iterable[str]) -> dict[str, str]:
+        """Texts that open a call only at the start of the answer, each with what it lacks."""
+        if self.address:
+            return {self.address: ""}
+        # Models, and small ones after a cut above all, sometimes leave out the opener.
+        opener = self.openers[0]
+        if not self.after_name or not self.lead.partition(opener)[2].strip():
+            return {}
+        return {self.opening(name).partition(opener)[2].strip(): opener for name in names}
+
 
 class CallReader:
     """Text streams until the first opener. From there nothing is let out that could be part of a call."""
 
     def __init__(self, form: CallFormat, tools: Sequence[Mapping[str, Any]]) -> None:
         self._form, self._tools = form, tools
+        self._starts = form.starts(tool["function"]["name"] for tool in tools)
         self._parser: Any = None
         self._held = ""  # What may become an opener, with the whitespace before it.
         self._last_shown = ""
@@ -53,12 +64,12 @@ class CallReader:
     def feed(self, text: str) -> list[str | Call]:
         if self._parser:
             return self._parse(text)
-        text, address = self._held + text, "" if self._last_shown else self._form.address
-        at = 0 if address and text.startswith(address) else self._first_opener(text)
-        if at >= 0:
+        text, starts = self._held + text, {} if self._last_shown else self._starts
+        lacking = next((lacks for start, lacks in starts.items() if text.startswith(start)), None)
+        if (at := self._first_opener(text) if lacking is None else 0) >= 0:
             self._parser = self._new_parser()
-            return self._show(text, at) + self._parse(text[at:])
-        doubtful = text if address.startswith(text) else unfinished(text, self._form.openers)
+            return self._show(text, at) + self._parse((lacking or "") + text[at:])
+        doubtful = text if any(start.startswith(text) for start in starts) else unfinished(text, self._form.openers)
         return self._show(text, len(text) - len(doubtful))
 
     def finish(self, cut_short: bool) -> list[str | Call]:
