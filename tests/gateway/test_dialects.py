@@ -16,6 +16,7 @@ from support.tool_loop import ANTHROPIC_TOOLS, LOOPS, RESPONSES_TOOLS, anthropic
 
 THINKING = {"type": "enabled", "budget_tokens": 10}
 SAY_AND_CALL = f"42\n{hermes('weather', city='Oslo')}<|im_end|>"
+LOW_EFFORT = {"role": "system", "content": [], "output_config": {"effort": "low"}}
 PICTURE = "data:image/png;base64,AA=="
 CHAT_REPLY = [{"choices": [{"delta": {"content": "42"}, "finish_reason": "stop"}]}]
 
@@ -125,7 +126,7 @@ def test_stop_reasons(before):
         ({"thinking": {"type": "adaptive", "budget_tokens": 0}}, ["thinking", "text"], None),
         ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}, ["thinking", "text"], 16384),
         ({"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}}, ["text"], 0),
-        ({"thinking": THINKING | {"display": "omitted"}}, ["text"], 10),
+        ({"thinking": {"type": "adaptive"}, "messages": [*QUESTION, LOW_EFFORT]}, ["thinking", "text"], 1024),
     ],
 )
 def test_failure_44_thinking_settings_of_coding_clients(before, fields, blocks, budget):
@@ -161,6 +162,39 @@ def test_blocks_that_become_text(before):
     messages(running, messages=history, metadata={"user_id": "u"}, top_k=5)
     assert "<|im_start|>tool\nError:\nno<|im_end|>\n<|im_start|>user\nNotes\nlegs<|im_end|>" in first_prompt(running)
     assert running.upstream.calls[0][1]["top_k"] == 5
+
+
+def test_an_omitted_thought_comes_back_in_its_signature(before):
+    running, hidden = before(), {"thinking": THINKING | {"display": "omitted"}}
+    thought, [block, text] = messages(running).content[0].thinking, messages(running, **hidden).content
+    deltas = [each["delta"] for each in events(running, "messages", messages=QUESTION, **hidden) if "delta" in each]
+    assert (block.thinking, deltas[0]) == ("", {"type": "signature_delta", "signature": block.signature})
+    running.upstream.calls = []
+    foreign = {"type": "thinking", "thinking": "", "signature": "é"}
+    turn = {"role": "assistant", "content": [foreign, block.to_dict(), text.to_dict()]}
+    messages(running, messages=[*QUESTION, turn, *QUESTION])
+    assert f"<think>\n{thought}\n</think>\n\n42" in first_prompt(running)
+
+
+def test_a_deferred_tool_is_offered_once_it_is_named(before):
+    running, tools = before(), [ANTHROPIC_TOOLS[0] | {"defer_loading": True}, ANTHROPIC_TOOLS[1]]
+    found = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "weather"}]}
+    removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "clock"}}
+
+    def offered(*history):
+        running.upstream.calls = []
+        messages(running, messages=history, tools=tools)
+        return [tool["name"] for tool in tools if tool["description"] in first_prompt(running)]
+
+    assert offered(*QUESTION) == ["clock"]
+    assert offered(*user(found)) == ["weather", "clock"]
+    assert offered(*user(found), {"role": "system", "content": [removal]}) == ["weather"]
+
+
+def test_a_system_message_for_one_turn_is_cleared_by_the_next(before):
+    running, rules = before(), [{"role": "system", "content": each, "clear_at": "next_user_message"} for each in "%#"]
+    messages(running, messages=[*QUESTION, rules[0], *QUESTION, rules[1]])
+    assert [rule["content"] in first_prompt(running) for rule in rules] == [False, True]
 
 
 def test_a_last_assistant_message_is_continued(before):

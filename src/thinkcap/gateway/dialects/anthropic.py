@@ -1,17 +1,18 @@
 """Anthropic's Messages API."""
 
 import secrets
+from dataclasses import replace
 
 import msgspec
 
 from thinkcap.gateway.dialects.anthropic_request import read_request
+from thinkcap.gateway.dialects.anthropic_signature import signature
 from thinkcap.gateway.dialects.base import sse
 from thinkcap.gateway.dialects.blocks import Block, BlockDialect
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.events import Begin, Content, Finish, Reasoning, ToolCall
 from thinkcap.gateway.request import Json
 
-_SIGNATURE = "unsigned"  # Clients drop a thinking block that has none.
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
 _DELTAS = {
     Reasoning: ("thinking_delta", "thinking"),
@@ -32,7 +33,9 @@ class Messages(BlockDialect):
     keep_alive = sse({"type": "ping"}, "ping")
 
     def __init__(self, body: Json) -> None:
-        self.request = read_request(body)
+        request = read_request(body)
+        self._hides_thought = not request.thinking.shown
+        self.request = replace(request, thinking=replace(request.thinking, shown=True))
 
     @staticmethod
     def error(error: HttpError) -> Json:
@@ -43,8 +46,24 @@ class Messages(BlockDialect):
         return sse(self.error(error), "error")
 
     def _whole(self, begin: Begin, blocks: list[Block], finish: Finish) -> Json:
-        content = [each for block in blocks if (each := _whole_block(block, finish))]
+        content = [each for block in blocks if (each := self._whole_block(block, finish))]
         return _message(begin) | _ending(finish) | {"content": content, **_totals(finish)}
+
+    def _whole_block(self, block: Block, finish: Finish) -> Json | None:
+        if isinstance(block.first, Reasoning):
+            shown = "" if self._hides_thought else block.text
+            return _empty_block(block) | {"thinking": shown, "signature": self._signature(block)}
+        if isinstance(block.first, Content):
+            return _empty_block(block) | {"text": block.text}
+        try:
+            return _empty_block(block) | {"input": msgspec.json.decode(block.text or "{}", type=dict)}
+        except msgspec.DecodeError:  # An upstream's own parser hands over whatever the model wrote.
+            if finish.reason == "length":
+                return None
+            raise HttpError("the model wrote a tool call whose arguments are not an object; try again", 502) from None
+
+    def _signature(self, block: Block) -> str:
+        return signature(block.text if self._hides_thought else "")
 
     def _stream_begin(self, begin: Begin) -> bytes:
         return _event("message_start", message=_message(begin))
@@ -53,6 +72,8 @@ class Messages(BlockDialect):
         return _event("content_block_start", index=block.number, content_block=_empty_block(block))
 
     def _stream_text(self, block: Block, text: str) -> bytes:
+        if self._hides_thought and isinstance(block.first, Reasoning):
+            return b""
         kind, field = _DELTAS[type(block.first)]
         return _event("content_block_delta", index=block.number, delta={"type": kind, field: text})
 
@@ -60,8 +81,8 @@ class Messages(BlockDialect):
         stop = _event("content_block_stop", index=block.number)
         if not isinstance(block.first, Reasoning):
             return stop
-        signature = {"type": "signature_delta", "signature": _SIGNATURE}
-        return _event("content_block_delta", index=block.number, delta=signature) + stop
+        signed = {"type": "signature_delta", "signature": self._signature(block)}
+        return _event("content_block_delta", index=block.number, delta=signed) + stop
 
     def _stream_finish(self, finish: Finish) -> bytes:
         return _event("message_delta", delta=_ending(finish), **_totals(finish)) + _event("message_stop")
@@ -113,17 +134,3 @@ def _empty_block(block: Block) -> Json:
     if isinstance(first, Reasoning):
         return {"type": "thinking", "thinking": "", "signature": ""}
     return {"type": "text", "text": ""}
-
-
-def _whole_block(block: Block, finish: Finish) -> Json | None:
-    """An upstream's own parser may hand over arguments that are not an object, for which this API has no place."""
-    if isinstance(block.first, Reasoning):
-        return _empty_block(block) | {"thinking": block.text, "signature": _SIGNATURE}
-    if isinstance(block.first, Content):
-        return _empty_block(block) | {"text": block.text}
-    try:
-        return _empty_block(block) | {"input": msgspec.json.decode(block.text or "{}", type=dict)}
-    except msgspec.DecodeError:
-        if finish.reason == "length":
-            return None
-        raise HttpError("the model wrote a broken tool call: its arguments are not an object; try again", 502) from None

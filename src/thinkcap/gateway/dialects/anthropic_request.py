@@ -1,11 +1,13 @@
 """Reads a request to Anthropic's Messages API."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from thinkcap.gateway.dialects import chat_form
+from thinkcap.gateway.dialects.anthropic_signature import thought_in
 from thinkcap.gateway.dialects.base import read_as, split_fields
 from thinkcap.gateway.errors import refusal
 from thinkcap.gateway.request import Json, Request
@@ -22,6 +24,7 @@ class _Text(Struct):
 
 class _Thought(Struct):
     thinking: str
+    signature: str = ""
 
 
 class _Source(Struct):
@@ -48,9 +51,28 @@ class _ToolResult(Struct):
     is_error: bool | None = None
 
 
+class _ToolReference(Struct):
+    tool_name: str
+
+
+class _Named(Struct):
+    type: Literal["tool_reference"]
+    name: str
+
+
+class _ToolChange(Struct):
+    tool: _Named
+
+
+class _Effort(Struct, forbid_unknown_fields=True):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | Annotated[list[Json], Meta(min_length=1)]
+    content: str | list[Json]
+    output_config: _Effort | None = None
+    clear_at: Literal["never", "next_user_message"] | None = None
 
 
 class _Tool(Struct):
@@ -60,6 +82,7 @@ class _Tool(Struct):
     input_schema: Json | None = None
     strict: bool | None = None
     input_examples: list[Json] = []
+    defer_loading: bool | None = None
 
 
 class _ToolChoice(Struct):
@@ -105,9 +128,19 @@ def read_request(body: Json) -> Request:
     if fields.context_management and any(edit.get("keep") != "all" for edit in fields.context_management.edits):
         raise refusal("context_management", "cannot edit the history here; leave it out, and shorten it in the client")
 
-    messages = [{"role": "system", "content": _parts(fields.system, "system")}] if fields.system else []
+    system = [_part(block, where) for where, block in _blocks(fields.system or [], "system")]
+    messages: list[Json] = [{"role": "system", "content": system}] if system else []
+    offered = {tool.name: not tool.defer_loading for tool in fields.tools}
+    last_user = max((n for n, message in enumerate(fields.messages) if message.role == "user"), default=0)
     for number, message in enumerate(fields.messages):
-        (_add_assistant if message.role == "assistant" else _add_user)(messages, message, f"messages.{number}.content")
+        if message.output_config and message.output_config.effort:
+            thinking = replace(thinking, effort=message.output_config.effort)
+        if message.role == "assistant":
+            _add_assistant(messages, message, f"messages.{number}.content")
+        elif message.clear_at != "next_user_message" or number > last_user:
+            _add_user(messages, message, f"messages.{number}.content", offered)
+    if not messages:
+        raise refusal("messages", "hold no content")
     prefilled = fields.messages[-1].role == "assistant" and not messages[-1].get("tool_calls")
     choice, shape = fields.tool_choice, (fields.output_config and fields.output_config.format) or fields.output_format
     return Request(
@@ -117,7 +150,7 @@ def read_request(body: Json) -> Request:
         max_tokens=fields.max_tokens,
         stream=fields.stream,
         stop=fields.stop_sequences,
-        tools=[_tool(each, f"tools.{number}") for number, each in enumerate(fields.tools)],
+        tools=[_tool(each, f"tools.{number}") for number, each in enumerate(fields.tools) if offered[each.name]],
         tool_choice=_tool_choice(choice) if choice else None,
         parallel_tool_calls=False if choice and choice.disable_parallel_tool_use else None,
         template_options=fields.chat_template_kwargs,
@@ -131,7 +164,8 @@ def _add_assistant(messages: list[Json], message: _Message, place: str) -> None:
     chat_form.add_text(messages, [])
     for where, block in _blocks(message.content, place):
         if block.get("type") == "thinking":
-            chat_form.add_thought(messages, read_as(block, _Thought, where).thinking)
+            thought = read_as(block, _Thought, where)
+            chat_form.add_thought(messages, thought.thinking or thought_in(thought.signature))
         elif block.get("type") == "tool_use":
             use = read_as(block, _ToolUse, where)
             chat_form.add_call(messages, use.id, use.name, msgspec.json.encode(use.input).decode())
@@ -139,15 +173,28 @@ def _add_assistant(messages: list[Json], message: _Message, place: str) -> None:
             chat_form.add_text(messages, [_part(block, where)])
 
 
-def _add_user(messages: list[Json], message: _Message, place: str) -> None:
+def _add_user(messages: list[Json], message: _Message, place: str, offered: dict[str, bool]) -> None:
+    """A deferred tool is offered from when a message names it."""
+
+    def part(where: str, block: Json) -> Json:
+        if block.get("type") == "tool_reference":
+            name = read_as(block, _ToolReference, where).tool_name
+        elif block.get("type") in ("tool_addition", "tool_removal"):
+            name = read_as(block, _ToolChange, where).tool.name
+        else:
+            return _part(block, where)
+        offered[name] = block["type"] != "tool_removal"
+        return chat_form.text_part(f"The tool {name} is {'now' if offered[name] else 'no longer'} available.")
+
     parts = []
     for where, block in _blocks(message.content, place):
         if block.get("type") == "tool_result":
             result = read_as(block, _ToolResult, where)
             flag = [chat_form.text_part("Error:")] if result.is_error else []
-            messages.append(chat_form.result(result.tool_use_id, flag + _parts(result.content, f"{where}.content")))
+            said = [part(*each) for each in _blocks(result.content or [], f"{where}.content")]
+            messages.append(chat_form.result(result.tool_use_id, flag + said))
         else:
-            parts.append(_part(block, where))
+            parts.append(part(where, block))
     if parts:
         messages.append({"role": message.role, "content": parts})
 
@@ -155,10 +202,6 @@ def _add_user(messages: list[Json], message: _Message, place: str) -> None:
 def _blocks(content: str | list[Json], place: str) -> list[tuple[str, Json]]:
     blocks = [chat_form.text_part(content)] if isinstance(content, str) else content
     return [(f"{place}.{number}", block) for number, block in enumerate(blocks)]
-
-
-def _parts(content: str | list[Json] | None, place: str) -> list[Json]:
-    return [_part(block, where) for where, block in _blocks(content or [], place)]
 
 
 def _part(block: Json, where: str) -> Json:
