@@ -57,6 +57,7 @@ def test_each_field_is_honoured_refused_or_ignored(check, layout):
         ({"after_cut": "12\nuser\nAnd the hens?"}, ["no_second_turn"]),
         ({"after_cut": "\nassistant\n<think>\nso"}, ["no_stray_marker", "no_second_turn"]),
         ({"stops_in_thought": True}, ["stop_in_answer_only"]),
+        ({"stops_in_thought": True, "opening": "Alright,"}, ["stop_in_answer_only"]),
     ],
 )
 def test_each_fault_is_found_and_no_other(check, layout, fault, broken):

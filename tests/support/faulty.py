@@ -14,6 +14,7 @@ class Faulty:
     honours: tuple[str, ...] = ()
     refuses: tuple[str, ...] = ()
     thought_words: int = 400
+    opening: str = ""
     keeps_room: bool = False
     stops_in_thought: bool = True
     wrap_up: str = ""
@@ -40,7 +41,9 @@ class Faulty:
         if any(_value(body, path) is not None for path in self.refuses):
             return web.json_response({"error": {"message": "no such field"}}, status=400)
         thought, answer, finish_reason = self._write(body)
-        if self.layout == "parsed":
+        if self.layout == "parsed" and not thought.strip() and answer is None:
+            message = {"content": "<think>\n"}  # As llama.cpp does.
+        elif self.layout == "parsed":
             message = {"reasoning_content": thought, "content": answer}
         else:
             closed = "" if answer is None else f"\n</think>\n\n{answer}"
@@ -51,7 +54,7 @@ class Faulty:
         budgets = [budget for path in self.honours if (budget := _value(body, path)) is not None]
         room = body["max_tokens"] * 3 // 4 if self.keeps_room else body["max_tokens"]
         words = min(self.thought_words, room, *budgets)
-        thought = run_on(words)
+        thought = self.opening + run_on(words) if words else ""
         for stop in body.get("stop", []) if self.stops_in_thought else []:
             if stop in thought:
                 return thought.partition(stop)[0], None, "stop"

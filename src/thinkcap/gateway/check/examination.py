@@ -89,15 +89,15 @@ class _Examination:
             ample = _spelled(field, _MAX_TOKENS)
             for question in _FURTHER_QUESTIONS:
                 cut = await self._ask(_spelled(field, _MID_SENTENCE_BUDGET), question, _FURTHER_TOKENS)
-                self._cuts.append(cut)
+                self._cuts.append(self._read(cut))
         cramped = await self._try(ample, _CRAMPED_TOKENS)
         stop = verdicts.stop_string(uncapped)
         stopped = await self._try({"stop": [stop]})
         findings = (
-            verdicts.judge_room(uncapped, cramped, self._cuts),
+            verdicts.judge_room(uncapped, cramped and self._read(cramped), self._cuts),
             verdicts.judge_markers(self._cuts),
             verdicts.judge_turns(self._cuts),
-            verdicts.judge_stop(stop, stopped),
+            verdicts.judge_stop(stop, stopped and self._read(stopped)),
         )
         return dict(zip(PROMISES, findings, strict=True))
 
@@ -113,10 +113,10 @@ class _Examination:
     async def _ask(self, fields: Json, question: str = _QUESTION, max_tokens: int = _MAX_TOKENS) -> Reply:
         messages = [{"role": "user", "content": question}]
         body = {"model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": 0, **fields}
-        return self._read(Reply.read(await self._client.json("/v1/chat/completions", body)))
+        return Reply.read(await self._client.json("/v1/chat/completions", body))
 
     def _read(self, reply: Reply) -> Reply:
-        return reply.split_at_markers() if self._markers_left_in else reply
+        return reply.split_at_markers() if self._markers_left_in or reply.begins_unparsed else reply
 
 
 def _spelled(field: str, budget: int) -> Json:

@@ -51,6 +51,11 @@ class Reply:
         thought, answer = message.reasoning_content or message.reasoning or "", message.content or ""
         return cls(thought.strip(), answer.strip(), finish_reason == "length", completion.thinkcap is not None)
 
+    @property
+    def begins_unparsed(self) -> bool:
+        """llama.cpp's parser gives up on a thought that has no word in it, and sends the start marker as content."""
+        return not self.thought and self.answer.startswith(tuple(block.start for block in BLOCKS))
+
     def split_at_markers(self) -> "Reply":
         """For a server with no reasoning parser. The template may have opened the thought, so it needs no start."""
         parts = _RAW.fullmatch(self.answer)
