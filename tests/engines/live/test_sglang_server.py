@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from support.live_gateway import DelegatingToThePlugin
 from support.served import STORY, prompt, split, tokenizer
 from support.servers import MODEL_NAME, ServerError, fetch, sglang_server
 
 OPT_IN = {"SGLANG_PLUGINS": "thinkcap"}
 
 
-class TestWithThePlugin:
+class TestWithThePlugin(DelegatingToThePlugin):
     @pytest.fixture(scope="class")
     @staticmethod
     def url():

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from support.live_gateway import DelegatingToThePlugin
 from support.served import STORY, prompt, split, tokenizer
 from support.servers import MODEL_NAME, fetch, vllm_server
 
@@ -118,3 +119,7 @@ def test_the_native_cap_is_not_fought(complete):
 def test_a_bad_field_gets_400(complete, fields):
     with pytest.raises(openai.BadRequestError, match="thinkcap"):
         complete(**fields)
+
+
+class TestTheGateway(DelegatingToThePlugin):
+    pass
