@@ -10,6 +10,7 @@ import asyncio
 import json
 import os
 import resource
+import secrets
 import socket
 import statistics
 import subprocess
@@ -25,6 +26,8 @@ import psutil
 import uvloop
 
 LITELLM_ENVIRONMENT = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False", "LITELLM_LOG": "ERROR"}
+START_SECONDS = 120
+KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM insists on one, so both proxies check it.
 
 
 @dataclass
@@ -43,7 +46,8 @@ class Contender:
     async def ask(self, tokens: int, stream: bool, pause: float = 0, prompt_bytes: int = 400) -> int:
         """Returns the number of chunks, and fails unless the reply is whole."""
         messages = [{"role": "user", "content": "why " * (prompt_bytes // 4)}]
-        body = {"model": "stand-in", "messages": messages, "max_tokens": tokens, "stream": stream, "user": str(pause)}
+        body = {"model": "stand-in", "messages": messages, "max_tokens": tokens, "stream": stream}
+        body["temperature"] = pause
         if self.name == "thinkcap":
             body["thinking_budget"] = tokens // 2
         async with self.session.post(f"{self.url}/v1/chat/completions", json=body) as response:
@@ -127,11 +131,12 @@ async def main(options: argparse.Namespace, stack: ExitStack, session: aiohttp.C
 
     async def start(name: str, *command: object, port: int) -> Contender:
         log = stack.enter_context((folder / name).open("w"))
-        environment = os.environ | LITELLM_ENVIRONMENT
+        environment = os.environ | LITELLM_ENVIRONMENT | {"LITELLM_MASTER_KEY": KEY, "THINKCAP_API_KEY": KEY}
         process = stack.enter_context(subprocess.Popen([*map(str, command)], env=environment, stdout=log, stderr=log))
         stack.callback(process.terminate)
         contender = Contender(name, f"http://127.0.0.1:{port}", psutil.Process(process.pid), session)
-        while process.poll() is None:
+        deadline = time.monotonic() + START_SECONDS
+        while process.poll() is None and time.monotonic() < deadline:
             with suppress(aiohttp.ClientError, RuntimeError):
                 for warm_up in range(50):
                     await contender.ask(32, stream=bool(warm_up % 2))
@@ -164,7 +169,8 @@ async def run(options: argparse.Namespace) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with ExitStack() as stack:
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        headers = {"Authorization": f"Bearer {KEY}"}
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers) as session:
             await main(options, stack, session)
 
 

@@ -36,8 +36,8 @@ def main(port: str, name: str) -> None:
     ending = sse({"choices": [{"index": 0, "delta": {}, "text": "", "finish_reason": "length"}]}) + b"data: [DONE]\n\n"
 
     async def stream(request: web.Request, body: dict, events: list[bytes]) -> web.StreamResponse:
-        """`user` carries the seconds between tokens, since every proxy passes that field on."""
-        pause, response = float(body["user"]), web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        """`temperature` carries the seconds between tokens, since every proxy passes that field on."""
+        pause, response = body["temperature"], web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         for event in events if pause else [b"".join(events)]:
             await response.write(event)

@@ -42,7 +42,7 @@ def test_failure_26_budget_in_force(budget, max_tokens, in_force):
 
 def test_failure_26_context_bounds_max_tokens():
     assert [fit_context(asked, 900, 1000) for asked in (50, 500, None)] == [50, 100, 100]
-    with pytest.raises(BudgetError, match="prompt has 1000 tokens and the model's context holds 1000"):
+    with pytest.raises(BudgetError, match="it has 1000 tokens and the model's context holds 1000"):
         fit_context(50, 1000, 1000)
 
 

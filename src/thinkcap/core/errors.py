@@ -9,6 +9,10 @@ class BudgetError(ThinkcapError, ValueError):
     """An option is invalid, or the budget cannot be enforced on this request."""
 
 
+class ContextError(BudgetError):
+    """The prompt fills the context window."""
+
+
 class FormatError(ThinkcapError, ValueError):
     """The model's reasoning markers are unknown or unusable."""
 

@@ -5,7 +5,7 @@ from math import inf
 from numbers import Integral, Real
 from typing import Any
 
-from thinkcap.core.errors import BudgetError
+from thinkcap.core.errors import BudgetError, ContextError
 
 UNLIMITED = 1 << 48  # More than any sequence holds, and far from overflowing a 64-bit tensor.
 MOST_RESERVED = 4096
@@ -38,8 +38,9 @@ def fit_context(max_tokens: int | None, prompt_tokens: int, context_tokens: int 
         return max_tokens
     room = context_tokens - prompt_tokens
     if room <= 0:
-        raise BudgetError(
-            f"the prompt has {prompt_tokens} tokens and the model's context holds {context_tokens}; shorten the prompt"
+        raise ContextError(  # Agents compact their history when they read these first words.
+            f"prompt is too long: it has {prompt_tokens} tokens and the model's context holds {context_tokens}; "
+            "shorten the prompt"
         )
     return room if max_tokens is None else min(max_tokens, room)
 

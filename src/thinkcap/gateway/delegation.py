@@ -19,9 +19,9 @@ from thinkcap.gateway.request import Json, Request
 class Delegation:
     """`plan` is None for a model that does not reason. `split` is for an upstream that leaves the markers in."""
 
-    def __init__(self, model: Model, request: Request, plan: Plan | None, choice: int, split: bool) -> None:
+    def __init__(self, model: Model, request: Request, plan: Plan | None, choice: int, split: bool, capped: bool) -> None:
         self.reason: FinishReason | None = None
-        self._plan, self._choice = plan, choice
+        self._plan, self._choice, self._capped = plan, choice, capped
         self._vocabulary = model.format.files.vocabulary
         self._splitter = _splitter(model, request) if plan and split else None
         self._said: list[Reasoning | Content | ToolCall] = []
@@ -88,7 +88,7 @@ class Delegation:
         if self._plan is None:
             return vars(Report(None, None, reasoning_tokens, 0, None, None)) | unseen
         machine = self._plan.machine
-        state = machine.start([], self._plan.request.max_tokens)
+        state = machine.start([], self._plan.request.max_tokens if self._capped else None)
         report = replace(machine.report(state), reasoning_tokens=reasoning_tokens)
         if reasoning_tokens and not isinstance(self._said[-1] if self._said else None, Reasoning):
             cut = reasoning_tokens > state.budget - max(machine.policy.landing_window(state.budget), PLENTY)

@@ -1,6 +1,6 @@
 """A fault with an HTTP status. Each dialect writes it in its own way."""
 
-from thinkcap.core.errors import ModelError, ThinkcapError
+from thinkcap.core.errors import ContextError, ModelError, ThinkcapError
 
 
 class HttpError(ThinkcapError):
@@ -11,10 +11,15 @@ class HttpError(ThinkcapError):
         self.status = status
         self.param = param
         self.retry_after = retry_after
+        self.code: str | None = None
 
     @classmethod
     def of(cls, error: ThinkcapError) -> "HttpError":
-        return error if isinstance(error, HttpError) else cls(str(error), 503 if isinstance(error, ModelError) else 400)
+        if isinstance(error, HttpError):
+            return error
+        wrapped = cls(str(error), 503 if isinstance(error, ModelError) else 400)
+        wrapped.code = "context_length_exceeded" if isinstance(error, ContextError) else None
+        return wrapped
 
 
 def refusal(name: str, why: str) -> HttpError:

@@ -105,7 +105,7 @@ class Relay:
         await emit([Begin(model.name, 0)])
 
         async def one(choice: int) -> None:
-            delegation = Delegation(model, request, plan, choice, split)
+            delegation = Delegation(model, request, plan, choice, split, capped=bool(fields))
 
             async def receive(chunk: Json) -> bool:
                 await emit(delegation.receive(chunk))

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import socket
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -43,6 +44,9 @@ def work(settings: Settings, listener: socket.socket) -> None:
     """Serve until SIGTERM or SIGINT."""
     logging.basicConfig(format="%(asctime)s %(message)s")
     log.setLevel(logging.INFO)
+    if settings.upstream:
+        # transformers imports torch wherever it finds it, which would more than double this process.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
         from uvloop import run
     except ImportError:  # Windows has none.

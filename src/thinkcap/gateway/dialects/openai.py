@@ -130,7 +130,7 @@ class _OpenAI(Dialect):
     @staticmethod
     def error(error: HttpError) -> Json:
         kind = _ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
-        return {"error": {"message": str(error), "type": kind, "param": error.param, "code": None}}
+        return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
     def stream_error(self, error: HttpError) -> bytes:
         return sse(self.error(error))
