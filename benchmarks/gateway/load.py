@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,15 +96,17 @@ async def open_streams(proxies: list[Contender]) -> None:
     print(f"  errors {errors}")
 
 
-async def growth(gateway: Contender) -> None:
+async def growth(fresh_gateway: Callable[[], Awaitable[Contender]]) -> None:
     print("\nthinkcap as the prompt grows: CPU time a request, and memory for each of 16 open requests")
-    for size in (1 << 14, 1 << 16, 1 << 18, 1 << 20):
+    for size in (1 << 16, 1 << 18, 1 << 20):
+        gateway = await fresh_gateway()  # A used one would hide its growth in memory that it had freed.
+        idle = gateway.megabytes()
+        asks = asyncio.gather(*(gateway.ask(32, True, pause=0.05, prompt_bytes=size) for _ in range(16)))
+        each = (await peak_megabytes(gateway, asks) - idle) / 16
         count, began = (1 << 25) // size, gateway.cpu_seconds()
         for _ in range(count):
             await gateway.ask(32, stream=True, prompt_bytes=size)
-        milliseconds, idle = (gateway.cpu_seconds() - began) / count * 1000, gateway.megabytes()
-        asks = asyncio.gather(*(gateway.ask(32, True, pause=0.05, prompt_bytes=size) for _ in range(16)))
-        each = (await peak_megabytes(gateway, asks) - idle) / 16
+        milliseconds = (gateway.cpu_seconds() - began) / count * 1000
         print(f"  {size >> 10:>5} KiB {milliseconds:>8.2f} ms {each:>8.2f} MB")
 
 
@@ -148,9 +151,12 @@ async def main(options: argparse.Namespace, stack: ExitStack, session: aiohttp.C
     direct = await start(
         "direct", sys.executable, Path(__file__).with_name("upstream.py"), port, options.model, port=port
     )
-    port = free_port()
-    serve = (sys.executable, "-m", "thinkcap", "serve", "--upstream", direct.url, "--port", port)
-    proxies = [await start("thinkcap", *serve, port=port)]
+
+    async def gateway() -> Contender:
+        serve = (sys.executable, "-m", "thinkcap", "serve", "--upstream", direct.url, "--port", port := free_port())
+        return await start("thinkcap", *serve, port=port)
+
+    proxies = [await gateway()]
     if options.litellm:
         route = {"model": "hosted_vllm/stand-in", "api_base": f"{direct.url}/v1", "api_key": "none"}
         config = {"model_list": [{"model_name": "stand-in", "litellm_params": route}]}
@@ -162,7 +168,7 @@ async def main(options: argparse.Namespace, stack: ExitStack, session: aiohttp.C
     await latency([direct, *proxies], options.requests)
     await throughput(proxies)
     await open_streams(proxies)
-    await growth(proxies[0])
+    await growth(gateway)
 
 
 async def run(options: argparse.Namespace) -> None:

@@ -127,6 +127,11 @@ class Machine:
         place: Place = self.table.places[state.cursor.place]
         return place
 
+    def place_after(self, state: State, token: int) -> Place:
+        """Where a token leads, before any cut that it makes due. Much quicker than `advance`."""
+        place: Place = self.table.places[self._stepper.edges[self._stepper.edge(state.cursor.place, token, False)][0]]
+        return place
+
     def report(self, state: State) -> Report:
         return Report(
             requested_budget=self.policy.budget,

@@ -8,7 +8,7 @@ from itertools import accumulate
 from thinkcap.core.alphabet import WHITESPACE, Alphabet
 from thinkcap.core.patterns import Patterns
 
-_FIRST_LOOK = 64
+_FIRST_LOOK = 16
 
 
 def current_turn(alphabet: Alphabet, patterns: Patterns, prompt_ids: Sequence[int]) -> list[int]:

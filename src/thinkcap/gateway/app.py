@@ -89,7 +89,7 @@ class Gateway:
                 raise asyncio.CancelledError from None
         finally:
             self._metrics.requests.labels(route if dialect else "other", status).inc()
-            _log(visit, status)
+            asyncio.get_running_loop().call_soon(_log, visit, status)  # Once the reply is on its way.
         return response
 
     def _metrics_page(self) -> web.Response:

@@ -19,7 +19,9 @@ from thinkcap.gateway.request import Json, Request
 class Delegation:
     """`plan` is None for a model that does not reason. `split` is for an upstream that leaves the markers in."""
 
-    def __init__(self, model: Model, request: Request, plan: Plan | None, choice: int, split: bool, capped: bool) -> None:
+    def __init__(
+        self, model: Model, request: Request, plan: Plan | None, choice: int, split: bool, capped: bool
+    ) -> None:
         self.reason: FinishReason | None = None
         self._plan, self._choice, self._capped = plan, choice, capped
         self._vocabulary = model.format.files.vocabulary

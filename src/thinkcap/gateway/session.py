@@ -150,8 +150,8 @@ class Session:
             self._constrained, self.listening = True, False
         elif self._owes_tool_call and self._begins_answer(before, token):
             self._on_answer_for_tool_call()
-        elif self._machine.place(after := self._machine.advance(before, token)).owed or (
-            self._owes_tool_call and self._may_lead_elsewhere(after)
+        elif self._machine.place_after(before, token).owed or (
+            self._owes_tool_call and self._may_lead_elsewhere(self._machine.advance(before, token))
         ):
             self._unsettled.append(token)
         else:
@@ -252,7 +252,7 @@ class Session:
         self._events.append(Finish(self._choice, reason, self._answer.stops.matched, *counts, report))
 
     def _begins_answer(self, state: State, token: int) -> bool:
-        return self._phase(self._machine.advance(state, token)) in (Phase.PREAMBLE, Phase.ANSWER)
+        return self._machine.place_after(state, token).phase in (Phase.PREAMBLE, Phase.ANSWER)
 
     def _phase(self, state: State) -> Phase:
         return self._machine.place(state).phase

@@ -1,6 +1,8 @@
 """One process of the gateway, from finding its upstream to draining."""
 
 import asyncio
+import ctypes
+import gc
 import logging
 import signal
 import socket
@@ -57,11 +59,20 @@ def work(settings: Settings, listener: socket.socket) -> None:
 async def _until_signalled(settings: Settings, listener: socket.socket) -> None:
     loop, signalled = asyncio.get_running_loop(), asyncio.Event()
     async with serving(settings, listener):
+        _shed_start_up()
         for number in (signal.SIGTERM, signal.SIGINT):
             with suppress(NotImplementedError):
                 loop.add_signal_handler(number, signalled.set)
         await signalled.wait()
         log.info("draining for up to %g seconds", settings.drain_seconds)
+
+
+def _shed_start_up() -> None:
+    """Loading a tokenizer leaves some 90 MB free but resident, and objects that each full collection would scan."""
+    gc.collect()
+    gc.freeze()
+    with suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @asynccontextmanager
