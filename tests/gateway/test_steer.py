@@ -141,8 +141,9 @@ def test_failure_26_the_context_bounds_max_tokens(before):
     reply = running.chat(messages, thinking_budget=500, max_tokens=1000)
     assert (reply.thinkcap["closed_by"], reply.choices[0].message.content) == ("answer_reserve", "42")
     assert reply.usage.total_tokens < 4096
-    with pytest.raises(openai.BadRequestError, match=r"prompt is too long.*context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, match="prompt is too long") as refused:
         running.chat([{"role": "user", "content": run_on(5000)}])
+    assert refused.value.code == "context_length_exceeded"
 
 
 @each_kind
