@@ -57,7 +57,7 @@ class _Tool(Struct):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
-    tools: list["_Tool"] = []
+    tools: "list[_Tool]" = []
 
 
 class _ToolChoice(Struct):
