@@ -3,7 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, ClassVar
+from weakref import WeakSet
 
 import aiohttp
 import msgspec
@@ -25,6 +28,26 @@ class NotJsonError(HttpError):
         super().__init__("the upstream's reply is not JSON", 502)
 
 
+class _Pool(aiohttp.TCPConnector):
+    """Tells the task that takes a connection whether it has carried a request before."""
+
+    reused = ContextVar("reused", default=False)
+    _used: ClassVar[WeakSet[Any]] = WeakSet()
+
+    async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
+        self.reused.set(False)
+        connection = await super().connect(*arguments, **options)
+        self.reused.set(connection.protocol in self._used)
+        self._used.add(connection.protocol)
+        return connection
+
+
+def _was_stale(error: aiohttp.ClientConnectionError) -> bool:
+    """Whether a pooled connection died before any reply. Some servers promise keep-alive and then hang up."""
+    began_reply = isinstance(error, aiohttp.ServerDisconnectedError) and not isinstance(error.message, str)
+    return _Pool.reused.get() and not began_reply and not isinstance(error, asyncio.TimeoutError)
+
+
 class Client:
     def __init__(self, url: str, key: str | None, stall_seconds: float) -> None:
         base = base_url(url)
@@ -36,14 +59,17 @@ class Client:
         elif login := aiohttp.BasicAuth.from_url(base):
             self._headers["Authorization"] = login.encode()
         self._stall_seconds = stall_seconds
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
+        session = partial(
+            aiohttp.ClientSession,
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=stall_seconds),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
+        self._pooled = session(connector=_Pool(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS))
+        self._unpooled = session(connector=aiohttp.TCPConnector(limit=0, force_close=True))
 
     async def close(self) -> None:
-        await self._session.close()
+        await self._pooled.close()
+        await self._unpooled.close()
 
     @asynccontextmanager
     async def open(
@@ -53,9 +79,11 @@ class Client:
         url, sent = URL(self.url + path, encoded=True), {**self._headers, **(headers or {})}
         try:
             try:
-                response = await self._session.request(method, url, data=data, headers=sent, allow_redirects=False)
-            except aiohttp.ServerDisconnectedError:
-                response = await self._session.request(method, url, data=data, headers=sent, allow_redirects=False)
+                response = await self._pooled.request(method, url, data=data, headers=sent, allow_redirects=False)
+            except aiohttp.ClientConnectionError as error:
+                if not _was_stale(error):
+                    raise
+                response = await self._unpooled.request(method, url, data=data, headers=sent, allow_redirects=False)
             async with response:
                 yield response
         except asyncio.TimeoutError:
