@@ -1,9 +1,29 @@
 """What thinkcap says about a response."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
 
 ClosedBy = Literal["model", "tool_call", "eos", "budget", "answer_reserve", "loop", "confidence", "deadline", "request"]
+FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+
+
+class Candidate(NamedTuple):
+    """One of a step's most likely tokens."""
+
+    piece: bytes
+    logprob: float
+
+
+class Token(Struct, gc=False):
+    """One generated token. The same record goes from the engine to the reply."""
+
+    id: int
+    logprob: float | None = None  # None if it was forced, or if the engine was not asked or did not say.
+    forced: bool = False  # thinkcap chose it, not the model.
+    thinking: bool = False  # It counts against the budget.
+    top_logprobs: tuple[Candidate, ...] = ()  # Best first.
 
 
 @dataclass(frozen=True)
@@ -24,8 +44,12 @@ class Response:
 
     reasoning: str
     content: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     report: Report
+    prompt_ids: list[int] = field(default_factory=list, compare=False, repr=False)
+    tokens: list[Token] = field(default_factory=list, compare=False, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """The text and the report, without the tokens."""
+        texts = {"reasoning": self.reasoning, "content": self.content}
+        return {**texts, "finish_reason": self.finish_reason, "report": asdict(self.report)}

@@ -9,7 +9,7 @@ from thinkcap.core.directive import NO_SIGN
 from thinkcap.core.machine import Machine, State
 from thinkcap.core.patterns import unfinished
 from thinkcap.core.reading import IN_BLOCK, Phase, Reading, flush, read
-from thinkcap.core.report import ClosedBy, Response
+from thinkcap.core.report import ClosedBy, Response, Token
 from thinkcap.core.table import Table
 
 
@@ -37,6 +37,7 @@ class Transcript:
     def __init__(self, machine: Machine, state: State) -> None:
         self.machine = machine
         self.state = state
+        self.tokens: list[Token] = []
         self._deltas: list[Delta] = []
         self._decode_thought, self._decode_answer = (
             codecs.getincrementaldecoder("utf-8")(errors="replace").decode for _ in range(2)
@@ -51,9 +52,18 @@ class Transcript:
         return self.state.eos_token_id is not None
 
     def append(self, token: int, sign: int = NO_SIGN) -> Delta:
+        return self.record(Token(token), sign)
+
+    def record(self, token: Token, sign: int = NO_SIGN) -> Delta:
+        """Append a token's record, and fill in whether it was forced and whether it is thought."""
         before = self.machine.heed(self.state, sign)
-        self.state = self.machine.advance(before, token, sign)
-        return self._emit(_read(self.machine.table, before.cursor.place, token), final=self.finished)
+        after = self.state = self.machine.advance(before, token.id, sign)
+        self.tokens.append(token)
+        if after.forced_tokens > before.forced_tokens:
+            token.forced, token.logprob, token.top_logprobs = True, None, ()
+        if charged := before.cursor.budget_left - after.cursor.budget_left:
+            self._mark_thinking(charged)
+        return self._emit(_read(self.machine.table, before.cursor.place, token.id), final=self.finished)
 
     @property
     def thinking(self) -> bool:
@@ -72,7 +82,17 @@ class Transcript:
             content="".join(delta.content for delta in self._deltas),
             finish_reason="stop" if self.finished else "length",
             report=self.machine.report(self.state),
+            tokens=self.tokens,
         )
+
+    def _mark_thinking(self, charged: int) -> None:
+        """A negative charge is a refund: the latest tokens of thought turned out to be part of the close."""
+        thinking, count = charged > 0, abs(charged)
+        for token in reversed(self.tokens):
+            if token.thinking is not thinking:
+                token.thinking, count = thinking, count - 1
+                if not count:
+                    return
 
     def _flush(self) -> Reading:
         place = self.machine.place(self.state)
