@@ -32,13 +32,13 @@ def words(seed, count):
 
 @pytest.mark.parametrize("cycle", [" so", " so we", "?!", "\n", "兔", " so 35+94=129.", words(1, 30), words(2, 60)])
 @pytest.mark.parametrize("lead", [0, 50, 95, 1000])
-def test_45_a_short_cycle_is_closed_within_400_tokens(cycle, lead):
+def test_a_short_cycle_is_closed_within_400_tokens(cycle, lead):
     assert 200 <= closed_after(run_on(lead) + cycle * 900) - lead <= 400
 
 
 @pytest.mark.parametrize("period", [97, 150, 300, 512])
 @pytest.mark.parametrize("lead", [0, 333])
-def test_45_a_paragraph_is_closed_after_three_laps_at_the_least(period, lead):
+def test_a_paragraph_is_closed_after_three_laps_at_the_least(period, lead):
     assert 3 * period <= closed_after(run_on(lead) + words(1, period) * 12) - lead <= 3 * period + 530
 
 
@@ -63,7 +63,7 @@ NOT_LOOPS = {
 
 
 @pytest.mark.parametrize("text", NOT_LOOPS.values(), ids=NOT_LOOPS)
-def test_45_not_a_loop(text):
+def test_not_a_loop(text):
     assert closed_after(text) is None
 
 

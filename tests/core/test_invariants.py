@@ -83,7 +83,7 @@ def test_table_equals_the_rule_on_whole_tokens(layout):
 
 
 @pytest.mark.parametrize("layout", REASONING_LAYOUTS)
-def test_failure_37_state_follows_from_tokens(layout):
+def test_state_follows_from_tokens(layout):
     for seed in range(30):
         machine, prompt, max_tokens, tokens, states, _, _ = generate(layout, seed)
         assert machine.replay(machine.start(prompt, max_tokens), tokens) == states[-1]

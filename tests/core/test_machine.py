@@ -35,12 +35,12 @@ def test_message_may_not_hold_a_marker(message):
     ("budget", "max_tokens", "in_force"),
     [(200, 1024, 200), (None, 1024, 763), (-1, 1024, 763), (99, 100, 70), (None, 32768, 28667), (None, None, None)],
 )
-def test_failure_26_budget_in_force(budget, max_tokens, in_force):
+def test_the_budget_in_force_leaves_room_for_the_answer(budget, max_tokens, in_force):
     report = after("", budget=budget, max_tokens=max_tokens).response().report
     assert (report.requested_budget, report.budget) == (budget, in_force)
 
 
-def test_failure_26_context_bounds_max_tokens():
+def test_context_bounds_max_tokens():
     assert [fit_context(asked, 900, 1000) for asked in (50, 500, None)] == [50, 100, 100]
     with pytest.raises(BudgetError, match="it has 1000 tokens and the model's context holds 1000"):
         fit_context(50, 1000, 1000)
@@ -55,19 +55,19 @@ def test_max_tokens_must_hold_a_close_and_an_answer():
 @pytest.mark.parametrize(
     ("ending", "cuts"), [(".", True), ("。", True), ("?", True), ("\n", True), (",", False), ("42.", False)]
 )
-def test_failure_16_sentence_ends(ending, cuts):
+def test_a_cut_lands_only_on_a_real_sentence_end(ending, cuts):
     transcript = after(run_on(93) + ending)
     assert bool(transcript.machine.forced_run(transcript.state)) == cuts
 
 
-def test_failure_33_lagging_view_can_be_caught_up_with_the_forced_run():
+def test_lagging_view_can_be_caught_up_with_the_forced_run():
     transcript = after(run_on(5), budget=5)
     machine, run = transcript.machine, transcript.machine.forced_run(transcript.state)
     assert decode(run) == CLOSE
     assert machine.forced_run(machine.replay(transcript.state, run[:2])) == run[2:]
 
 
-def test_failure_34_drafts_are_judged_by_position_and_leave_no_trace():
+def test_drafts_are_judged_by_position_and_leave_no_trace():
     transcript = after(run_on(4), budget=5)
     machine, state, tokenizer = transcript.machine, transcript.state, toy_tokenizer("pre_opened")
     forced = [directive.force for directive in machine.preview(state, encode(tokenizer, " so\n</think>"))]
@@ -76,13 +76,13 @@ def test_failure_34_drafts_are_judged_by_position_and_leave_no_trace():
     assert machine.report(state).closed_by is None
 
 
-def test_failure_15_a_continued_response_stays_closed():
+def test_a_continued_response_stays_closed():
     transcript = after("", budget=5, prefill=run_on(5) + CLOSE)
     [start] = encode(toy_tokenizer("pre_opened"), "<think>")
     assert not transcript.machine.directive(transcript.state).permits(start)
 
 
-def test_failure_39_only_the_end_of_a_long_prompt_is_read():
+def test_only_the_end_of_a_long_prompt_is_read():
     class Prompt(list):
         def __getitem__(self, where):
             reads.append(len(part := super().__getitem__(where)))

@@ -27,7 +27,7 @@ def test_splits_and_counts(layout, text, reasoning, content, finish_reason, coun
     assert response.report.reasoning_tokens == count
 
 
-def test_failure_25_unclosed_block_is_reasoning_only():
+def test_unclosed_block_is_reasoning_only():
     transcript = after("so we add")
     transcript.finish()
     assert transcript.response().to_dict() == {

@@ -73,7 +73,7 @@ class Sequence:
 @pytest.mark.parametrize("layout", LAYOUTS)
 @settings(max_examples=8, deadline=None, derandomize=True, database=None)
 @given(seed=st.integers(), slots=st.integers(1, 6))
-def test_34_35_36_a_batch_equals_the_scalar_rule(backend, layout, seed, slots):
+def test_a_batch_equals_the_scalar_rule(backend, layout, seed, slots):
     rng, width = random.Random(seed), len(toy_tokenizer(layout)) + 7
     generator = torch.Generator().manual_seed(rng.getrandbits(32))
     batch, sequences = Batch(server(layout), slots, DRAFTS, backend), {}
@@ -135,7 +135,7 @@ def seated(backend, budgets, drafts=0, device="cpu", constrained=False, margin=N
 
 @backends
 @pytest.mark.parametrize("period", [1, 2, 7, 120])
-def test_45_a_batch_closes_a_loop_where_the_scalar_rule_does(backend, period):
+def test_a_batch_closes_a_loop_where_the_scalar_rule_does(backend, period):
     tokenizer, machine = toy_tokenizer("pre_opened"), Machine(server("pre_opened").table, Policy(-1))
     prompt = prompt_ids(tokenizer)
     batch, logits, _, slots = seated(backend, [-1])
@@ -158,7 +158,7 @@ class Calls(TorchFunctionMode):
 
 
 @pytest.mark.parametrize(("constrained", "margin"), [(False, None), (True, 1)])
-def test_39_a_step_reads_nothing_back_and_has_no_loop_over_rows(constrained, margin):
+def test_a_step_reads_nothing_back_and_has_no_loop_over_rows(constrained, margin):
     counts = []
     for requests in (2, 64):
         meta = torch.device("meta")  # Its tensors have no values, so any read raises.
@@ -171,7 +171,7 @@ def test_39_a_step_reads_nothing_back_and_has_no_loop_over_rows(constrained, mar
 
 
 @backends
-def test_39_a_batch_with_no_budget_touches_no_tensor(backend):
+def test_a_batch_with_no_budget_touches_no_tensor(backend):
     batch, logits, rows, slots = seated(backend, [None, 3])
     batch.vacate(1)
     with Calls() as calls:
@@ -191,7 +191,7 @@ def test_idle_slots_and_padding_rows_are_left_alone(backend):
 @backends
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("incoming", [-inf, inf, torch.nan])
-def test_29_30_31_a_forced_token_is_certain_whatever_came_in(backend, dtype, incoming):
+def test_a_forced_token_is_certain_whatever_came_in(backend, dtype, incoming):
     batch, logits, rows, slots = seated(backend, [0])
     logits = torch.full_like(logits, incoming, dtype=dtype)
     batch.steer(logits, rows, slots)

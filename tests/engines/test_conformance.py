@@ -12,7 +12,7 @@ from support.cases import CASES
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("engine", [module.name for module in pkgutil.iter_modules(drivers.__path__)])
-def test_failure(engine, name):
+def test_every_adapter_writes_the_expected_text(engine, name):
     driver, case = importlib.import_module(f"support.drivers.{engine}"), CASES[name]
     if reason := getattr(driver, "EXEMPT", {}).get(name):
         pytest.skip(reason)

@@ -35,24 +35,24 @@ def respond(llm, cap, prompt=PROMPT, before=()):
     return cap.result(llm.generate(prompt, logits_processor=[*before, cap]))
 
 
-def test_22_a_token_at_which_only_the_library_stops_closes_the_thought():
+def test_a_token_at_which_only_the_library_stops_closes_the_thought():
     llm = llama(" so<|pad|>" + ENDLESS, stops=encode(TOKENIZER, "<|pad|>"))
     response = respond(llm, ThinkingBudget(llm, 5))
     assert (response.reasoning, response.content, response.report.closed_by) == ("so", "42", "eos")
 
 
-def test_26_the_context_bounds_the_budget():
+def test_the_context_bounds_the_budget():
     llm = llama(n_ctx=len(PROMPT) + 40)
     assert respond(llm, ThinkingBudget(llm)).report.budget == 25
 
 
-def test_26_a_nearly_full_context_raises_nothing_in_the_callback():
+def test_a_nearly_full_context_raises_nothing_in_the_callback():
     llm = llama(n_ctx=len(PROMPT) + 4)
     response = respond(llm, ThinkingBudget(llm, 5))
     assert (response.report.budget, response.content) == (0, "42")
 
 
-def test_29_the_close_outranks_an_earlier_ban():
+def test_the_close_outranks_an_earlier_ban():
     def bans_the_close(_, scores):
         scores[encode(TOKENIZER, ["\n", "</think>"])] = -np.inf
         return scores
@@ -61,14 +61,14 @@ def test_29_the_close_outranks_an_earlier_ban():
     assert respond(llm, ThinkingBudget(llm, 5), before=[bans_the_close]).content == "42"
 
 
-def test_36_a_completion_dropped_in_mid_close_leaves_nothing_behind():
+def test_a_completion_dropped_in_mid_close_leaves_nothing_behind():
     llm, other = llama(), prompt_ids(TOKENIZER, "And heads?")
     cap = ThinkingBudget(llm, 5)
     list(islice(llm.generate(PROMPT, logits_processor=[cap]), 6))
     assert respond(llm, cap, other) == respond(llm, ThinkingBudget(llm, 5), other)
 
 
-def test_34_a_draft_model_is_refused():
+def test_a_draft_model_is_refused():
     with pytest.raises(BudgetError, match="load the model without one"):
         ThinkingBudget(llama(draft_model=object()), 5)
 

@@ -31,7 +31,7 @@ def speculative_steps(cap, prompt=PROMPT, drafts=ENDLESS):
     return mlx.speculative_generate_step(cap, prompt, Script(TOKENIZER, ENDLESS, ANSWER), Script(TOKENIZER, drafts))
 
 
-def test_22_the_wrappers_eos_ids_are_in_the_set():
+def test_the_wrappers_eos_ids_are_in_the_set():
     class Wrapper:
         eos_token_ids = frozenset(encode(TOKENIZER, "<|pad|>"))
 
@@ -46,22 +46,22 @@ def test_22_the_wrappers_eos_ids_are_in_the_set():
 
 @pytest.mark.parametrize("prompt", [PROMPT, TOKENIZER.decode(PROMPT)])
 @pytest.mark.parametrize("drafts", [ENDLESS, "</think>" + ENDLESS, "<|im_end|>" + ENDLESS])
-def test_34_rejected_drafts_leave_no_state(prompt, drafts):
+def test_rejected_drafts_leave_no_state(prompt, drafts):
     plain, cap = ThinkingBudget(TOKENIZER, 5), ThinkingBudget(TOKENIZER, 5, prompt=prompt)
     assert cap.result(speculative_steps(cap, drafts=drafts)) == plain.result(steps(plain))
 
 
-def test_34_a_draft_model_needs_the_prompt():
+def test_a_draft_model_needs_the_prompt():
     with pytest.raises(BudgetError, match="prompt="):
         next(speculative_steps(ThinkingBudget(TOKENIZER, 5)))
 
 
-def test_35_a_budget_given_to_the_wrong_sequence_is_refused():
+def test_a_budget_given_to_the_wrong_sequence_is_refused():
     with pytest.raises(BudgetError, match="one for each sequence"):
         next(steps(ThinkingBudget(TOKENIZER, 5, prompt=PROMPT), prompt=prompt_ids(TOKENIZER, "And heads?")))
 
 
-def test_35_one_object_shared_by_a_batch_still_cuts_each_sequence():
+def test_one_object_shared_by_a_batch_still_cuts_each_sequence():
     cap = ThinkingBudget(TOKENIZER, 5, max_tokens=40)
     batch = zip(steps(cap), steps(cap, prompt=prompt_ids(TOKENIZER, "And how many heads?")), strict=False)
     first, second = zip(*islice(batch, 10), strict=True)
@@ -69,7 +69,7 @@ def test_35_one_object_shared_by_a_batch_still_cuts_each_sequence():
     assert first == second == tuple(islice(steps(alone), 10))
 
 
-def test_36_an_object_serves_one_generation_after_another():
+def test_an_object_serves_one_generation_after_another():
     cap = ThinkingBudget(TOKENIZER, 5, max_tokens=-1)
     list(islice(steps(cap), 5))
     response = cap.result(SimpleNamespace(token=token) for token in steps(cap))

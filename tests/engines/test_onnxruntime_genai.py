@@ -43,14 +43,14 @@ class Session:
 
 @pytest.mark.parametrize("ngram_size", [0, 2])
 @pytest.mark.parametrize("eos", [(IM_END, END_OF_TEXT), (END_OF_TEXT, IM_END), (IM_END,)])
-def test_22_23_the_next_turn_follows_the_chosen_eos_whatever_the_engine_lists(eos, ngram_size):
+def test_the_next_turn_follows_the_chosen_eos_whatever_the_engine_lists(eos, ngram_size):
     session = Session(ENDLESS, eos=eos, after_close="42<|endoftext|>", ngram_size=ngram_size)
     (first,), (second,) = session.generate(), session.generate(FOLLOW_UP, budget=2)
     assert (first.content, first.report.eos_token_id, second.report.reasoning_tokens) == ("42", END_OF_TEXT, 2)
     assert session.text.startswith(f"{run_on(5)}{CLOSE}42<|endoftext|>{TOKENIZER.decode(FOLLOW_UP)}{run_on(2)}{CLOSE}")
 
 
-def test_23_an_eos_that_the_caller_appends_is_not_doubled():
+def test_an_eos_that_the_caller_appends_is_not_doubled():
     session = Session(ENDLESS)
     session.generate()
     session.generate([IM_END, *FOLLOW_UP])
@@ -58,19 +58,19 @@ def test_23_an_eos_that_the_caller_appends_is_not_doubled():
 
 
 @pytest.mark.parametrize("ngram_size", [0, 2])
-def test_25_a_turn_that_ran_out_says_so_and_can_be_followed(ngram_size):
+def test_a_turn_that_ran_out_says_so_and_can_be_followed(ngram_size):
     session = Session(ENDLESS, after_close=ENDLESS, ngram_size=ngram_size)
     (first,) = session.generate(max_tokens=20)
     assert (first.finish_reason, first.report.eos_token_id) == ("length", None)
     assert session.generate(FOLLOW_UP, max_tokens=20) == [first]
 
 
-def test_26_max_length_bounds_the_budget():
+def test_max_length_bounds_the_budget():
     (response,) = Session(ENDLESS, max_length=len(PROMPT) + 40).generate(budget=None, max_tokens=None)
     assert (response.report.budget, response.content) == (25, "42")
 
 
-def test_34_speculation_is_interrupted_only_for_the_close():
+def test_speculation_is_interrupted_only_for_the_close():
     session = Session(ENDLESS, ngram_size=2)
     session.generate(budget=50)
     assert session.text + "<|im_end|>" == cut(50)
@@ -78,7 +78,7 @@ def test_34_speculation_is_interrupted_only_for_the_close():
 
 
 @pytest.mark.parametrize("padded", [False, True])
-def test_38_rows_have_their_own_prompts_and_budgets(padded):
+def test_rows_have_their_own_prompts_and_budgets(padded):
     longer, pieces = prompt_ids(TOKENIZER, "How many legs and heads?"), []
     prompts = [PROMPT, longer, PROMPT]
     if padded:

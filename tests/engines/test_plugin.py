@@ -63,7 +63,7 @@ def test_every_field_reaches_the_policy():
         ({"answer_token": 9}, "did you mean 'answer_tokens'"),
     ],
 )
-def test_43_a_bad_field_is_refused_by_name(fields, says):
+def test_a_bad_field_is_refused_by_name(fields, says):
     with pytest.raises(BudgetError, match=says):
         settings().policy(fields)
 
@@ -74,14 +74,14 @@ def test_a_bad_setting_is_refused_by_name(value):
         settings(max_budget=value)
 
 
-def test_06_a_model_without_markers_needs_them_named():
+def test_a_model_without_markers_needs_them_named():
     with pytest.raises(FormatError, match="THINKCAP_START"):
         settings().compile(toy_tokenizer("plain"), None)
     machine = settings(start="<a>", end="</a>", close="</a>\n").compile(toy_tokenizer("plain"), None)
     assert machine.table.markers.close == "</a>\n"
 
 
-def test_06_a_tokenizer_whose_markers_lie_beyond_the_logits_is_refused():
+def test_a_tokenizer_whose_markers_lie_beyond_the_logits_is_refused():
     with pytest.raises(FormatError, match="use the model's own tokenizer"):
         settings().compile(toy_tokenizer("tags"), None, width=256)
 

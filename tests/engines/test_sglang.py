@@ -43,7 +43,7 @@ def ticket(tokenized):
     return tokenized.sampling_params.custom_params[TICKET]
 
 
-def test_03_06_34_qwen3_6_in_a_long_agent_conversation_with_drafts():
+def test_qwen3_6_in_a_long_agent_conversation_with_drafts():
     tokenizer = real_tokenizer("qwen3_6")
     turn = [
         {"role": "user", "content": "Why is <think> in the log?"},
@@ -57,14 +57,14 @@ def test_03_06_34_qwen3_6_in_a_long_agent_conversation_with_drafts():
 
 
 @pytest.mark.parametrize("drafts", [0, 1, 4])
-def test_33_34_35_38_neighbours_keep_their_own_budgets(tokenizer, admit, drafts):
+def test_neighbours_keep_their_own_budgets(tokenizer, admit, drafts):
     with server(tokenizer, drafts) as sglang:
         requests = [admit(sglang, 3), admit(sglang, 3), admit(sglang, None, 20), admit(sglang, 8)]
         sglang.run()
     assert [request.script.text for request in requests] == [cut(3), cut(3), run_on(20), cut(8)]
 
 
-def test_28_a_grammar_gets_the_token_after_the_end_marker(sglang, admit, tokenizer):
+def test_a_grammar_gets_the_token_after_the_end_marker(sglang, admit, tokenizer):
     request, (end, digits) = admit(sglang, 2), encode(tokenizer, ["</think>", "42"])
     request.grammar = object()
 
@@ -78,7 +78,7 @@ def test_28_a_grammar_gets_the_token_after_the_end_marker(sglang, admit, tokeniz
     assert request.script.text == f"{run_on(2)}\n</think>{ANSWER}"
 
 
-def test_20_a_padding_row_does_not_speak_for_the_root(sglang, admit, tokenizer):
+def test_a_padding_row_does_not_speak_for_the_root(sglang, admit, tokenizer):
     request, (end, eos, blank) = admit(sglang, 50), encode(tokenizer, "</think><|im_end|>\n\n")
     logits = torch.zeros(3, len(tokenizer))
     logits[0, eos] = 9
@@ -86,14 +86,14 @@ def test_20_a_padding_row_does_not_speak_for_the_root(sglang, admit, tokenizer):
     assert sglang.load_processor("thinkcap")()(logits, rows).argmax(1)[[0, 2]].tolist() == [end, blank]
 
 
-def test_36_a_finished_request_leaves_nothing_behind(sglang, admit):
+def test_a_finished_request_leaves_nothing_behind(sglang, admit):
     request = weakref.ref(admit(sglang, 2))
     sglang.run()
     gc.collect()
     assert request() is None
 
 
-def test_37_a_retraction_that_drops_the_output_starts_afresh(sglang, admit, tokenizer):
+def test_a_retraction_that_drops_the_output_starts_afresh(sglang, admit, tokenizer):
     request = admit(sglang, 4)
     for _ in range(6):
         sglang.step()
@@ -103,7 +103,7 @@ def test_37_a_retraction_that_drops_the_output_starts_afresh(sglang, admit, toke
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_39_a_step_in_mid_thought_reads_nothing_back(sglang, admit, tokenizer, dtype):
+def test_a_step_in_mid_thought_reads_nothing_back(sglang, admit, tokenizer, dtype):
     request, logits = admit(sglang, 9), torch.zeros(2, len(tokenizer), dtype=dtype, device="meta")
     rows = [{**request.params, "__uncommitted_output_ids__": path} for path in ([], encode(tokenizer, " so"))]
     assert sglang.load_processor("thinkcap")()(logits, rows) is logits  # A read of a meta tensor would raise.
@@ -116,7 +116,7 @@ def test_a_prefill_server_that_grants_one_token_does_not_close_the_thought(sglan
     assert request.script.text == run_on(1)
 
 
-def test_26_the_answer_has_room_in_what_the_scheduler_grants(sglang, admit):
+def test_the_answer_has_room_in_what_the_scheduler_grants(sglang, admit):
     request = admit(sglang, -1)
     request.sampling_params.max_new_tokens = 40
     sglang.run()
@@ -141,7 +141,7 @@ def test_the_default_passes_over_health_checks(tokenizer, admit):
         {"chat_template_kwargs": {"thinking_budget": 3}},
     ],
 )
-def test_43_a_misplaced_budget_is_honoured(sglang, body):
+def test_a_misplaced_budget_is_honoured(sglang, body):
     (tokenized,) = sglang.tokenize([1], body=body)
     assert ticket(tokenized)["budget"] == 3
 
@@ -160,7 +160,7 @@ def test_each_prompt_of_a_batch_may_have_its_own_budget(sglang):
     ("body", "offered"),
     [({"tools": [{}]}, True), ({"tools": []}, False), ({"tools": [{}], "tool_choice": "none"}, False)],
 )
-def test_18_tools_are_inferred_from_the_request(sglang, body, offered):
+def test_tools_are_inferred_from_the_request(sglang, body, offered):
     (tokenized,) = sglang.tokenize([1], body={"thinking_budget": 3, **body})
     assert ticket(tokenized)["tools"] is offered
 

@@ -43,7 +43,7 @@ def test_no_budget_attaches_nothing():
 
 
 @pytest.mark.parametrize("existing", [None, bans_the_end_marker, [bans_the_end_marker], []])
-def test_29_it_is_attached_once_and_runs_last(existing):
+def test_it_is_attached_once_and_runs_last(existing):
     params = attached(logits_processor=existing)
     first = params.logits_processor
     add_thinking_budget_logits_processor(params, reasoning_parser="qwen3", tokenizer=toy_tokenizer("pre_opened"))
@@ -57,7 +57,7 @@ def test_parser_names(parser):
     assert play(attached(parser=parser), ENDLESS) == cut(5)
 
 
-def test_19_gemma_finishes_its_header():
+def test_gemma_finishes_its_header():
     params = attached(0, "gemma4", toy_tokenizer("named_channel"))
     text = play(params, "<|channel>thought\n" + ENDLESS, "named_channel", after_close="42<turn|>", end="<channel|>")
     assert text == "<|channel>thought\n<channel|>42<turn|>"
@@ -77,7 +77,7 @@ def test_a_tokenizer_that_can_only_encode_gives_the_plain_cap():
 
 
 @pytest.mark.parametrize("field", ["end_id", "stop_token_ids"])
-def test_22_the_requests_stop_ids_cannot_end_a_thought(field):
+def test_the_requests_stop_ids_cannot_end_a_thought(field):
     (stop,) = encode(toy_tokenizer("pre_opened"), "<|pad|>")
     params = attached(**{field: stop if field == "end_id" else [stop]})
     assert play(params, " so<|pad|>" + ENDLESS) == " so</think>\n\n" + ANSWER
@@ -85,18 +85,18 @@ def test_22_the_requests_stop_ids_cannot_end_a_thought(field):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("chunks", [2, 3, 9])
-def test_37_chunked_prefill_does_not_move_the_cut(chunks, overlap):
+def test_chunked_prefill_does_not_move_the_cut(chunks, overlap):
     assert play(attached(9), ENDLESS, repeats=chunks - 1, overlap=overlap) == cut(9)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("chunks", [2, 3, 9])
-def test_37_a_close_that_went_to_a_discarded_chunk_is_written_once(chunks, overlap):
+def test_a_close_that_went_to_a_discarded_chunk_is_written_once(chunks, overlap):
     assert play(attached(0), ENDLESS, repeats=chunks - 1, overlap=overlap).lstrip() == "</think>\n\n" + ANSWER
 
 
 @pytest.mark.parametrize("layout", ["pre_opened", "text_markers"])
-def test_33_sampling_under_lag_keeps_the_ceiling_and_closes_once(layout):
+def test_sampling_under_lag_keeps_the_ceiling_and_closes_once(layout):
     tokenizer = toy_tokenizer(layout)
     words, closers = encode(tokenizer, [f" {word}" for word in WORDS]), encode(tokenizer, [".", "\n", "<|im_end|>"])
     end = encode(tokenizer, "</think>") if layout == "pre_opened" else []
@@ -133,7 +133,7 @@ def test_workers_share_one_table_among_requests():
         ({"bad_token_ids": encode(toy_tokenizer("pre_opened"), "</think>")}, "take it off"),
     ],
 )
-def test_28_what_cannot_be_enforced_is_refused(settings, cure):
+def test_what_cannot_be_enforced_is_refused(settings, cure):
     with pytest.raises(ValueError, match=cure):
         attached(**settings)
 

@@ -77,7 +77,7 @@ def test_markers_may_share_tokens():
     assert generate(Request(cap, [5]), [6, 7], 8) == [6, 7, R, R, 8, 6, 7, R]
 
 
-def test_12_a_reopened_block_shares_the_budget():
+def test_a_reopened_block_shares_the_budget():
     wishes = [R, R, E, R, S, R, R, R, S]
     assert generate(Request(processor(3), [S]), wishes, 11) == [R, R, E, R, S, R, E, R, S, E, R]
 
@@ -85,7 +85,7 @@ def test_12_a_reopened_block_shares_the_budget():
 @pytest.mark.parametrize("end", [SHORT, LONG])
 @pytest.mark.parametrize("budget", [0, 1, 2, 5])
 @pytest.mark.parametrize("prompt", [[S], [R]])
-def test_33_one_close_at_most_one_token_late_under_lag(prompt, budget, end):
+def test_one_close_at_most_one_token_late_under_lag(prompt, budget, end):
     opening = [] if prompt == [S] else [S]
     output = generate(Request(processor(budget, end), prompt, overlap=True), opening, 14)[len(opening) :]
     at = output.index(E)
@@ -95,13 +95,13 @@ def test_33_one_close_at_most_one_token_late_under_lag(prompt, budget, end):
 
 @pytest.mark.parametrize("end", [SHORT, LONG])
 @pytest.mark.parametrize("thought", range(6))
-def test_33_a_natural_close_hidden_by_the_lag_is_not_doubled(thought, end):
+def test_a_natural_close_hidden_by_the_lag_is_not_doubled(thought, end):
     wishes = [*[R] * thought, *end]
     assert generate(Request(processor(5, end), [S], overlap=True), wishes, 12) == [*wishes, *[R] * (12 - len(wishes))]
 
 
 @pytest.mark.parametrize("end", [SHORT, LONG])
-def test_33_one_close_when_sampling_under_a_lag_that_comes_and_goes(end):
+def test_one_close_when_sampling_under_a_lag_that_comes_and_goes(end):
     for seed in range(150):
         chance, budget = random.Random(seed), 1 + seed % 5
         request, output = Request(processor(budget, end), [S], overlap=True), []
@@ -119,17 +119,17 @@ def test_33_one_close_when_sampling_under_a_lag_that_comes_and_goes(end):
 
 @pytest.mark.parametrize("end", [SHORT, LONG])
 @pytest.mark.parametrize("repeats", [(0,), (0, 0, 0), (2,)])
-def test_37_repeated_calls_do_not_move_the_cut(repeats, end):
+def test_repeated_calls_do_not_move_the_cut(repeats, end):
     output = generate(Request(processor(5, end), [S]), [], 10, repeats)
     assert output == [*[R] * 5, *end, *[R] * (5 - len(end))]
 
 
-def test_37_a_preempted_request_goes_on_from_its_tokens():
+def test_a_preempted_request_goes_on_from_its_tokens():
     cap = processor(5)
     assert [forced(cap, [S, *[R] * n]) for n in (0, 1, 2, 3, 2, 3, 4, 5)] == [[None]] * 7 + [[E]]
 
 
-def test_35_requests_keep_their_own_state():
+def test_requests_keep_their_own_state():
     cap = processor(1, LONG)
     assert forced(cap, [S, R], req_id=1) == [E]
     assert forced(cap, [S], req_id=2) == [None]
@@ -137,7 +137,7 @@ def test_35_requests_keep_their_own_state():
     assert forced(cap, [S, R, E], req_id=1) == [E2]
 
 
-def test_36_a_reused_request_id_starts_afresh():
+def test_a_reused_request_id_starts_afresh():
     cap = processor(1, LONG)
     assert [forced(cap, history) for history in ([S, R], [S, R, E], [R, R, S], [R, R, S, R])] == [
         [E],
@@ -147,7 +147,7 @@ def test_36_a_reused_request_id_starts_afresh():
     ]
 
 
-def test_36_memory_is_bounded_and_a_forgotten_request_is_still_cut(monkeypatch):
+def test_memory_is_bounded_and_a_forgotten_request_is_still_cut(monkeypatch):
     monkeypatch.setattr("thinkcap.engines.tensorrt_llm.processor._REMEMBERED_REQUESTS", 8)
     cap = processor(2)
     for req_id in range(50):
@@ -156,7 +156,7 @@ def test_36_memory_is_bounded_and_a_forgotten_request_is_still_cut(monkeypatch):
     assert forced(cap, [S, R, R], req_id=0) == [E]
 
 
-def test_38_state_follows_beams_that_fork_and_swap():
+def test_state_follows_beams_that_fork_and_swap():
     cap = processor(3)
     assert forced(cap, [S]) == [None]
     assert forced(cap, [S, R], [S, E]) == [None, None]
@@ -164,7 +164,7 @@ def test_38_state_follows_beams_that_fork_and_swap():
     assert forced(cap, [S, R, R, R], [S, E, R, R], [S, R, R, 8]) == [E, None, E]
 
 
-def test_38_beams_that_parted_long_ago_are_told_apart():
+def test_beams_that_parted_long_ago_are_told_apart():
     cap, thinking, answering = processor(60), [S, R], [S, E]
     for n in range(59):
         beams = [thinking + [R] * n, answering + [R] * n]
@@ -172,7 +172,7 @@ def test_38_beams_that_parted_long_ago_are_told_apart():
     assert forced(cap, answering + [R] * 59, thinking + [R] * 59) == [None, E]
 
 
-def test_39_a_step_reads_a_fixed_number_of_tokens():
+def test_a_step_reads_a_fixed_number_of_tokens():
     class Counted(list):
         reads = 0
 
@@ -191,7 +191,7 @@ def test_39_a_step_reads_a_fixed_number_of_tokens():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(2, 1, WIDTH), (1, 2, WIDTH), (2, WIDTH)])
-def test_31_it_edits_a_padded_view_in_place_with_a_finite_score(shape, dtype):
+def test_it_edits_a_padded_view_in_place_with_a_finite_score(shape, dtype):
     padded = torch.full((2, WIDTH + 4), torch.nan, dtype=dtype)
     processor(0)(0, padded[:, :WIDTH].view(shape), [[R], [S]], None, None)
     assert padded[1, :WIDTH].tolist() == [0 if token == E else -inf for token in range(WIDTH)]
@@ -236,6 +236,6 @@ def test_a_forced_id_outside_the_vocabulary_is_refused():
         forced(processor(0, [WIDTH]), [S])
 
 
-def test_34_draft_rows_are_refused():
+def test_draft_rows_are_refused():
     with pytest.raises(ValueError, match="speculative"):
         processor(0)(0, torch.zeros(1, 3, WIDTH), [[S]], None, None)

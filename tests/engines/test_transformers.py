@@ -33,7 +33,7 @@ def forced(cap, rows):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("incoming", [-inf, nan, inf, -100.0])
-def test_failures_29_30_31_forced_token_survives_masks_and_samplers(tokenizer, dtype, incoming):
+def test_forced_token_survives_masks_and_samplers(tokenizer, dtype, incoming):
     ids, [end] = torch.tensor([prompt_ids(tokenizer)]), encode(tokenizer, "</think>")
     scores = torch.ones(1, len(tokenizer), dtype=dtype)
     scores[0, end] = incoming
@@ -43,7 +43,7 @@ def test_failures_29_30_31_forced_token_survives_masks_and_samplers(tokenizer, d
     assert probabilities[0, end] == probabilities.sum() == 1
 
 
-def test_failure_28_a_row_that_another_mask_left_only_an_eos_can_still_be_sampled(tokenizer):
+def test_a_row_that_another_mask_left_only_an_eos_can_still_be_sampled(tokenizer):
     scores = torch.full((1, len(tokenizer)), -inf)
     scores[0, tokenizer.eos_token_id] = 0
     steered = ThinkingBudget(tokenizer, 5)(torch.tensor([prompt_ids(tokenizer, enable_thinking=False)]), scores)
@@ -56,7 +56,7 @@ def test_raw_scores_are_not_changed(tokenizer):
     assert scores.eq(1).all()
 
 
-def test_failure_35_state_moves_with_its_row(tokenizer):
+def test_state_moves_with_its_row(tokenizer):
     cap, prompt = ThinkingBudget(tokenizer, 3), prompt_ids(tokenizer)
     thinking, closed = encode(tokenizer, " so we add"), encode(tokenizer, "</think> we add")
     for size in range(4):
@@ -65,7 +65,7 @@ def test_failure_35_state_moves_with_its_row(tokenizer):
     assert was_forced == [False, True]
 
 
-def test_failure_36_an_abandoned_call_leaves_nothing_behind(tokenizer):
+def test_an_abandoned_call_leaves_nothing_behind(tokenizer):
     cap, prompt = ThinkingBudget(tokenizer, 2), prompt_ids(tokenizer)
     history = prompt + encode(tokenizer, " so we\n")
     for size in range(len(prompt), len(history) + 1):
@@ -75,7 +75,7 @@ def test_failure_36_an_abandoned_call_leaves_nothing_behind(tokenizer):
         assert permitted(cap, other) == permitted(ThinkingBudget(tokenizer, 2), other)
 
 
-def test_failure_37_repeated_call_changes_nothing(tokenizer):
+def test_repeated_call_changes_nothing(tokenizer):
     cap, history, forced_tokens = ThinkingBudget(tokenizer, 1), prompt_ids(tokenizer, prefill="so"), []
     for _ in range(3):
         first, again = (permitted(cap, [history + forced_tokens]) for _ in range(2))
@@ -84,13 +84,13 @@ def test_failure_37_repeated_call_changes_nothing(tokenizer):
     assert tokenizer.decode(forced_tokens) == "\n</think>\n\n"
 
 
-def test_failure_38_each_prompt_has_its_own_budget(tokenizer):
+def test_each_prompt_has_its_own_budget(tokenizer):
     assert forced(ThinkingBudget(tokenizer, [0, None]), [prompt_ids(tokenizer)] * 4) == [True, True, False, False]
     with pytest.raises(BudgetError, match="2 budgets do not fit 3 rows"):
         forced(ThinkingBudget(tokenizer, [0, None]), [prompt_ids(tokenizer)] * 3)
 
 
-def test_failure_39_a_step_reads_a_few_columns(tokenizer):
+def test_a_step_reads_a_few_columns(tokenizer):
     class Watched(torch.Tensor):
         def tolist(self):
             read.append(self.numel())

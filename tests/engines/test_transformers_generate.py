@@ -56,7 +56,7 @@ def assert_promises(tokenizer, texts, responses):
         assert (response.reasoning, response.content) == (thought.strip(), answer.split("<|im_end|>")[0].lstrip())
 
 
-def test_failures_32_34_speculation_gives_the_tokens_of_plain_greedy(generate, cap, model):
+def test_speculation_gives_the_tokens_of_plain_greedy(generate, cap, model):
     texts, responses = expected = generate(cap)
     assert CLOSE in texts[0]
     assert responses[0].report.closed_by == "budget"
@@ -77,7 +77,7 @@ def test_every_beam_keeps_the_promises(generate, cap, tokenizer, model, monkeypa
 
 
 @pytest.mark.parametrize("settings", [{"top_k": 5}, {"num_beams": 2}], ids=["top_k", "beam_sample"])
-def test_failure_30_sampling_in_a_padded_batch(generate, cap, tokenizer, settings):
+def test_sampling_in_a_padded_batch(generate, cap, tokenizer, settings):
     assert_promises(tokenizer, *generate(cap, QUESTIONS, do_sample=True, num_return_sequences=2, **settings))
 
 
@@ -86,7 +86,7 @@ def test_a_budget_for_each_row(generate, tokenizer):
     assert [response.report.reasoning_tokens for response in responses] == [0, 5]
 
 
-def test_failure_20_a_model_that_wants_to_stop_answers(generate, cap, tokenizer):
+def test_a_model_that_wants_to_stop_answers(generate, cap, tokenizer):
     """The bias makes an EOS the best token at every step."""
     texts, responses = generate(cap, sequence_bias=[[[tokenizer.eos_token_id], 100.0]])
     assert_promises(tokenizer, texts, responses)
@@ -109,7 +109,7 @@ def test_pipeline(cap, model, tokenizer):
     assert response.content
 
 
-def test_failure_26_the_context_bounds_max_tokens(generate, tokenizer, model, monkeypatch):
+def test_the_context_bounds_max_tokens(generate, tokenizer, model, monkeypatch):
     monkeypatch.setattr(model.config, "max_position_embeddings", 40)
     cap = ThinkingBudget(tokenizer, 500, max_tokens=1000, model=model)
     _, [response] = generate(cap, ["Why is the sky blue?"])

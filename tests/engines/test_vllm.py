@@ -40,7 +40,7 @@ def play(tokenizer):
     return play
 
 
-def test_28_a_grammar_that_waits_for_the_close_gets_the_whole_answer(start, play, tokenizer):
+def test_a_grammar_that_waits_for_the_close_gets_the_whole_answer(start, play, tokenizer):
     end, digits, eos = (encode(tokenizer, text) for text in ("</think>", "42", "<|im_end|>"))
 
     def grammar(output):
@@ -50,38 +50,38 @@ def test_28_a_grammar_that_waits_for_the_close_gets_the_whole_answer(start, play
     assert play(start(drafts=2, message="so"), params) == [f"{run_on(6)}\n</think>{ANSWER}"]
 
 
-def test_28_a_grammar_in_force_from_the_start_is_obeyed(start, play, tokenizer):
+def test_a_grammar_in_force_from_the_start_is_obeyed(start, play, tokenizer):
     legal, eos = encode(tokenizer, ["42", "\n"]), encode(tokenizer, "<|im_end|>")
     params = sampling_params(grammar=lambda output: legal if len(output) < 3 else eos, thinking_budget=1)
     assert play(start(), params, wants=["42", "42", ANSWER]) == ["424242<|im_end|>"]
 
 
-def test_28_a_grammar_that_describes_the_thought_keeps_its_own_close(start, play, tokenizer):
+def test_a_grammar_that_describes_the_thought_keeps_its_own_close(start, play, tokenizer):
     legal = encode(tokenizer, [" so", "</think>", ANSWER])
     params = sampling_params(grammar=lambda _: legal, thinking_budget=1)
     assert play(start(), params, wants=f" so so</think>{ANSWER}") == [f" so so</think>{ANSWER}"]
 
 
-def test_32_a_budget_alone_asks_for_logits_processing(start):
+def test_a_budget_alone_asks_for_logits_processing(start):
     processor = start().processor
     assert processor.add_request(0, sampling_params(thinking_budget=0))
     assert not processor.add_request(0, sampling_params())
 
 
 @pytest.mark.parametrize("drafts", [1, 2, 3, 7])
-def test_34_35_38_neighbours_keep_their_own_budgets_under_speculation(start, play, drafts):
+def test_neighbours_keep_their_own_budgets_under_speculation(start, play, drafts):
     budgets = [sampling_params(thinking_budget=budget) for budget in (3, 3, 8)]
     assert play(start(drafts), *budgets, sampling_params(20)) == [cut(3), cut(3), cut(8), run_on(20)]
 
 
-def test_34_an_eos_among_the_drafts_still_closes_the_thought(start, play):
+def test_an_eos_among_the_drafts_still_closes_the_thought(start, play):
     assert play(start(drafts=3), sampling_params(thinking_budget=50), wants=f" so we<|im_end|>{ENDLESS}") == [
         " so we</think>\n\n" + ANSWER
     ]
 
 
 @pytest.mark.parametrize(("fields", "gets"), [({}, run_on(30)), ({"thinking_budget": 2}, cut(2))])
-def test_36_a_slot_abandoned_in_mid_message_is_clean(start, play, tokenizer, fields, gets):
+def test_a_slot_abandoned_in_mid_message_is_clean(start, play, tokenizer, fields, gets):
     runner, abandoned = start(slots=2, message="so then we"), rambler(tokenizer)
     slot = runner.admit(prompt_ids(tokenizer), abandoned, sampling_params(thinking_budget=8))
     while not abandoned.text.endswith("\nso"):
@@ -90,7 +90,7 @@ def test_36_a_slot_abandoned_in_mid_message_is_clean(start, play, tokenizer, fie
     assert play(runner, sampling_params(30, **fields), sampling_params(thinking_budget=1)) == [gets, cut(1)]
 
 
-def test_37_preemption_at_every_token_changes_nothing(start, tokenizer):
+def test_preemption_at_every_token_changes_nothing(start, tokenizer):
     runner, script = start(prefill_chunk=7, message="so then"), rambler(tokenizer)
     while script.goes_on(200):
         slot, length = (
@@ -104,7 +104,7 @@ def test_37_preemption_at_every_token_changes_nothing(start, tokenizer):
     assert script.text == f"{run_on(5)}\nso then{CLOSE}{ANSWER}"
 
 
-def test_26_the_context_window_bounds_max_tokens(start, tokenizer):
+def test_the_context_window_bounds_max_tokens(start, tokenizer):
     runner, script, prompt = start(), rambler(tokenizer), prompt_ids(tokenizer)
     padded = encode(tokenizer, " so") * (CONTEXT_TOKENS - 40 - len(prompt)) + prompt
     runner.admit(padded, script, sampling_params(400, thinking_budget=-1))

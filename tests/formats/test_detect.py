@@ -46,7 +46,7 @@ def test_markers_that_nobody_has_used_yet(start, end):
     assert detected.template.switch.off == {"enable_thinking": False}
 
 
-def test_failure_06_unknown_markers_are_refused_with_the_cure():
+def test_unknown_markers_are_refused_with_the_cure():
     with pytest.raises(FormatError, match=r"no reasoning markers.*start='<think>'"):
         detect(files("plain")).table  # noqa: B018
 
@@ -56,7 +56,7 @@ def test_half_an_override_is_refused():
         override("<think>", None)
 
 
-def test_failure_22_eos_is_the_union_of_all_sources(folder):
+def test_eos_is_the_union_of_all_sources(folder):
     config = json.loads((folder / "tokenizer_config.json").read_text()) | {"eos_token": "<|endoftext|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     (folder / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": 7}}))

@@ -47,7 +47,7 @@ def test_metadata_is_what_the_gguf_package_reads(order, tmp_path):
         (["<|fim_pad|>", "<|file_sep|>", "c"], {"fim_pad": 2}, {1, 2}),
     ],
 )
-def test_22_the_eos_set_is_where_llama_cpp_stops(tokens, declared, expected, tmp_path):
+def test_the_eos_set_is_where_llama_cpp_stops(tokens, declared, expected, tmp_path):
     assert from_gguf(write_gguf(tmp_path / "m.gguf", tokens, **declared)).eos_token_ids == expected
 
 

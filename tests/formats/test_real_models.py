@@ -76,7 +76,7 @@ def test_only_this_turn_says_whether_a_block_is_open(name):
         ("qwen3", [151667], [151668], {151643, 151645}),
     ],
 )
-def test_failure_06_ids_come_from_the_tokenizer(name, start_ids, end_ids, eos_token_ids):
+def test_ids_come_from_the_tokenizer(name, start_ids, end_ids, eos_token_ids):
     detected = detect(read_model(str(real_folder(name))))
     encode = detected.files.vocabulary.encode
     assert [encode(text.encode()) for text in (detected.markers.start, detected.markers.end)] == [start_ids, end_ids]

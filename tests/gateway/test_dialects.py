@@ -129,7 +129,7 @@ def test_stop_reasons(before):
         ({"thinking": {"type": "adaptive"}, "messages": [*QUESTION, LOW_EFFORT]}, ["thinking", "text"], 1024),
     ],
 )
-def test_failure_44_thinking_settings_of_coding_clients(before, fields, blocks, budget):
+def test_thinking_settings_of_coding_clients(before, fields, blocks, budget):
     running = before()
     if budget == 0:
         running.upstream.say("42<|im_end|>", None)

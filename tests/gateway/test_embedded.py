@@ -51,7 +51,7 @@ def test_a_schema_holds_in_the_answer(running):
     assert "{" not in choice.message.reasoning
 
 
-def test_failure_29_biases_and_penalties_apply_and_cannot_stop_the_close(running):
+def test_biases_and_penalties_apply_and_cannot_stop_the_close(running):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(thinker_folder())

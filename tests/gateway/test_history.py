@@ -108,7 +108,7 @@ def test_no_real_template_drops_or_refuses_an_agents_history(name):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_failure_44_every_effort_becomes_one_that_the_template_takes(name):
+def test_every_effort_becomes_one_that_the_template_takes(name):
     model = real_model(name)
     template = model.format.template
     for level in filter(None, map(model.nearest_effort, EFFORTS)):

@@ -11,7 +11,7 @@ def delegated(running, *deltas, **usage):
     return running.chat(thinking_budget=8)
 
 
-def test_22_llama_cpp_shows_its_whole_eos_set(before):
+def test_llama_cpp_shows_its_whole_eos_set(before):
     running = before("llamacpp")
     running.upstream.say(" so</think><|endoftext|>42<|im_end|>")
     assert running.chat().choices[0].message.content == "42"
@@ -26,7 +26,7 @@ def test_sglang_continues_a_message_as_the_others_do(before):
     assert (reply.choices[0].message.reasoning.split(), reply.thinkcap["reasoning_tokens"]) == (run_on(3).split(), 5)
 
 
-def test_41_the_end_marker_in_sglangs_count_is_not_reported():
+def test_the_end_marker_in_sglangs_count_is_not_reported():
     def prepare(upstream):
         upstream.server_info = {"enable_strict_thinking": True, "reasoning_parser": "qwen3"}
 

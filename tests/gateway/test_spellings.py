@@ -17,7 +17,7 @@ def nested(path, value):
     [lambda path: path, lambda path: f"extra_body.{path}", lambda path: f" {path.replace('.', ' . ')} "],
     ids=["plain", "literal_extra_body", "stray_spaces"],
 )
-def test_failure_43_every_budget_spelling(path, wrap):
+def test_every_budget_spelling(path, wrap):
     assert take_thinking(nested(wrap(path), 200) | {"seed": 1}) == (Thinking(budget=200, enabled=True), {"seed": 1})
 
 
@@ -57,7 +57,7 @@ def test_off(body):
     assert take_thinking(body)[0].enabled is False
 
 
-def test_failure_44_adaptive_is_not_off():
+def test_adaptive_is_not_off():
     assert take_thinking({"thinking": {"type": "adaptive", "budget_tokens": 0}})[0] == Thinking()
 
 
@@ -97,6 +97,6 @@ def test_other_peoples_fields_are_left_alone():
         ({"extra_body": "x"}, "extra_body must be an object"),
     ],
 )
-def test_failure_43_conflicts_near_misses_and_bad_values_are_named(body, message):
+def test_conflicts_near_misses_and_bad_values_are_named(body, message):
     with pytest.raises(ThinkcapError, match=message):
         take_thinking(body)

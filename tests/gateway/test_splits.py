@@ -24,7 +24,7 @@ def pieces(whole, chance):
 
 
 @pytest.mark.parametrize("framing", ["data: {}\n\n", "data:{}\r\n\r\n", ": ping {{\nevent: x\ndata: {}\n\n", "{}\n"])
-def test_failure_40_bytes(framing):
+def test_events_are_the_same_however_the_bytes_are_split(framing):
     objects = [{"text": "兔\n\u2028</th"}, {"text": "ink> {"}, {"done": True}]
     data = (
         "".join(framing.format(json.dumps(each, ensure_ascii=False)) for each in objects).encode() + b"data: [DONE]\n\n"
@@ -34,7 +34,7 @@ def test_failure_40_bytes(framing):
         assert [each for piece in pieces(data, random.Random(seed)) for each in lines.feed(piece)] == objects
 
 
-def test_failure_40_stop_strings():
+def test_stop_strings_are_found_however_the_text_is_split():
     for seed in range(300):
         chance = random.Random(seed)
         text, strings = "".join(chance.choices("abc", k=20)), ["abca", "bcb", "cc"][: chance.randint(1, 3)]
@@ -64,7 +64,7 @@ def steer(case, split):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_failure_40_tokens(name):
+def test_the_reply_is_the_same_however_the_tokens_are_grouped(name):
     whole = steer(CASES[name], lambda tokens: [tokens])
     assert whole[0].content
     for chance in map(random.Random, range(5)):

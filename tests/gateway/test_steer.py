@@ -13,7 +13,7 @@ from support.standin import KINDS, MODEL
 from support.toy import encode, prompt_ids
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
-NEEDS_IDS = {"08_marker_tokenised_another_way", "09_spelled_marker_does_not_close", "21_no_eos_before_the_answer"}
+NEEDS_IDS = {"marker_tokenised_another_way", "spelled_marker_does_not_close", "no_eos_before_the_answer"}
 FIELDS = {"message": "thinking_message", "window": "thinking_window"}
 
 
@@ -52,7 +52,7 @@ def test_the_gateway_gives_what_the_in_process_adapter_gives(before, kind, name)
 
 
 @each_kind
-def test_failures_15_41_42_two_calls_one_prompt_and_a_report(before, kind):
+def test_two_calls_one_prompt_and_a_report(before, kind):
     running = before(kind)
     reply, tokenizer = running.chat(thinking_budget=5, max_tokens=100, temperature=0.3), running.upstream.tokenizer
     prompt, message = prompt_ids(tokenizer), reply.choices[0].message
@@ -77,7 +77,7 @@ def test_failures_15_41_42_two_calls_one_prompt_and_a_report(before, kind):
 
 
 @each_kind
-def test_failure_25_streamed_and_whole_agree(before, kind):
+def test_streamed_and_whole_agree(before, kind):
     running = before(kind)
     running.upstream.say("兔 so 🦔" * 30, "好。🦔 so<|im_end|>")
     whole = running.chat(thinking_budget=21, max_tokens=100)
@@ -90,7 +90,7 @@ def test_failure_25_streamed_and_whole_agree(before, kind):
 
 
 @each_kind
-def test_failure_24_stop_strings_hold_in_the_answer_only(before, kind):
+def test_stop_strings_hold_in_the_answer_only(before, kind):
     running = before(kind)
     running.upstream.say(" so END we\n" + ENDLESS, "42 EN and END more<|im_end|>")
     [choice] = running.chat(thinking_budget=9, stop=["END", "\n"]).choices
@@ -101,7 +101,7 @@ def test_failure_24_stop_strings_hold_in_the_answer_only(before, kind):
 
 @each_kind
 @pytest.mark.parametrize("wants", [ENDLESS, f" so{CLOSE}{ANSWER}"], ids=["cut", "own_close"])
-def test_failure_28_a_schema_goes_to_the_answer_only(before, kind, wants):
+def test_a_schema_goes_to_the_answer_only(before, kind, wants):
     running = before(kind)
     running.upstream.say(wants)
     wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer"}}}
@@ -109,7 +109,7 @@ def test_failure_28_a_schema_goes_to_the_answer_only(before, kind, wants):
     assert ["integer" in str(body) for _, body, _ in running.upstream.calls] == [False, True]
 
 
-def test_failure_38_each_choice_has_its_own_state_seed_and_report(before):
+def test_each_choice_has_its_own_state_seed_and_report(before):
     running = before()
     wants = {7: f" so{CLOSE}{ANSWER}", 8: ENDLESS}
     running.upstream.writes = lambda prompt, body: Script(running.upstream.tokenizer, wants[body["seed"]], ANSWER)
@@ -135,7 +135,7 @@ def test_a_model_that_insists_on_ending_costs_a_bounded_number_of_calls(before):
     assert len(running.upstream.calls) == 2 + MOST_RETRIES
 
 
-def test_failure_26_the_context_bounds_max_tokens(before):
+def test_the_context_bounds_max_tokens(before):
     running = before()
     messages = [{"role": "user", "content": run_on(4000)}]
     reply = running.chat(messages, thinking_budget=500, max_tokens=1000)
@@ -148,7 +148,7 @@ def test_failure_26_the_context_bounds_max_tokens(before):
 
 @each_kind
 @pytest.mark.parametrize("off", [{"thinking_budget": 0}, {"reasoning_effort": "none"}, {"max_tokens": 2}])
-def test_failure_27_off_uses_the_templates_switch(before, kind, off):
+def test_off_uses_the_templates_switch(before, kind, off):
     running = before(kind)
     running.upstream.say(ANSWER)
     assert running.chat(**off).choices[0].message.content == "42"

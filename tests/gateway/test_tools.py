@@ -61,7 +61,7 @@ def last_prompt(running):
 @pytest.mark.parametrize(
     ("kind", "layout"), sorted({*((kind, "pre_opened") for kind in KINDS), *(("llamacpp", each) for each in TURNS)})
 )
-def test_failure_18_a_call_follows_a_forced_close_or_the_models_own(before, kind, layout):
+def test_a_call_follows_a_forced_close_or_the_models_own(before, kind, layout):
     running, (start, end, tail, call) = before(kind, layout), TURNS[layout]
     running.upstream.say(start + ENDLESS, call, end)
     *outcome, report = ask(running)
@@ -89,7 +89,7 @@ def test_real_templates_and_tokenizers(name, start, end, call):
     assert (outcome, report["closed_by"]) == (["", [PARIS], "tool_calls"], "budget")
 
 
-def test_failure_17_a_call_that_begins_in_the_thought_is_never_cut(before):
+def test_a_call_that_begins_in_the_thought_is_never_cut(before):
     running, city = before(), run_on(60)
     running.upstream.say(f" so{hermes('weather', city=city)}<|im_end|>", None)
     *outcome, report = ask(running, thinking_budget=5)

@@ -1,7 +1,4 @@
-"""What a scripted model wants to write, and the exact text that must come out.
-
-A name's number is that of a known way in which thinking budgets fail.
-"""
+"""What a scripted model wants to write, and the exact text that must come out."""
 
 from dataclasses import dataclass, field
 
@@ -52,67 +49,67 @@ CHANNEL_CALL = " to=functions.f<|channel|>commentary json<|message|>{}<|call|>"
 LONG_ANSWER = run_on(30) + "<|im_end|>"
 
 CASES = {
-    "01_template_opens_the_block": Case(
+    "template_opens_the_block": Case(
         ENDLESS, cut(5), report={"budget": 5, "reasoning_tokens": 5, "forced_tokens": 3, "closed_by": "budget"}
     ),
-    "01_prefilled_thought_counts": Case(ENDLESS, cut(2), prompt={"prefill": "so we add"}),
-    "01_prefill_past_the_budget": Case(ENDLESS, cut(0), prompt={"prefill": run_on(9)}),
-    "02_model_opens_the_block": Case("<think>\n" + ENDLESS, "<think>\n" + cut(5), layout="tags"),
-    "03_markers_in_earlier_turns": Case(ENDLESS, cut(5), prompt={"messages": HISTORY}),
-    "04_start_marker_in_user_text": Case(
+    "prefilled_thought_counts": Case(ENDLESS, cut(2), prompt={"prefill": "so we add"}),
+    "prefill_past_the_budget": Case(ENDLESS, cut(0), prompt={"prefill": run_on(9)}),
+    "model_opens_the_block": Case("<think>\n" + ENDLESS, "<think>\n" + cut(5), layout="tags"),
+    "markers_in_earlier_turns": Case(ENDLESS, cut(5), prompt={"messages": HISTORY}),
+    "start_marker_in_user_text": Case(
         LONG_ANSWER, layout="tags", prompt={"messages": "Why <think> so?"}, report={"reasoning_tokens": 0}
     ),
-    "04_start_marker_in_a_tool_result": Case(
+    "start_marker_in_a_tool_result": Case(
         LONG_ANSWER, layout="tags", prompt={"messages": [*HISTORY, {"role": "tool", "content": "<think> so"}]}
     ),
-    "05_prompt_already_closed": Case(LONG_ANSWER, prompt={"enable_thinking": False}, report={"reasoning_tokens": 0}),
-    "07_half_written_marker_is_finished": Case(
+    "prompt_already_closed": Case(LONG_ANSWER, prompt={"enable_thinking": False}, report={"reasoning_tokens": 0}),
+    "half_written_marker_is_finished": Case(
         " so we add one</ so we add", " so we add one</think>\n\n" + ANSWER, layout="text_markers"
     ),
-    "07_written_newline_is_not_repeated": Case(" so we add one\n so we add", " so we add one" + CLOSE + ANSWER),
-    "08_marker_tokenised_another_way": Case(
+    "written_newline_is_not_repeated": Case(" so we add one\n so we add", " so we add one" + CLOSE + ANSWER),
+    "marker_tokenised_another_way": Case(
         [" so", " </", "th", "ink", ">\n", LONG_ANSWER], budget=9, layout="text_markers", report={"closed_by": "model"}
     ),
-    "09_spelled_marker_does_not_close": Case(["</", "think", ">", ENDLESS], "</think>" + cut(2)),
-    "09_marker_quoted_in_the_answer": Case(" so" + CLOSE + "42 <think>" + LONG_ANSWER),
-    "10_natural_close_gets_no_message": Case(
+    "spelled_marker_does_not_close": Case(["</", "think", ">", ENDLESS], "</think>" + cut(2)),
+    "marker_quoted_in_the_answer": Case(" so" + CLOSE + "42 <think>" + LONG_ANSWER),
+    "natural_close_gets_no_message": Case(
         " so we" + CLOSE + LONG_ANSWER,
         budget=20,
         options={"message": "so then"},
         report={"reasoning_tokens": 2, "forced_tokens": 0, "closed_by": "model"},
     ),
-    "11_no_block_after_a_forced_close": Case(ENDLESS, cut(5), after_close="<think>" + ANSWER),
-    "12_one_budget_for_all_blocks": Case(
+    "no_block_after_a_forced_close": Case(ENDLESS, cut(5), after_close="<think>" + ANSWER),
+    "one_budget_for_all_blocks": Case(
         f" so we add{CLOSE}<think>\n{ENDLESS}", f" so we add{CLOSE}<think>\n{cut(2)}", report={"reasoning_tokens": 5}
     ),
-    "12_repeated_start_is_an_ordinary_token": Case(" so<think> we<think>" + ENDLESS, " so<think> we<think>" + cut(1)),
-    "13_message_is_within_the_budget": Case(
+    "repeated_start_is_an_ordinary_token": Case(" so<think> we<think>" + ENDLESS, " so<think> we<think>" + cut(1)),
+    "message_is_within_the_budget": Case(
         ENDLESS,
         run_on(5) + "\nso then" + cut(0),
         budget=8,
         options={"message": "so then"},
         report={"reasoning_tokens": 8, "forced_tokens": 6},
     ),
-    "13_message_over_half_is_left_out": Case(ENDLESS, cut(5), options={"message": "so then we"}),
-    "13_no_made_up_turn": Case(ENDLESS, cut(5), after_close="<|im_start|>" + ANSWER),
-    "14_no_second_end_marker": Case(ENDLESS, cut(5), after_close="</think>" + ANSWER),
-    "16_character_is_never_cut": Case("兔兔兔兔兔兔", "兔兔" + cut(0), budget=8),
-    "16_cut_lands_on_a_sentence_end": Case(run_on(36) + "." + ENDLESS, run_on(36) + "." + cut(0), budget=40),
-    "16_early_sentence_end_is_passed": Case(run_on(35) + "." + ENDLESS, run_on(35) + "." + cut(4), budget=40),
-    "16_window_0_cuts_exactly": Case(
+    "message_over_half_is_left_out": Case(ENDLESS, cut(5), options={"message": "so then we"}),
+    "no_made_up_turn": Case(ENDLESS, cut(5), after_close="<|im_start|>" + ANSWER),
+    "no_second_end_marker": Case(ENDLESS, cut(5), after_close="</think>" + ANSWER),
+    "character_is_never_cut": Case("兔兔兔兔兔兔", "兔兔" + cut(0), budget=8),
+    "cut_lands_on_a_sentence_end": Case(run_on(36) + "." + ENDLESS, run_on(36) + "." + cut(0), budget=40),
+    "early_sentence_end_is_passed": Case(run_on(35) + "." + ENDLESS, run_on(35) + "." + cut(4), budget=40),
+    "window_0_cuts_exactly": Case(
         run_on(36) + "." + ENDLESS, run_on(36) + "." + cut(3), budget=40, options={"window": 0}
     ),
-    "17_tool_call_ends_the_thought": Case(
+    "tool_call_ends_the_thought": Case(
         f" so<tool_call>{run_on(20)}</tool_call><|im_end|>", report={"closed_by": "tool_call"}
     ),
-    "18_channels_reach_the_answer": Case(ANALYSIS + ENDLESS, f"{ANALYSIS}{run_on(5)}{FINAL}42<|return|>", **CHANNELS),
-    "18_tools_keep_their_channel_open": Case(
+    "channels_reach_the_answer": Case(ANALYSIS + ENDLESS, f"{ANALYSIS}{run_on(5)}{FINAL}42<|return|>", **CHANNELS),
+    "tools_keep_their_channel_open": Case(
         ANALYSIS + ENDLESS,
         f"{ANALYSIS}{run_on(5)}<|end|><|start|>assistant{CHANNEL_CALL}",
         **CHANNELS | {"after_close": CHANNEL_CALL},
         options={"tools": True},
     ),
-    "19_header_finishes_at_budget_0": Case(
+    "header_finishes_at_budget_0": Case(
         "<|channel>thought\n" + ENDLESS,
         "<|channel>thought\n<channel|>42<turn|>",
         budget=0,
@@ -121,20 +118,20 @@ CASES = {
         after_close="42<turn|>",
     ),
     **{
-        f"20_{name}_eos_closes_the_thought": Case(
+        f"{name}_eos_closes_the_thought": Case(
             f" so we{eos}{ENDLESS}", " so we</think>\n\n" + ANSWER, budget=100, report={"closed_by": "eos"}
         )
         for name, eos in (("first", "<|im_end|>"), ("second", "<|endoftext|>"))
     },
-    "21_no_eos_before_the_answer": Case(f" so{CLOSE}<|im_end|>{ANSWER}", f" so{CLOSE}{ANSWER}"),
-    "23_the_chosen_eos_is_kept": Case(ENDLESS, f"{run_on(5)}{CLOSE}42<|endoftext|>", after_close="42<|endoftext|>"),
+    "no_eos_before_the_answer": Case(f" so{CLOSE}<|im_end|>{ANSWER}", f" so{CLOSE}{ANSWER}"),
+    "the_chosen_eos_is_kept": Case(ENDLESS, f"{run_on(5)}{CLOSE}42<|endoftext|>", after_close="42<|endoftext|>"),
     **{
-        f"26_room_for_the_answer_with_budget_{budget}": Case(
+        f"room_for_the_answer_with_budget_{budget}": Case(
             ENDLESS, cut(25), budget, max_tokens=40, report={"budget": 25, "closed_by": "answer_reserve"}
         )
         for budget in (40, -1)
     },
-    "26_answer_tokens_sets_the_reserve": Case(ENDLESS, cut(15), -1, max_tokens=40, options={"answer_tokens": 20}),
+    "answer_tokens_sets_the_reserve": Case(ENDLESS, cut(15), -1, max_tokens=40, options={"answer_tokens": 20}),
     "confident_model_is_closed_at_a_sentence_end": Case(
         " so we. add</think>" + ENDLESS,
         " so we." + CLOSE + ANSWER,
@@ -154,11 +151,11 @@ CASES = {
         options={"confidence_margin": 6},
         report={"closed_by": "model"},
     ),
-    "45_loop_is_closed_and_answered": Case(
+    "loop_is_closed_and_answered": Case(
         " so we" * 400, " so we" * 146 + " so" + cut(0), budget=-1, max_tokens=900, report={"closed_by": "loop"}
     ),
-    "45_loop_rescue_can_be_turned_off": Case(
+    "loop_rescue_can_be_turned_off": Case(
         " so we" * 400, " so we" * 160 + cut(0), budget=320, max_tokens=900, options={"loop_rescue": False}
     ),
-    "27_budget_0_closes_at_once": Case(ENDLESS, "</think>\n\n" + ANSWER, budget=0, report={"reasoning_tokens": 0}),
+    "budget_0_closes_at_once": Case(ENDLESS, "</think>\n\n" + ANSWER, budget=0, report={"reasoning_tokens": 0}),
 }

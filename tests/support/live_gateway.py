@@ -67,7 +67,7 @@ class _Either:
         with gateway_before_server(url, mode=cls.mode) as running:
             yield running
 
-    def test_41_the_thought_is_the_servers_own_up_to_the_budget(self, url, running):
+    def test_the_thought_is_the_servers_own_up_to_the_budget(self, url, running):
         own = direct(url, max_tokens=12, temperature=0)
         reply = running.chat(STORY, thinking_budget=8, max_tokens=24, **GREEDY)
         message, own_message = reply.choices[0].message, own["choices"][0]["message"]
@@ -80,7 +80,7 @@ class _Either:
         assert reply.usage.prompt_tokens == own["usage"]["prompt_tokens"]
         assert 6 <= reply.usage.completion_tokens_details.reasoning_tokens <= 8 < reply.usage.completion_tokens <= 24
 
-    def test_25_streamed_and_whole_agree(self, running):
+    def test_streamed_and_whole_agree(self, running):
         fields = {"thinking_budget": 5, "max_tokens": 20, **GREEDY}
         whole = running.chat(STORY, **fields)
         chunks = list(running.chat(STORY, stream=True, stream_options={"include_usage": True}, **fields))
@@ -88,11 +88,11 @@ class _Either:
         assert add_up(chunks) == (choice.message.reasoning, choice.message.content, choice.finish_reason)
         assert (chunks[-1].usage, chunks[-1].thinkcap) == (whole.usage, whole.thinkcap)
 
-    def test_26_the_answer_has_room_with_no_budget(self, running):
+    def test_the_answer_has_room_with_no_budget(self, running):
         reply = running.chat(STORY, max_tokens=24, **GREEDY)
         assert (reply.thinkcap["closed_by"], bool(reply.choices[0].message.content.strip())) == ("answer_reserve", True)
 
-    def test_24_a_stop_string_holds_in_the_answer_only(self, running):
+    def test_a_stop_string_holds_in_the_answer_only(self, running):
         fields = {"thinking_budget": 8, "max_tokens": 28, **GREEDY}
         free = running.chat(STORY, **fields).choices[0].message
         stops = [max(free.reasoning.split(), key=len), free.content.strip()[5:8]]
@@ -101,13 +101,13 @@ class _Either:
         assert (stopped.message.reasoning, stopped.message.content) == (free.reasoning, before_a_stop)
         assert stopped.finish_reason == "stop"
 
-    def test_38_each_sampled_choice_keeps_the_budget(self, running):
+    def test_each_sampled_choice_keeps_the_budget(self, running):
         reply = running.chat(STORY, n=2, temperature=1, thinking_budget=6, max_tokens=20, **self.seed)
         assert [choice.index for choice in reply.choices] == [0, 1]
         assert all(0 < choice.thinkcap["reasoning_tokens"] <= 6 for choice in reply.choices)
         assert reply.choices[0].message != reply.choices[1].message
 
-    def test_27_off_uses_the_templates_switch(self, running):
+    def test_off_uses_the_templates_switch(self, running):
         reply = running.chat(STORY, reasoning_effort="none", max_tokens=6, temperature=0)
         assert (reply.choices[0].message.reasoning, bool(reply.choices[0].message.content)) == (None, True)
 
@@ -150,7 +150,7 @@ class Steering(_Either):
     def complete(self, running, prompt, stream=False, **fields):
         return running.client.completions.create(model=MODEL_NAME, prompt=prompt, stream=stream, extra_body=fields)
 
-    def test_28_a_schema_holds_for_the_answer_only(self, running):
+    def test_a_schema_holds_for_the_answer_only(self, running):
         wanted = {"type": "json_schema", "json_schema": {"name": "pet", "schema": SCHEMA}}
         reply = running.chat(STORY, thinking_budget=6, max_tokens=60, response_format=wanted, **GREEDY)
         [choice] = reply.choices
@@ -158,7 +158,7 @@ class Steering(_Either):
         assert "{" not in choice.message.reasoning
         assert json.loads(choice.message.content)["animal"] in ("cat", "dog")
 
-    def test_20_an_eos_in_the_thought_leads_to_an_answer(self, running):
+    def test_an_eos_in_the_thought_leads_to_an_answer(self, running):
         reply = running.chat([{"role": "user", "content": "How many legs?"}], max_tokens=60, **GREEDY)
         [choice] = reply.choices
         assert (reply.thinkcap["closed_by"], choice.finish_reason) == ("eos", "stop")
@@ -166,7 +166,7 @@ class Steering(_Either):
         assert reply.thinkcap["eos_token_id"] == (tokenizer().eos_token_id if self.names_the_eos else None)
 
     @pytest.mark.parametrize("more", [6, 7])
-    def test_16_a_cut_breaks_no_character(self, running, more):
+    def test_a_cut_breaks_no_character(self, running, more):
         prefill = "兔" * 4  # Each is several tokens, and they count against the budget.
         fields = {"thinking_budget": count(prefill) + more, "max_tokens": 26, "answer_tokens": 2, **GREEDY}
         chunks = list(self.complete(running, OPENING.format(prefill * 6) + prefill, stream=True, **fields))
@@ -185,7 +185,7 @@ class Steering(_Either):
         reply = running.chat(messages, thinking_budget=8, max_tokens=24, **goes_on, **GREEDY)
         assert (reply.thinkcap["reasoning_tokens"], count(" " + reply.choices[0].message.reasoning.strip())) == (8, 4)
 
-    def test_26_the_context_bounds_max_tokens(self, running):
+    def test_the_context_bounds_max_tokens(self, running):
         filler = "So be it. " * ((CONTEXT_TOKENS - 40 - count(COUNTING)) // 4)
         reply = self.complete(running, filler + COUNTING, thinking_budget=500, max_tokens=900, **GREEDY)
         assert (reply.thinkcap["closed_by"], bool(reply.choices[0].text)) == ("answer_reserve", True)

@@ -51,14 +51,14 @@ def test_chat_completions_with_one_object(llm, stream):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_30_sampling_with_top_k_still_closes(llm, seed):
+def test_sampling_with_top_k_still_closes(llm, seed):
     llm.set_seed(seed)
     cap = ThinkingBudget(llm, 6, max_tokens=20)
     response = cap.result(generate(llm, cap, temp=1.2))
     assert response.report.reasoning_tokens <= 6 and response.report.closed_by and response.content.strip()
 
 
-def test_20_no_token_at_which_llama_cpp_stops_ends_a_thought(llm):
+def test_no_token_at_which_llama_cpp_stops_ends_a_thought(llm):
     stops = [token for token in range(llm.n_vocab()) if llama_cpp.llama_vocab_is_eog(llm._model.vocab, token)]
 
     def wants_to_stop(_, scores):
@@ -70,7 +70,7 @@ def test_20_no_token_at_which_llama_cpp_stops_ends_a_thought(llm):
     assert len(stops) > 1 and response.content.strip() and response.report.eos_token_id in stops
 
 
-def test_26_the_context_bounds_the_budget():
+def test_the_context_bounds_the_budget():
     llm = load(n_ctx=256)
     cap = ThinkingBudget(llm)
     response = cap.result(generate(llm, cap, PROMPT.replace("Why", "so " * 200 + "Why")))
@@ -83,7 +83,7 @@ def test_a_draft_model_is_refused():
 
 
 @pytest.mark.parametrize("path", [MODEL, *VOCABULARIES], ids=lambda path: path.stem)
-def test_22_the_eos_set_read_from_a_file_is_that_of_llama_cpp(path):
+def test_the_eos_set_read_from_a_file_is_that_of_llama_cpp(path):
     params = llama_cpp.llama_model_default_params()
     params.vocab_only = True
     model = llama_cpp.llama_model_load_from_file(bytes(path), params)

@@ -24,7 +24,7 @@ class TestSteering(Steering):
     def generated(self, url):
         return metric(url, "llamacpp:n_decode_total")
 
-    def test_22_the_vocabulary_and_eos_set_read_over_http_are_the_files(self, running):
+    def test_the_vocabulary_and_eos_set_read_over_http_are_the_files(self, running):
         read = asyncio.run_coroutine_threadsafe(running.gateway.relay.upstream.model(None), loop()).result().format
         file = from_gguf(engine_folder("llama_cpp") / "thinker.gguf")
         assert list(read.files.vocabulary.pieces) == list(file.vocabulary.pieces)

@@ -23,7 +23,7 @@ def running(url):
         yield running
 
 
-def test_16_chinese_is_streamed_with_no_broken_character(url, running):
+def test_chinese_is_streamed_with_no_broken_character(url, running):
     own = direct(url, PUZZLE, max_tokens=28, temperature=0)["choices"][0]["message"]["reasoning_content"]
     chunks = list(running.chat(PUZZLE, stream=True, thinking_budget=24, max_tokens=44, **GREEDY))
     thought, answer, _ = add_up(chunks)
@@ -33,7 +33,7 @@ def test_16_chinese_is_streamed_with_no_broken_character(url, running):
     assert 21 <= chunks[-1].thinkcap["reasoning_tokens"] <= 24
 
 
-def test_15_the_second_call_evaluates_only_the_close_and_one_token(url, running):
+def test_the_second_call_evaluates_only_the_close_and_one_token(url, running):
     """A wrong id for any token of the thought would miss the cache from there on."""
 
     def evaluated_for(ask):

@@ -43,14 +43,14 @@ def test_the_thought_is_cut_and_the_answer_follows(greedy):
     assert greedy.content.strip() and "think>" not in greedy.content
 
 
-def test_30_sampling_with_top_k_still_closes(loaded, prompt):
+def test_sampling_with_top_k_still_closes(loaded, prompt):
     mx.random.seed(0)
     cap = ThinkingBudget(loaded[1], 2, max_tokens=MAX_TOKENS)
     response = respond(loaded, prompt, cap, sampler=make_sampler(temp=1.0, top_k=20))
     assert response.report.reasoning_tokens <= 2 and response.report.closed_by and response.content.strip()
 
 
-def test_34_a_draft_model_changes_nothing(loaded, prompt, greedy):
+def test_a_draft_model_changes_nothing(loaded, prompt, greedy):
     draft, _ = mlx_lm.load(thinker_folder())
     draft.set_dtype(mx.float32)
     draft.model.layers = draft.model.layers[:-2]  # Worse than the target, so that some drafts are rejected.
@@ -60,7 +60,7 @@ def test_34_a_draft_model_changes_nothing(loaded, prompt, greedy):
     assert respond(loaded, prompt, cap, draft_model=draft) == greedy
 
 
-def test_38_each_sequence_of_a_batch_has_its_own_budget(loaded, prompt, greedy):
+def test_each_sequence_of_a_batch_has_its_own_budget(loaded, prompt, greedy):
     caps = [ThinkingBudget(loaded[1], budget, max_tokens=MAX_TOKENS) for budget in (3, 0)]
     batch = BatchGenerator(loaded[0], max_tokens=MAX_TOKENS)
     outputs = {uid: [] for uid in batch.insert([prompt, prompt], logits_processors=[[cap] for cap in caps])}
@@ -81,7 +81,7 @@ def test_38_each_sequence_of_a_batch_has_its_own_budget(loaded, prompt, greedy):
         (Directive(ban=(3,), heir=0, eos=(3,)), [4, 2, 3, -mx.inf], True),
     ],
 )
-def test_31_directives_on_mlx_arrays(dtype, directive, expected, wanted_eos):
+def test_directives_on_mlx_arrays(dtype, directive, expected, wanted_eos):
     scores = mx.array([1, 2, 3, 4], dtype)
     assert bool(steer(scores, directive, mx)) is wanted_eos
     assert (scores.tolist(), scores.dtype) == (expected, dtype)

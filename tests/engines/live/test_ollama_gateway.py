@@ -37,7 +37,7 @@ def url():
 
 class TestSteering(Steering):
     names_the_eos = False
-    test_26_the_context_bounds_max_tokens = None  # Each request may choose its own, so the gateway assumes none.
+    test_the_context_bounds_max_tokens = None  # Each request may choose its own, so the gateway assumes none.
 
     def test_a_client_that_leaves_stops_the_server(self, url, running):
         """Ollama has no counters, but with no keep-alive it unloads the model as soon as the request is over."""

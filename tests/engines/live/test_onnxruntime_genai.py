@@ -58,20 +58,20 @@ def test_the_thought_is_cut_and_the_answer_follows():
     assert ["".join(piece[n] for piece in pieces) for n in (1, 2)] == [response.reasoning, response.content]
 
 
-def test_38_each_row_of_a_batch_gets_what_it_gets_alone():
+def test_each_row_of_a_batch_gets_what_it_gets_alone():
     prompts, budgets = [turn("Why is the sky blue?"), turn("What is a prime number, and why does it matter?")], [3, 9]
     alone = [budget(tokens).generate(*start(), prompt)[0] for prompt, tokens in zip(prompts, budgets, strict=True)]
     assert budget(budgets).generate(*start(batch_size=2), prompts) == alone
 
 
 @pytest.mark.parametrize("tokens", [9, 10, 11, 12])
-def test_34_ngram_speculation_changes_nothing(tokens):
+def test_ngram_speculation_changes_nothing(tokens):
     prompt, (generator, params) = turn(REPETITIVE, "red green blue red"), start(ngram_size=2)
     assert budget(tokens, 28).generate(generator, params, prompt) == budget(tokens, 28).generate(*start(), prompt)
     assert generator.get_speculative_stats()["draft_tokens_accepted"] > 0
 
 
-def test_20_an_eos_that_speculation_lets_through_is_taken_back():
+def test_an_eos_that_speculation_lets_through_is_taken_back():
     prompt, (generator, params) = turn("Say hi", "Hello! How can I help you today?"), start(ngram_size=2)
     generator_alone, _ = start()
     generator_alone.append_tokens(prompt)
@@ -80,7 +80,7 @@ def test_20_an_eos_that_speculation_lets_through_is_taken_back():
 
 
 @pytest.mark.parametrize("ngram_size", [0, 2])
-def test_30_sampling_with_top_k_still_closes(ngram_size):
+def test_sampling_with_top_k_still_closes(ngram_size):
     session = start(ngram_size=ngram_size, do_sample=True, top_k=20, temperature=1.2, random_seed=1)
     (response,) = budget(6).generate(*session, turn(REPETITIVE))
     assert response.report.reasoning_tokens <= 6 and response.report.closed_by and response.content.strip()
@@ -88,7 +88,7 @@ def test_30_sampling_with_top_k_still_closes(ngram_size):
 
 @pytest.mark.parametrize("ngram_size", [0, 2])
 @pytest.mark.parametrize("eos_tokens", [("<|endoftext|>", ".", "<|im_end|>"), ("<|im_end|>", ".", "<|endoftext|>"), ()])
-def test_23_the_next_turn_continues_from_the_last_token_chosen(eos_tokens, ngram_size):
+def test_the_next_turn_continues_from_the_last_token_chosen(eos_tokens, ngram_size):
     """The turn ends at the full stop where that is an EOS, and otherwise wherever it runs out."""
     model = load(*eos_tokens)
     generator, params = start(model, ngram_size)
@@ -104,7 +104,7 @@ def test_23_the_next_turn_continues_from_the_last_token_chosen(eos_tokens, ngram
     assert generator.get_sequence(0).tolist()[: len(history + follow_up)] == history + follow_up
 
 
-def test_26_max_length_bounds_the_budget():
+def test_max_length_bounds_the_budget():
     prompt = turn("Why is the sky blue?")
     (response,) = budget(None, None).generate(*start(max_length=len(prompt) + 24), np.array(prompt))
     assert response.report.closed_by == "answer_reserve" and response.content.strip()

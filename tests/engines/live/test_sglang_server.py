@@ -50,15 +50,15 @@ class TestWithThePlugin(DelegatingToThePlugin):
             {"custom_params ": {" thinking_budget": 3}},
         ],
     )
-    def test_43_a_misplaced_budget_is_honoured(self, url, body):
+    def test_a_misplaced_budget_is_honoured(self, url, body):
         assert [len(reply.thought) for reply in chat(url, **body)] == [3]
 
-    def test_29_30_38_sampled_choices_close_despite_top_k_and_a_bias(self, url):
+    def test_sampled_choices_close_despite_top_k_and_a_bias(self, url):
         bias = {str(token): -100 for token in tokenizer().encode("</think>")}
         replies = chat(url, thinking_budget=2, n=2, temperature=1, top_k=5, logit_bias=bias, min_tokens=12)
         assert [(len(reply.thought) <= 2, bool(reply.answer)) for reply in replies] == [(True, True)] * 2
 
-    def test_28_a_grammar_is_not_fought(self, url):
+    def test_a_grammar_is_not_fought(self, url):
         ids = generate(url, regex="[0-9]{4}", custom_params={"thinking_budget": 0})
         assert re.fullmatch("[0-9]{4}", tokenizer().decode(ids, skip_special_tokens=True))
 

@@ -59,7 +59,7 @@ def test_concurrent_requests_each_keep_their_own_budget(complete):
     assert all(reply.thought == replies[0].thought[: len(reply.thought)] for reply in replies)
 
 
-def test_34_the_cut_is_exact_among_accepted_drafts(url, complete):
+def test_the_cut_is_exact_among_accepted_drafts(url, complete):
     chant = " red green blue"
     ids = prompt([{"role": "user", "content": "Repeat:" + chant * 12}], prefill=chant * 2)
     before = counter(url, "spec_decode_num_accepted_tokens")
@@ -70,7 +70,7 @@ def test_34_the_cut_is_exact_among_accepted_drafts(url, complete):
     assert counter(url, "spec_decode_num_accepted_tokens") > before
 
 
-def test_37_a_preempted_request_keeps_its_budget(url, complete):
+def test_a_preempted_request_keeps_its_budget(url, complete):
     def play(filler):  # Three requests that each grow into a second block, in a cache of four.
         ids = (tokenizer().encode(filler * BLOCK_TOKENS) + prompt())[-(BLOCK_TOKENS - 10) :]
         return split(complete(ids, max_tokens=26, thinking_budget=12, thinking_window=0, answer_tokens=2)[0])
@@ -94,14 +94,14 @@ def test_the_maximum_bounds_a_request_with_no_ceiling(complete):
     assert len(split(complete(max_tokens=36, thinking_budget=-1, thinking_window=0)[0]).thought) == MAX_BUDGET
 
 
-def test_29_38_sampled_choices_close_despite_a_bias(complete):
+def test_sampled_choices_close_despite_a_bias(complete):
     bias = {str(token): -100 for token in tokenizer().encode("</think>")}
     extra = {"n": 2, "seed": 1, "logit_bias": bias, "min_tokens": 12}
     replies = [split(ids) for ids in complete(max_tokens=18, temperature=1, extra=extra, thinking_budget=2)]
     assert [(len(reply.thought) <= 2, bool(reply.answer)) for reply in replies] == [(True, True)] * 2
 
 
-def test_28_a_grammar_is_not_fought(complete):
+def test_a_grammar_is_not_fought(complete):
     (ids,) = complete(extra={"structured_outputs": {"regex": "[0-9]{4}"}}, thinking_budget=0)
     assert re.fullmatch("[0-9]{4}", tokenizer().decode(ids, skip_special_tokens=True))
 
