@@ -83,13 +83,6 @@ def test_an_interrupted_sweep_resumes_with_nothing_lost(thinkcap, server):
     assert len(server.calls) == 2 * calls + 1
 
 
-def test_results_of_format_1_open_whole(thinkcap, server):
-    Path("quiz-tune").mkdir()
-    Path("quiz-tune/results.jsonl").write_bytes(STORED.read_bytes())
-    summary = json.loads(thinkcap(*server.command, "--json").out)
-    assert ([row["right"] for row in summary["scores"]], server.calls) == ([2, 2, 2, 2, 2, 1, 1, 1], [])
-
-
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [

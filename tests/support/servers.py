@@ -64,7 +64,7 @@ def serve(command, port, env=None, health="/health"):
         )
         try:
             deadline = time.monotonic() + START_SECONDS
-            while not _is_healthy(url + health):
+            while not is_healthy(url + health):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise ServerError(f"the server did not start:\n{_tail(log)}")
                 time.sleep(0.5)
@@ -131,7 +131,7 @@ def _is_up(interface):
     return bool(subprocess.run(["ip", "link", "show", interface, "up"], capture_output=True, check=True).stdout)
 
 
-def _is_healthy(url):
+def is_healthy(url):
     try:
         return fetch(url)[0] == 200
     except OSError:
