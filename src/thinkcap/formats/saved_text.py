@@ -1,11 +1,9 @@
 """Text as editors and shells save it."""
 
-from charset_normalizer import from_bytes
+from bs4.dammit import UnicodeDammit
 
 
 def decode_saved(data: bytes) -> str:
-    """Without a byte order mark, and with plain newlines."""
-    match = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    if match is None:
-        raise ValueError("it is not text; save it as UTF-8")
-    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+    """By its byte order mark, or else as strict UTF-8, or else as Windows-1252. Newlines become plain."""
+    text = data and UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    return str(text or "").replace("\r\n", "\n").replace("\r", "\n")
