@@ -10,8 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from thinkcap.core.machine import Machine
-from thinkcap.core.policy import Policy
+from thinkcap.core import Machine, Policy
 from thinkcap.engines.transformers import ThinkingBudget
 from thinkcap.formats.hub import load_tokenizer
 from thinkcap.formats.load import format_of

@@ -13,8 +13,7 @@ import sysconfig
 from pathlib import Path
 from statistics import median
 
-from thinkcap.core.machine import Machine
-from thinkcap.core.policy import Policy
+from thinkcap.core import Machine, Policy
 from thinkcap.formats.hub import load_tokenizer
 from thinkcap.formats.load import format_of
 

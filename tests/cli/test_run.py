@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from thinkcap.core.transcript import Transcript
+from thinkcap.core import Transcript
 
 from support.thinker import thinker_folder
 from support.toy import toy_folder

@@ -20,7 +20,7 @@ def closed_after(text, **policy):
     state = machine.start(prompt_ids(tokenizer))
     for count, token in enumerate(encode(tokenizer, text), 1):
         state = machine.advance(state, token)
-        if machine.table.cutting[state.cursor.place]:
+        if machine.table.cutting[state.cursor.parse_state]:
             assert machine.report(machine.replay(state, machine.forced_run(state))).closed_by in ("loop", None)
             return count
     return None
@@ -77,7 +77,7 @@ def test_a_loop_gets_the_message_and_a_confident_model_does_not():
     looping = after(" so we" * 146 + " so", budget=None, message="and then")
     assert toy_tokenizer("pre_opened").decode(looping.machine.forced_run(looping.state)) == "\nand then\n</think>\n\n"
     sure = after(" so we.", budget=None, message="and then", confidence_margin=1)
-    run = sure.machine.forced_run(sure.machine.heed(sure.state, CONFIDENT))
+    run = sure.machine.forced_run(sure.machine.apply_hint(sure.state, CONFIDENT))
     assert toy_tokenizer("pre_opened").decode(run) == "\n</think>\n\n"
 
 

@@ -34,7 +34,7 @@ def generate(layout, seed):
     prompt, max_tokens = prompt_ids(tokenizer), chance.choice([60, 120])
     transcript, wishes = (
         Transcript(machine, machine.start(prompt, max_tokens)),
-        babble(chance, tokenizer, machine.table.markers),
+        babble(chance, tokenizer, machine.markers),
     )
     states, tokens, deltas = [transcript.state], [], []
     while len(tokens) < max_tokens and not transcript.finished:
@@ -58,14 +58,18 @@ def test_promises_hold(layout):
             assert response.content.strip(), seed
         if report.closed_by in ("budget", "answer_reserve"):
             cuts += 1
-            closed_at = max(at for at, state in enumerate(states) if machine.place(state).phase in IN_BLOCK)
+            closed_at = max(at for at, state in enumerate(states) if machine.parse_state(state).phase in IN_BLOCK)
             assert not response.reasoning.endswith("\ufffd"), seed
             afterwards = "".join(map(machine.table.alphabet.spell_token, tokens[closed_at + 1 :]))
             assert machine.table.patterns.start not in afterwards, seed
             assert machine.table.patterns.end not in afterwards, seed
-        first_thought = next((at for at, state in enumerate(states) if machine.place(state).phase in IN_BLOCK), None)
+        first_thought = next(
+            (at for at, state in enumerate(states) if machine.parse_state(state).phase in IN_BLOCK), None
+        )
         if first_thought is not None and first_thought < 10:
-            assert all(machine.place(state).phase not in IN_BLOCK for state in states[max_tokens * 3 // 4 + 1 :]), seed
+            assert all(
+                machine.parse_state(state).phase not in IN_BLOCK for state in states[max_tokens * 3 // 4 + 1 :]
+            ), seed
     assert cuts > 20
 
 
@@ -75,11 +79,11 @@ def test_table_equals_the_rule_on_whole_tokens(layout):
     table = toy_machine(layout, 0).table
     chance = random.Random(0)
     for token in range(table.alphabet.size):
-        for number in chance.sample(range(len(table.places)), 40):
-            reading = read(table.patterns, table.places[number], table.alphabet.token(token))
-            place, *charge, _, wordiness, _ = table.stepper.edges[table.stepper.edge(number, token, False)]
-            assert (table.places[place], tuple(charge)) == (reading.place, reading.charge)
-            assert wordiness == table.alphabet.token(token).wordiness
+        for number in chance.sample(range(len(table.parse_states)), 40):
+            reading = read(table.patterns, table.parse_states[number], table.alphabet.token(token))
+            place, *charge, _, loop_weight, _ = table.stepper.edges[table.stepper.edge(number, token, False)]
+            assert (table.parse_states[place], tuple(charge)) == (reading.parse_state, reading.charge)
+            assert loop_weight == table.alphabet.token(token).loop_weight
 
 
 @pytest.mark.parametrize("layout", REASONING_LAYOUTS)

@@ -31,14 +31,14 @@ class Reference:
     def judge(self, output):
         """The pieces that may follow `output`, and its count of reasoning tokens."""
         blocks = [[b"\n"]] if self.pre_opened else []
-        is_open, announced, answering, sealed, queue = self.pre_opened, False, False, False, []
+        is_open, announced, answering, close_forced, queue = self.pre_opened, False, False, False, []
         for position in range(len(output) + 1):
             spent = sum(count(block, closed=not is_open or block is not blocks[-1]) for block in blocks)
             left = max(min(self.budget - spent, self.room - position) - len(self.wrap_up), 0)
-            if is_open and not sealed and not owed(blocks[-1]) and self.cut_is_due(blocks[-1], left):
+            if is_open and not close_forced and not owed(blocks[-1]) and self.cut_is_due(blocks[-1], left):
                 written = (blocks[-1] + self.wrap_up)[-1:]
                 lead = [] if written and written[0].endswith(b"\n") else [b"\n"]
-                sealed, queue = True, [*self.wrap_up, *lead, END, b"\n\n"]
+                close_forced, queue = True, [*self.wrap_up, *lead, END, b"\n\n"]
             if position == len(output):
                 break
             piece, queue = output[position], queue[1:]
@@ -61,7 +61,7 @@ class Reference:
             return {piece for piece in PIECES if fits(piece, blocks[-1], left)}, spent
         has_text = any(map(is_visible, output))
         too_late_to_think = not left and not answering and (announced or has_text)
-        banned = {START, END, HEADER} if sealed else {START} if too_late_to_think else set()
+        banned = {START, END, HEADER} if close_forced else {START} if too_late_to_think else set()
         if not answering and (announced or not has_text):
             banned |= set(EOS)
         return set(PIECES) - banned, spent
@@ -111,7 +111,7 @@ def test_machine_agrees_under_drafts_rollbacks_and_forks(seed):
     layout, message = chance.choice(["tags", "pre_opened"]), chance.choice([None, None, " so we"])
     asked, max_tokens = chance.choice([0, 1, 3, 6, 12, 25, 40, 1000]), chance.choice([12, 30, 60, 400])
     tokenizer, machine = toy_tokenizer(layout), toy_machine(layout, asked, message=message and message.strip())
-    id_of = {piece: machine.table.alphabet.vocabulary.encode(piece)[0] for piece in [*PIECES, b"so"]}
+    id_of = {piece: machine.vocabulary.encode(piece)[0] for piece in [*PIECES, b"so"]}
     assert encode(tokenizer, "so we") == [id_of[b"so"], id_of[b" we"]]
     reference = Reference(asked, max_tokens, [b"so", b" we"] if message else [], layout == "pre_opened")
     branches = [([], machine.start(prompt_ids(tokenizer), max_tokens))]

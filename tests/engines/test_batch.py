@@ -12,8 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
-from thinkcap.core.machine import Machine
-from thinkcap.core.policy import Policy
+from thinkcap.core import Machine, Policy
 from thinkcap.engines._shared.batch import HOST, Batch, Rows, on_device
 from thinkcap.engines._shared.plugin import Settings
 from thinkcap.engines._shared.torch_rows import steer
@@ -60,12 +59,12 @@ class Sequence:
         self.state = self.machine.start(self.tokens, rng.choice([None, 24]))
 
     def expect(self, logits, drafts):
-        """Steer `logits` row by row, and return each row's state and sign."""
+        """Steer `logits` row by row, and return each row's state and hint."""
         state, steps = self.state, []
         for row, token in zip(logits, [*drafts, PADDING], strict=True):
-            (sign,) = steer(row[None], [self.machine.directive(state)])
-            steps.append((state, sign))
-            state = self.machine.advance(state, token, sign)
+            (hint,) = steer(row[None], [self.machine.directive(state)])
+            steps.append((state, hint))
+            state = self.machine.advance(state, token, hint)
         return steps
 
 
@@ -85,7 +84,7 @@ def test_a_batch_equals_the_scalar_rule(backend, layout, seed, slots):
         slot = rng.randrange(slots)
         if slot not in sequences or rng.random() < 0.1:
             sequences[slot] = sequence = Sequence(layout, rng)
-            batch.seat(
+            batch.add_request(
                 slot, sequence.state.cursor, len(sequence.tokens), margin=sequence.machine.policy.confidence_margin
             )
         order = rng.sample(sorted(sequences), rng.randint(1, len(sequences)))
@@ -106,8 +105,8 @@ def test_a_batch_equals_the_scalar_rule(backend, layout, seed, slots):
             legal = [token != PADDING and bool(own[depth, token] > -inf) for depth, token in enumerate(drafts[slot])]
             accepted = rng.randint(0, sum(accumulate(legal, min)))
             token = next((token for token in babble(1) if own[accepted, token] > -inf), int(own[accepted].argmax()))
-            state, sign = steps[accepted]
-            sequence.state = sequence.machine.advance(state, token, sign)
+            state, hint = steps[accepted]
+            sequence.state = sequence.machine.advance(state, token, hint)
             sequence.tokens += [*drafts[slot][:accepted], token]
         assert torch.equal(logits, expected)
         assert logits.amax(1).isfinite().all()
@@ -119,13 +118,13 @@ def test_no_draft_can_lead_to_a_row_without_words(layout):
     assert all(word not in directive.ban for directive in server(layout).directives)
 
 
-def seated(backend, budgets, drafts=0, device="cpu", constrained=False, margin=None):
+def batch_of(backend, budgets, drafts=0, device="cpu", constrained=False, margin=None):
     """A batch of fresh requests in thought, and the rows of its first step. A budget of None is an idle slot."""
     prompt, machine = prompt_ids(toy_tokenizer("pre_opened")), server("pre_opened")
     batch = Batch(machine, len(budgets), drafts, backend)
     for slot, budget in enumerate(budgets):
         if budget is not None:
-            batch.seat(
+            batch.add_request(
                 slot, Machine(machine.table, Policy(budget)).start(prompt).cursor, len(prompt), constrained, margin
             )
     rows = [(slot, prompt[-1], len(prompt) - 1 + depth) for slot in range(len(budgets)) for depth in range(drafts + 1)]
@@ -138,7 +137,7 @@ def seated(backend, budgets, drafts=0, device="cpu", constrained=False, margin=N
 def test_a_batch_closes_a_loop_where_the_scalar_rule_does(backend, period):
     tokenizer, machine = toy_tokenizer("pre_opened"), Machine(server("pre_opened").table, Policy(-1))
     prompt = prompt_ids(tokenizer)
-    batch, logits, _, slots = seated(backend, [-1])
+    batch, logits, _, slots = batch_of(backend, [-1])
     state, thought = machine.start(prompt), encode(tokenizer, run_on(40) + run_on(period) * 900)
     for position, token in enumerate(thought, len(prompt)):
         state, scores = machine.advance(state, token), logits.clone()
@@ -162,7 +161,7 @@ def test_a_step_reads_nothing_back_and_has_no_loop_over_rows(constrained, margin
     counts = []
     for requests in (2, 64):
         meta = torch.device("meta")  # Its tensors have no values, so any read raises.
-        batch, *step = seated(on_device(meta), [0, 9] * requests, DRAFTS, meta, constrained, margin)
+        batch, *step = batch_of(on_device(meta), [0, 9] * requests, DRAFTS, meta, constrained, margin)
         batch.steer(*step)
         with Calls() as calls:
             batch.steer(*step)
@@ -172,8 +171,8 @@ def test_a_step_reads_nothing_back_and_has_no_loop_over_rows(constrained, margin
 
 @backends
 def test_a_batch_with_no_budget_touches_no_tensor(backend):
-    batch, logits, rows, slots = seated(backend, [None, 3])
-    batch.vacate(1)
+    batch, logits, rows, slots = batch_of(backend, [None, 3])
+    batch.remove_request(1)
     with Calls() as calls:
         batch.steer(logits, rows, slots)
     assert calls.count == 0
@@ -181,8 +180,8 @@ def test_a_batch_with_no_budget_touches_no_tensor(backend):
 
 @backends
 def test_idle_slots_and_padding_rows_are_left_alone(backend):
-    batch, logits, rows, slots = seated(backend, [0, 0, None, None])
-    batch.vacate(1)
+    batch, logits, rows, slots = batch_of(backend, [0, 0, None, None])
+    batch.remove_request(1)
     rows.slots[-1] = -1
     batch.steer(logits, rows, slots)
     assert logits.any(1).tolist() == [True, False, False, False]
@@ -192,7 +191,7 @@ def test_idle_slots_and_padding_rows_are_left_alone(backend):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("incoming", [-inf, inf, torch.nan])
 def test_a_forced_token_is_certain_whatever_came_in(backend, dtype, incoming):
-    batch, logits, rows, slots = seated(backend, [0])
+    batch, logits, rows, slots = batch_of(backend, [0])
     logits = torch.full_like(logits, incoming, dtype=dtype)
     batch.steer(logits, rows, slots)
     (end,) = encode(toy_tokenizer("pre_opened"), "</think>")

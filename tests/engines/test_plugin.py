@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from thinkcap import BudgetError, FormatError, ModelError
-from thinkcap.core.policy import Policy
+from thinkcap.core import Policy
 from thinkcap.engines._shared.plugin import Settings
 
 from support.plugins import environment

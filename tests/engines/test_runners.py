@@ -7,10 +7,7 @@ import sys
 import pytest
 
 from thinkcap import BudgetError, ModelError
-from thinkcap.core.directive import LEAVE_ALONE
-from thinkcap.core.machine import Machine
-from thinkcap.core.policy import Policy
-from thinkcap.core.transcript import Transcript
+from thinkcap.core import LEAVE_ALONE, Machine, Policy, Transcript
 from thinkcap.engines._shared.runner import Sampling
 from thinkcap.engines.runners import load_runner
 from thinkcap.formats.detect import detect
@@ -62,8 +59,8 @@ def test_a_runner_steers_and_stops(engine, max_tokens, finish_reason, request):
     machine, runner = Machine(detect(read_model(model)).table, Policy(5)), load_runner(model)
     transcript = Transcript(machine, machine.start(PROMPT))
 
-    def accept(token, sign):
-        transcript.append(token, sign)
+    def accept(token, hint):
+        transcript.append(token, hint)
         return not transcript.finished
 
     prompt = runner.encode(TOKENIZER.decode(PROMPT))

@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from thinkcap.core.errors import FormatError
-from thinkcap.core.vocabulary import Vocabulary
+from thinkcap.core import FormatError, Vocabulary
 from thinkcap.formats.calls.derive import derive
 from thinkcap.formats.calls.detect import detect_calls
 from thinkcap.formats.calls.reader import Call, CallReader, MalformedCallError

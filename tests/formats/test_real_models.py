@@ -4,11 +4,7 @@ import json
 
 import pytest
 
-from thinkcap.core.machine import Machine
-from thinkcap.core.policy import Policy
-from thinkcap.core.reading import IN_BLOCK
-from thinkcap.core.table import Table
-from thinkcap.core.vocabulary import Vocabulary
+from thinkcap.core import IN_BLOCK, Machine, Policy, Table, Vocabulary
 from thinkcap.formats.detect import ModelFiles, detect
 from thinkcap.formats.load import read_model
 from thinkcap.formats.text import Splitter
@@ -66,7 +62,7 @@ def test_only_this_turn_says_whether_a_block_is_open(name):
     for options, is_open in ((expected["kwargs_on"], expected["pre_opened"]), (expected["kwargs_off"], False)):
         if options is not None:
             state = machine.start(vocabulary.encode(plain.template.render(messages, **options).encode()))
-            assert (machine.place(state).phase in IN_BLOCK) == is_open
+            assert (machine.parse_state(state).phase in IN_BLOCK) == is_open
 
 
 @pytest.mark.parametrize(

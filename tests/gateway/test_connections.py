@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from thinkcap.core.errors import ThinkcapError
+from thinkcap.core import ThinkcapError
 from thinkcap.gateway.upstreams.client import Client
 
 OK = b"HTTP/1.1 200 OK\r\nConnection: Keep-Alive\r\nContent-Length: 2\r\n\r\n{}"

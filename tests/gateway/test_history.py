@@ -4,10 +4,10 @@ from functools import cache
 
 import pytest
 
-from thinkcap.core.vocabulary import Vocabulary
+from thinkcap.core import Vocabulary
 from thinkcap.formats.calls.samples import Samples
 from thinkcap.formats.detect import ModelFiles, detect
-from thinkcap.formats.habits import find_habits
+from thinkcap.formats.template_limits import find_template_limits
 from thinkcap.gateway.history import fit_history
 from thinkcap.gateway.model import Model, find_efforts
 from thinkcap.gateway.request import Request, Thinking
@@ -51,8 +51,8 @@ def real_model(name):
     """Without its table, which rendering does not need."""
     source, vocabulary = shared_path(f"models/templates/{name}.jinja").read_text(), Vocabulary([b"a"], {})
     detected = detect(ModelFiles(name, vocabulary, source, {"bos_token": "<s>", "eos_token": "</s>"}))
-    habits = find_habits(detected.template, Samples(detected.template))
-    return Model(name, detected, None, True, find_efforts(detected.template), habits)
+    template_limits = find_template_limits(detected.template, Samples(detected.template))
+    return Model(name, detected, None, True, find_efforts(detected.template), template_limits)
 
 
 def prompt_sent(running, messages):
@@ -99,7 +99,7 @@ def test_parallel_calls_take_turns_where_a_turn_holds_one(before):
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if name not in NO_CALLS])
 def test_no_real_template_drops_or_refuses_an_agents_history(name):
     model = real_model(name)
-    template, messages = model.format.template, fit_history(AGENTS_HISTORY, model.habits)
+    template, messages = model.format.template, fit_history(AGENTS_HISTORY, model.template_limits)
     prompt = render(model, Request(name, Thinking(), messages, tools=TOOLS, template_options=dict(template.switch.on)))
     keeps_thought = template.thought_shape and name != "apriel_1_6"  # That one keeps only the last message's.
     words = ["RuleOne", "RuleTwo", "Surroundings", "FirstTask", "FirstAnswer", "LateRule", "SecondTask"]

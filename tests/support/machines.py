@@ -1,8 +1,6 @@
 """The core, over a toy tokenizer."""
 
-from thinkcap.core.machine import Machine
-from thinkcap.core.policy import Policy
-from thinkcap.core.transcript import Transcript
+from thinkcap.core import Machine, Policy, Transcript
 from thinkcap.formats.load import format_of
 
 from .toy import encode, prompt_ids, toy_tokenizer

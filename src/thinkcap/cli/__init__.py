@@ -13,7 +13,7 @@ from thinkcap.cli.inspect import inspect
 from thinkcap.cli.run import run
 from thinkcap.cli.serve import serve
 from thinkcap.cli.tune import tune
-from thinkcap.core.errors import ThinkcapError
+from thinkcap.core import ThinkcapError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command in (run, inspect, check, tune):

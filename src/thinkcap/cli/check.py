@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, BadParameter, Exit, Option
 
 from thinkcap.cli import flags
-from thinkcap.core.errors import ModelError
+from thinkcap.core import ModelError
 
 if TYPE_CHECKING:
     from thinkcap.gateway.check.examination import Result

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import inf
 
-from thinkcap.core.reading import Phase
-from thinkcap.core.transcript import Transcript
+from thinkcap.core import Phase, Transcript
 
 
 @contextmanager
@@ -17,7 +16,7 @@ def impatience(transcript: Transcript, think_seconds: float | None) -> Iterator[
 
     def on_interrupt(*_: object) -> None:
         nonlocal interrupted
-        yet_to_think = transcript.machine.place(transcript.state).phase is Phase.BEFORE
+        yet_to_think = transcript.machine.parse_state(transcript.state).phase is Phase.BEFORE
         if interrupted or not (transcript.thinking or yet_to_think):
             raise KeyboardInterrupt
         interrupted = True

@@ -6,8 +6,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from thinkcap.cli import flags
-from thinkcap.core.errors import FormatError
-from thinkcap.core.policy import Policy, amount, fit_context, whole_number
+from thinkcap.core import FormatError, Policy, amount, fit_context, whole_number
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 
@@ -54,8 +53,7 @@ def run(
 
     from thinkcap.cli.impatience import impatience
     from thinkcap.cli.screen import open_screen
-    from thinkcap.core.machine import Machine
-    from thinkcap.core.transcript import Transcript
+    from thinkcap.core import Machine, Transcript
     from thinkcap.engines._shared.runner import Sampling
     from thinkcap.engines.runners import load_runner
     from thinkcap.formats.detect import detect, override
@@ -81,8 +79,8 @@ def run(
 
     with open_screen(transcript, as_json) as show, impatience(transcript, think_seconds) as close_if_due:
 
-        def accept(token: int, sign: int) -> bool:
-            show(transcript.append(token, sign))
+        def accept(token: int, hint: int) -> bool:
+            show(transcript.append(token, hint))
             close_if_due()
             return not transcript.finished
 

@@ -10,8 +10,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from thinkcap.core.report import Response
-from thinkcap.core.transcript import Delta, Transcript
+from thinkcap.core import Delta, Response, Transcript
 
 Show = Callable[[Delta], None]
 

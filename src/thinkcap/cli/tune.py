@@ -12,7 +12,7 @@ from typer import Argument, BadParameter, Option
 
 from thinkcap.cli import flags
 from thinkcap.cli.run import DEFAULT_MODEL
-from thinkcap.core.policy import amount
+from thinkcap.core import amount
 
 if TYPE_CHECKING:
     from thinkcap.tuning.questions import Question
@@ -55,8 +55,7 @@ def tune(
     """
     import asyncio
 
-    from thinkcap.core.machine import Machine
-    from thinkcap.core.policy import Policy
+    from thinkcap.core import Machine, Policy
     from thinkcap.formats.detect import override
     from thinkcap.gateway.upstreams.client import base_url
     from thinkcap.gateway.upstreams.server import Hints

@@ -1,1 +1,60 @@
-"""The rule, written once. No I/O, clock, torch or engine. Internal: see docs/design.md."""
+"""The rule, written once, with no I/O, clock, torch or engine. docs/design.md explains it.
+
+Other packages import from here, never from the modules inside.
+"""
+
+from thinkcap.core.directive import CONFIDENT, LEAVE_ALONE, NO_HINT, WANTED_EOS, Directive, is_confident
+from thinkcap.core.errors import BudgetError, ContextError, FormatError, MissingExtraError, ModelError, ThinkcapError
+from thinkcap.core.loops import LoopDetector
+from thinkcap.core.machine import Machine, State
+from thinkcap.core.markers import Markers
+from thinkcap.core.patterns import find, unfinished
+from thinkcap.core.policy import UNLIMITED, Policy, amount, fit_context, fit_declared_context, whole_number
+from thinkcap.core.reading import IN_BLOCK, Phase
+from thinkcap.core.report import Candidate, ClosedBy, FinishReason, Report, Response, Token
+from thinkcap.core.steering import MAX_CHAR_TOKENS
+from thinkcap.core.stepper import Cursor
+from thinkcap.core.table import Table
+from thinkcap.core.transcript import Delta, Transcript
+from thinkcap.core.vocabulary import Vocabulary
+
+__all__ = [
+    "CONFIDENT",
+    "IN_BLOCK",
+    "LEAVE_ALONE",
+    "MAX_CHAR_TOKENS",
+    "NO_HINT",
+    "UNLIMITED",
+    "WANTED_EOS",
+    "BudgetError",
+    "Candidate",
+    "ClosedBy",
+    "ContextError",
+    "Cursor",
+    "Delta",
+    "Directive",
+    "FinishReason",
+    "FormatError",
+    "LoopDetector",
+    "Machine",
+    "Markers",
+    "MissingExtraError",
+    "ModelError",
+    "Phase",
+    "Policy",
+    "Report",
+    "Response",
+    "State",
+    "Table",
+    "ThinkcapError",
+    "Token",
+    "Transcript",
+    "Vocabulary",
+    "amount",
+    "find",
+    "fit_context",
+    "fit_declared_context",
+    "is_confident",
+    "unfinished",
+    "whole_number",
+]

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from thinkcap.core.loops import wordiness
+from thinkcap.core.loops import loop_weight
 from thinkcap.core.vocabulary import Vocabulary
 
 WHITESPACE = " \t\r\n"
@@ -29,14 +29,14 @@ class Ending(Enum):
     BREAK = auto()  # Ends a line or a sentence.
 
 
-class Token(NamedTuple):
+class TokenClass(NamedTuple):
     text: str
     visible: bool = False
     ending: Ending = Ending.OTHER
     pays: int = 0  # UTF-8 continuation bytes at its start.
     owes: int | None = 0  # Bytes that its last character lacks; None if it only continues a character.
     eos: bool = False
-    wordiness: int = 0
+    loop_weight: int = 0
     replaces_eos: bool = False  # The end marker, chosen on a score taken over from an EOS.
 
     def still_owed(self, owed: int) -> int:
@@ -65,13 +65,13 @@ class Alphabet:
     def encode(self, spelling: str) -> list[int]:
         return self.vocabulary.encode(self.to_bytes(spelling))
 
-    def token(self, token: int) -> Token:
+    def token(self, token: int) -> TokenClass:
         return self._describe(token, self.spell_token(token))
 
-    def classify(self, patterns: Iterable[str]) -> tuple[list[Token], list[int]]:
+    def classify(self, patterns: Iterable[str]) -> tuple[list[TokenClass], list[int]]:
         """Return one token of each class, and each id's class. The last entry serves every unknown id."""
         abridge = _Abridger(patterns)
-        classes: dict[Token, int] = {}
+        classes: dict[TokenClass, int] = {}
         tokens = (self._describe(token, abridge(self.spell_token(token))) for token in range(self.size + 1))
         class_of = [classes.setdefault(token, len(classes)) for token in tokens]
         return list(classes), class_of
@@ -80,13 +80,13 @@ class Alphabet:
         pieces = self.vocabulary.pieces
         return pieces[token] if 0 <= token < len(pieces) else b""
 
-    def _describe(self, token: int, spelling: str) -> Token:
+    def _describe(self, token: int, spelling: str) -> TokenClass:
         piece = self._piece(token)
         text = piece.decode(errors="replace")
         visible = bool(text.strip()) and token not in self.vocabulary.special
         pays, owes = (0, 0) if piece.isascii() else _utf8_edges(piece)
         eos = token in self.eos_token_ids
-        return Token(spelling or _OTHER_TEXT, visible, _ending(text), pays, owes, eos, wordiness(text))
+        return TokenClass(spelling or _OTHER_TEXT, visible, _ending(text), pays, owes, eos, loop_weight(text))
 
 
 def is_blank(spelling: str) -> bool:

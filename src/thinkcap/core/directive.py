@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from thinkcap.core.errors import FormatError
 
-# What a step's scores showed, which its token alone cannot. An adapter hands the sign back with the token.
-NO_SIGN, WANTED_EOS, CONFIDENT = range(3)
+# What a step's scores showed, which its token alone cannot. An adapter hands the hint back with the token.
+NO_HINT, WANTED_EOS, CONFIDENT = range(3)
 
 
-class Exit(NamedTuple):
+class ConfidenceExit(NamedTuple):
     """A model that is confident about `marker` gets `force` in place of the directive."""
 
     marker: int
@@ -29,10 +29,10 @@ class Directive:
     force: int | None = None
     allow: tuple[int, ...] = ()
     ban: tuple[int, ...] = ()
-    # Before the ban, `heir` takes the best score among `eos` if that beats its own.
-    heir: int | None = None
+    # Before the ban, `eos_redirect` takes the best score among `eos` if that beats its own.
+    eos_redirect: int | None = None
     eos: tuple[int, ...] = ()
-    exit: Exit | None = None
+    exit: ConfidenceExit | None = None
 
     def permits(self, token: int) -> bool:
         if self.force is not None:
@@ -41,10 +41,9 @@ class Directive:
 
     def columns(self, width: int) -> tuple[list[int], list[int], list[int]]:
         """The ids to allow, ban and inherit from, for an output layer that may be narrower than the tokenizer."""
-        if max(self.force or 0, self.heir or 0) >= width:
-            raise FormatError(
-                f"token {self.force or self.heir} is outside the model's {width} logits; use the model's own tokenizer"
-            )
+        if max(self.force or 0, self.eos_redirect or 0) >= width:
+            token = self.force or self.eos_redirect
+            raise FormatError(f"token {token} is outside the model's {width} logits; use the model's own tokenizer")
         allow = self.allow if self.force is None else (self.force,)
         allowed, banned, eos = ([token for token in ids if token < width] for ids in (allow, self.ban, self.eos))
         return allowed, banned, eos

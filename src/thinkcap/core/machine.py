@@ -5,12 +5,12 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple, cast
 
-from thinkcap.core.directive import CONFIDENT, NO_SIGN, WANTED_EOS, Directive, Exit
+from thinkcap.core.directive import CONFIDENT, NO_HINT, WANTED_EOS, ConfidenceExit, Directive
 from thinkcap.core.errors import BudgetError
-from thinkcap.core.loops import PATIENCE, Trail
+from thinkcap.core.loops import MIN_LOOP_TOKENS, LoopDetector
 from thinkcap.core.patterns import find
 from thinkcap.core.policy import UNLIMITED, Policy, whole_number
-from thinkcap.core.reading import IN_BLOCK, Place
+from thinkcap.core.reading import IN_BLOCK, ParseState, Phase
 from thinkcap.core.report import ClosedBy, Report
 from thinkcap.core.stepper import Cursor
 from thinkcap.core.table import Table
@@ -31,7 +31,11 @@ class Machine:
         self.table = table
         self.policy = policy
         self._stepper = table.stepper
-        self._eos_token_ids = table.alphabet.eos_token_ids
+        self.markers = table.markers
+        self.vocabulary = table.alphabet.vocabulary
+        self.vocab_size = table.alphabet.size
+        self.eos_token_ids = table.alphabet.eos_token_ids
+        self.end_first_id = table.end_first_id
         line_break, self._words = self._encode_message()
         self._message = line_break + self._words
         self.directives = [*table.directives, *(Directive(force=token) for token in reversed(self._message))]
@@ -43,7 +47,7 @@ class Machine:
         if max_tokens is None:
             if self.policy.answer_tokens:
                 raise BudgetError("answer_tokens is taken out of max_tokens, so give max_tokens too")
-        elif self._room(max_tokens) < self.table.opening_tokens:
+        elif self._steps_until_close(max_tokens) < self.table.opening_tokens:
             markers = self.table.opening_tokens + self.table.closing_tokens
             raise BudgetError(
                 f"only {max_tokens} tokens can be generated, but the markers take {markers} and the answer needs "
@@ -52,44 +56,44 @@ class Machine:
 
     def start(self, prompt_ids: Sequence[int], max_tokens: int | None = None) -> State:
         """The state before the first generated token. A `max_tokens` that `check` refuses leaves a budget of 0."""
-        room = UNLIMITED if max_tokens is None else self._room(max_tokens)
+        steps_left = UNLIMITED if max_tokens is None else self._steps_until_close(max_tokens)
         budget = self.policy.ceiling
         cause: ClosedBy = "budget"
-        if max_tokens is not None and room - self.table.opening_tokens < budget:
-            budget, cause = max(room - self.table.opening_tokens, 0), "answer_reserve"
+        if max_tokens is not None and steps_left - self.table.opening_tokens < budget:
+            budget, cause = max(steps_left - self.table.opening_tokens, 0), "answer_reserve"
         turn = current_turn(self.table.alphabet, self.table.patterns, prompt_ids)
         cursor = self._resume(turn, budget) or self._take_as_prefill(turn, budget)
-        return State(self._resettle(cursor._replace(room=room)), budget, cause)
+        return State(self._resettle(cursor._replace(steps_left=steps_left)), budget, cause)
 
     def directive(self, state: State) -> Directive:
         cursor, margin = state.cursor, self.policy.confidence_margin
         directive: Directive = self.directives[cursor.directive]
-        if not margin or not self._stepper.pauses[cursor.place]:
+        if not margin or not self._stepper.at_boundary[cursor.parse_state]:
             return directive
-        if (key := (cursor.place, cursor.directive)) not in self._with_exit:
-            force = self.forced_run(self.heed(state, CONFIDENT))[0]
-            self._with_exit[key] = replace(directive, exit=Exit(self.table.end_begins_with, margin, force))
+        if (key := (cursor.parse_state, cursor.directive)) not in self._with_exit:
+            force = self.forced_run(self.apply_hint(state, CONFIDENT))[0]
+            self._with_exit[key] = replace(directive, exit=ConfidenceExit(self.table.end_first_id, margin, force))
         return self._with_exit[key]
 
-    def heed(self, state: State, sign: int) -> State:
+    def apply_hint(self, state: State, hint: int) -> State:
         """The state that a step's token follows, once the step's scores are known."""
-        if sign != CONFIDENT or not self._stepper.pauses[state.cursor.place]:
+        if hint != CONFIDENT or not self._stepper.at_boundary[state.cursor.parse_state]:
             return state
         return self.request_close(state, "confidence")
 
-    def advance(self, state: State, token: int, sign: int = NO_SIGN) -> State:
-        before, budget, cause, forced_tokens, closed_by, eos_token_id = self.heed(state, sign) if sign else state
-        edge = self._stepper.edge(before.place, token, sign == WANTED_EOS)
+    def advance(self, state: State, token: int, hint: int = NO_HINT) -> State:
+        before, budget, cause, forced_tokens, closed_by, eos_token_id = self.apply_hint(state, hint) if hint else state
+        edge = self._stepper.edge(before.parse_state, token, hint == WANTED_EOS)
         cursor = self._stepper.follow(before, edge, token)
         if self.directives[before.directive].force == token:
             forced_tokens += 1
         if event := self.table.closed_by[edge]:
             closed_by = cause if event == "cut" else cast(ClosedBy, event)
-        elif cursor.trail.looping:
+        elif cursor.detector.looping:
             cause = "loop"
-        elif cursor.room < cursor.budget_left and cause == "budget" and self._cut_began(before, cursor):
-            cause = "answer_reserve"  # Extra markers or text have used up the room.
-        if eos_token_id is None and token in self._eos_token_ids:
+        elif cursor.steps_left < cursor.budget_left and cause == "budget" and self._cut_began(before, cursor):
+            cause = "answer_reserve"  # Extra markers or text have used up the steps.
+        if eos_token_id is None and token in self.eos_token_ids:
             eos_token_id = token
         return tuple.__new__(State, (cursor, budget, cause, forced_tokens, closed_by, eos_token_id))
 
@@ -104,9 +108,9 @@ class Machine:
 
     def request_close(self, state: State, cause: ClosedBy = "request") -> State:
         """Close the block from here, or as soon as one opens. A cut that has begun keeps its cause."""
-        if self.table.cutting[state.cursor.place]:
+        if self.table.cutting[state.cursor.parse_state]:
             return state
-        cursor = self._stepper.close(state.cursor, now=True, urge=cause not in ("eos", "confidence"))
+        cursor = self._stepper.close(state.cursor, now=True, with_message=cause not in ("eos", "confidence"))
         return state._replace(cursor=cursor, cause=cause)
 
     def forced_run(self, state: State) -> list[int]:
@@ -119,17 +123,28 @@ class Machine:
 
     def tokens_to_cut(self, state: State) -> int:
         """The most tokens that can come before a cut, counting the markers of a block that is yet to open."""
-        cursor, place = state.cursor, self.place(state)
+        cursor, place = state.cursor, self.parse_state(state)
         uncharged = place.just_opened if place.phase in IN_BLOCK else self.table.opening_tokens
-        return int(max(min(cursor.budget_left + uncharged, cursor.room) - cursor.unsaid, 0))
+        return int(max(min(cursor.budget_left + uncharged, cursor.steps_left) - cursor.message_left, 0))
 
-    def place(self, state: State) -> Place:
-        place: Place = self.table.places[state.cursor.place]
+    def phase(self, state: State) -> Phase:
+        return self.parse_state(state).phase
+
+    def in_block(self, state: State) -> bool:
+        return self.phase(state) in IN_BLOCK
+
+    def close_forced(self, state: State) -> bool:
+        return self.parse_state(state).close_forced
+
+    def parse_state(self, state: State) -> ParseState:
+        place: ParseState = self.table.parse_states[state.cursor.parse_state]
         return place
 
-    def place_after(self, state: State, token: int) -> Place:
+    def parse_state_after(self, state: State, token: int) -> ParseState:
         """Where a token leads, before any cut that it makes due. Much quicker than `advance`."""
-        place: Place = self.table.places[self._stepper.edges[self._stepper.edge(state.cursor.place, token, False)][0]]
+        place: ParseState = self.table.parse_states[
+            self._stepper.edges[self._stepper.edge(state.cursor.parse_state, token, False)][0]
+        ]
         return place
 
     def report(self, state: State) -> Report:
@@ -142,17 +157,17 @@ class Machine:
             closed_by=state.closed_by,
         )
 
-    def _room(self, max_tokens: int) -> int:
+    def _steps_until_close(self, max_tokens: int) -> int:
         return max_tokens - self.policy.reserve(max_tokens) - self.table.closing_tokens
 
     def _cut_began(self, before: Cursor, after: Cursor) -> bool:
-        return bool(self.table.cutting[after.place] and not self.table.cutting[before.place])
+        return bool(self.table.cutting[after.parse_state] and not self.table.cutting[before.parse_state])
 
     def _follow(self, cursor: Cursor, token: int) -> Cursor:
-        return self._stepper.follow(cursor, self._stepper.edge(cursor.place, token, False), token)
+        return self._stepper.follow(cursor, self._stepper.edge(cursor.parse_state, token, False), token)
 
     def _resettle(self, cursor: Cursor) -> Cursor:
-        return self._stepper.settle(cursor.place, *cursor[2:])
+        return self._stepper.settle(cursor.parse_state, *cursor[2:])
 
     def _encode_message(self) -> tuple[list[int], list[int]]:
         message, alphabet, patterns = self.policy.message, self.table.alphabet, self.table.patterns
@@ -160,17 +175,17 @@ class Machine:
             return [], []
         spelling = alphabet.spell(message)
         words = alphabet.encode(spelling)
-        if find(spelling, patterns.exits)[1] or not self._eos_token_ids.isdisjoint(words):
+        if find(spelling, patterns.exits)[1] or not self.eos_token_ids.isdisjoint(words):
             raise BudgetError(f"the message {message!r} holds a marker or an EOS; give only its words")
         # On a line of its own, it cannot be glued to half a word.
         return [] if message[0].isspace() else alphabet.encode("\n"), words
 
     def _fresh(self, budget: int, place: int, spent: int = 0, held: int = 0) -> Cursor:
         fits = 2 * len(self._words) <= budget and len(self._message) <= budget - spent
-        unsaid = len(self._message) if fits else 0
-        trail = Trail(PATIENCE if self.policy.loop_rescue else UNLIMITED)
+        message_left = len(self._message) if fits else 0
+        detector = LoopDetector(MIN_LOOP_TOKENS if self.policy.loop_rescue else UNLIMITED)
         window = self.policy.landing_window(budget)
-        return self._stepper.settle(place, budget - spent, held, UNLIMITED, unsaid, window, trail)
+        return self._stepper.settle(place, budget - spent, held, UNLIMITED, message_left, window, detector)
 
     def _resume(self, turn: list[int], budget: int) -> Cursor | None:
         """Read the turn as earlier output under this budget, so that a close once forced stays forced."""
@@ -184,7 +199,7 @@ class Machine:
         return cursor
 
     def _take_as_prefill(self, turn: list[int], budget: int) -> Cursor:
-        cursor = self._fresh(UNLIMITED, place=self.policy.tools)._replace(trail=Trail(patience=UNLIMITED))
+        cursor = self._fresh(UNLIMITED, place=self.policy.tools)._replace(detector=LoopDetector(min_tokens=UNLIMITED))
         for token in turn:
             cursor = self._follow(cursor, token)
-        return self._fresh(budget, cursor.place, UNLIMITED - cursor.budget_left, cursor.held)
+        return self._fresh(budget, cursor.parse_state, UNLIMITED - cursor.budget_left, cursor.held)

@@ -23,7 +23,10 @@ class Patterns:
         # The close is `lead end tail`. Both tuples below are indexed by whether tools are on offer.
         self.lead, _, tail = spell(markers.close).partition(self.end)
         self.tail = (tail, spell(markers.tool_close or markers.close).partition(self.end)[2])
-        self.forbidden = (self._telltales(unforced=""), self._telltales(unforced=tail[len(self.tail[True]) :]))
+        self.forbidden = (
+            self._banned_prefixes(unforced=""),
+            self._banned_prefixes(unforced=tail[len(self.tail[True]) :]),
+        )
 
         # Channel formats begin a new message after the thought, then say that it is the answer.
         bare_tail = tail.strip(WHITESPACE)
@@ -36,16 +39,16 @@ class Patterns:
             yield self.lead + self.end + self.tail[tools]
             yield from self.forbidden[tools]
 
-    def _telltales(self, unforced: str) -> tuple[str, ...]:
+    def _banned_prefixes(self, unforced: str) -> tuple[str, ...]:
         """For each thing that may not follow a forced close, the shortest start that gives it away."""
         if self.ids_only:
             return ()
         needed = (self.turn_end, unforced, *self.tool_openers)
         patterns = filter(None, (self.start, self.end, self.user_header, *self.headers))
-        return tuple(filter(None, (_telltale(pattern, needed) for pattern in patterns)))
+        return tuple(filter(None, (_banned_prefix(pattern, needed) for pattern in patterns)))
 
 
-def _telltale(pattern: str, needed: tuple[str, ...]) -> str | None:
+def _banned_prefix(pattern: str, needed: tuple[str, ...]) -> str | None:
     for segment in _SEGMENT.finditer(pattern):
         prefix = pattern[: segment.end()]
         if (prefix == pattern or has_added_token(prefix)) and not any(prefix in text for text in needed):

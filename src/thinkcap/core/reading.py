@@ -4,7 +4,7 @@
        |                |
        +-----start------+--> THINKING ------------------end------------------> AFTER --text--> ANSWER
                                 |  ^------------------start-------------------'  ^
-                                +--cut--> FINISHING > WRAPPING > CLOSING > TRAILING (sealed)
+                                +--cut--> FINISHING > WRAPPING > CLOSING > TRAILING (close_forced)
 
 A tool-call opener leads straight to ANSWER. `steering` makes the cut. Both are slow and plain, because
 `table` runs them once for each model and keeps the results.
@@ -13,7 +13,7 @@ A tool-call opener leads straight to ANSWER. `steering` makes the cut. Both are 
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
-from thinkcap.core.alphabet import WHITESPACE, Ending, Token, has_added_token, is_blank
+from thinkcap.core.alphabet import WHITESPACE, Ending, TokenClass, has_added_token, is_blank
 from thinkcap.core.patterns import Patterns, find, unfinished
 
 
@@ -33,12 +33,12 @@ CUTTING = frozenset({Phase.FINISHING, Phase.WRAPPING, Phase.CLOSING})
 IN_BLOCK = CUTTING | {Phase.THINKING}
 
 
-class Place(NamedTuple):
+class ParseState(NamedTuple):
     """All that the rule remembers, counters aside. A model has finitely many."""
 
     phase: Phase
     tools: bool
-    sealed: bool = False  # A close was forced.
+    close_forced: bool = False  # A close was forced.
     partial: str = ""  # The start of a pattern that the next token may continue.
     just_opened: bool = False
     ending: Ending = Ending.OTHER
@@ -46,8 +46,8 @@ class Place(NamedTuple):
     owed: int = 0  # Bytes that the last character lacks.
     splits_characters: bool = False
 
-    def enter(self, phase: Phase) -> "Place":
-        return Place(phase, self.tools, self.sealed)
+    def enter(self, phase: Phase) -> "ParseState":
+        return ParseState(phase, self.tools, self.close_forced)
 
 
 class Charge(NamedTuple):
@@ -60,14 +60,14 @@ class Charge(NamedTuple):
 
 
 class Reading(NamedTuple):
-    place: Place
+    parse_state: ParseState
     charge: Charge = Charge()
     closed_by: Literal["model", "tool_call", "eos", "cut"] | None = None
     thought: str = ""
     answer: str = ""
 
 
-def read(patterns: Patterns, place: Place, token: Token) -> Reading:
+def read(patterns: Patterns, place: ParseState, token: TokenClass) -> Reading:
     if token.eos and token.text != patterns.end:
         return flush(place)
     if place.phase in IN_BLOCK:
@@ -82,7 +82,7 @@ def read(patterns: Patterns, place: Place, token: Token) -> Reading:
     return _read_gap(patterns, place, token)
 
 
-def flush(place: Place) -> Reading:
+def flush(place: ParseState) -> Reading:
     """The response ends here, so what looked like the start of a marker was only text."""
     ended = place.enter(Phase.ANSWER)
     if place.phase in IN_BLOCK:
@@ -92,14 +92,14 @@ def flush(place: Place) -> Reading:
     return Reading(ended, answer=place.partial)
 
 
-def _read_rest(patterns: Patterns, place: Place, token: Token, rest: str) -> Reading:
+def _read_rest(patterns: Patterns, place: ParseState, token: TokenClass, rest: str) -> Reading:
     """Read what is left of a token in which a marker ended."""
     if not rest:
         return Reading(place)
     return read(patterns, place, token._replace(text=rest, visible=token.visible and not is_blank(rest), eos=False))
 
 
-def _read_thought(patterns: Patterns, place: Place, token: Token) -> Reading:
+def _read_thought(patterns: Patterns, place: ParseState, token: TokenClass) -> Reading:
     text = place.partial + token.text
     at, marker = find(text, patterns.exits)
     if marker:
@@ -123,7 +123,7 @@ def _read_thought(patterns: Patterns, place: Place, token: Token) -> Reading:
     return Reading(after, Charge() if free_blank else _charge(place, token, partial), thought=thought)
 
 
-def _charge(place: Place, token: Token, partial: str) -> Charge:
+def _charge(place: ParseState, token: TokenClass, partial: str) -> Charge:
     if place.partial and partial == place.partial + token.text:
         keeps_held = True  # It carries on a marker.
     elif len(partial) <= len(token.text) and is_blank(token.text.removesuffix(partial)):
@@ -134,12 +134,12 @@ def _charge(place: Place, token: Token, partial: str) -> Charge:
     return Charge(cost, holds=cost, keeps_held=int(keeps_held))
 
 
-def _leave_block(patterns: Patterns, place: Place, token: Token, at: int, marker: str) -> Reading:
+def _leave_block(patterns: Patterns, place: ParseState, token: TokenClass, at: int, marker: str) -> Reading:
     text = place.partial + token.text
     thought, rest = text[:at], text[at + len(marker) :]
     charge = Charge(cost=int(not is_blank(thought[len(place.partial) :])), refunds_held=int(is_blank(thought)))
     forced = place.phase in CUTTING or token.replaces_eos
-    outside = place._replace(sealed=forced and not patterns.ids_only)
+    outside = place._replace(close_forced=forced and not patterns.ids_only)
     if marker != patterns.end:
         return Reading(outside.enter(Phase.ANSWER), charge, "tool_call", thought, marker + rest)
     phase = Phase.TRAILING if forced and patterns.tail[place.tools] else _phase_after_end(patterns)
@@ -152,14 +152,14 @@ def _phase_after_end(patterns: Patterns) -> Phase:
     return Phase.BEFORE if patterns.answer_header else Phase.AFTER
 
 
-def _read_tail(patterns: Patterns, place: Place, token: Token) -> Reading:
+def _read_tail(patterns: Patterns, place: ParseState, token: TokenClass) -> Reading:
     text, tail = place.partial + token.text, patterns.tail[place.tools]
     if text != tail and tail.startswith(text):
         return Reading(place._replace(partial=text))
     return _read_rest(patterns, place.enter(_phase_after_end(patterns)), token, text)
 
 
-def _read_gap(patterns: Patterns, place: Place, token: Token) -> Reading:
+def _read_gap(patterns: Patterns, place: ParseState, token: TokenClass) -> Reading:
     """Between the markers and the answer, whitespace and the format's own headers show nothing."""
     text = (place.partial + token.text).lstrip(WHITESPACE)
     expected = {
@@ -181,7 +181,7 @@ def _read_gap(patterns: Patterns, place: Place, token: Token) -> Reading:
     return _read_rest(patterns, place.enter(phase), token, text)
 
 
-def _read_preamble(patterns: Patterns, place: Place, token: Token) -> Reading:
+def _read_preamble(patterns: Patterns, place: ParseState, token: TokenClass) -> Reading:
     text = place.partial + token.text
     openers = (patterns.start, *patterns.tool_openers)
     at, marker = find(text, openers)
@@ -193,9 +193,9 @@ def _read_preamble(patterns: Patterns, place: Place, token: Token) -> Reading:
     return Reading(place._replace(partial=partial), answer=text[: len(text) - len(partial)])
 
 
-def _opened(place: Place) -> Place:
+def _opened(place: ParseState) -> ParseState:
     return place.enter(Phase.THINKING)._replace(just_opened=True)
 
 
-def _forbidden(patterns: Patterns, place: Place) -> tuple[str, ...]:
-    return patterns.forbidden[place.tools] if place.sealed else ()
+def _forbidden(patterns: Patterns, place: ParseState) -> tuple[str, ...]:
+    return patterns.forbidden[place.tools] if place.close_forced else ()

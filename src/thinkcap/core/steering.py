@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from thinkcap.core.alphabet import Ending, Token, has_added_token
+from thinkcap.core.alphabet import Ending, TokenClass, has_added_token
 from thinkcap.core.patterns import Patterns, find
-from thinkcap.core.reading import IN_BLOCK, Phase, Place, read
+from thinkcap.core.reading import IN_BLOCK, ParseState, Phase, read
 
-PLENTY = 4  # With this many tokens left, any character fits.
+MAX_CHAR_TOKENS = 4  # With this many tokens left, any character fits.
 
 
-class Pressure(NamedTuple):
+class Countdown(NamedTuple):
     """What the rule needs to know of the counters."""
 
-    left: int  # Tokens until the cut, from 0 to PLENTY.
+    left: int  # Tokens until the cut, from 0 to MAX_CHAR_TOKENS.
     landing: bool
-    message_unsaid: bool
+    message_pending: bool
 
 
-class Order(NamedTuple):
+class Constraint(NamedTuple):
     """A directive before it has ids: text to force, and token classes to allow or ban."""
 
     force: str = ""
@@ -27,74 +27,76 @@ class Order(NamedTuple):
     end_replaces_eos: bool = False
 
 
-def settle(patterns: Patterns, place: Place, pressure: Pressure) -> Place:
+def settle(patterns: Patterns, place: ParseState, countdown: Countdown) -> ParseState:
     """Begin the cut if it is due, and pass over those of its steps that have nothing to do."""
     phase = place.phase
-    if phase is Phase.THINKING and _cut_is_due(place, pressure):
+    if phase is Phase.THINKING and _cut_is_due(place, countdown):
         phase = Phase.FINISHING
     if phase is Phase.FINISHING and not place.owed:
         phase = Phase.CLOSING if _exit_under_way(patterns, place) else Phase.WRAPPING
-    if phase is Phase.WRAPPING and not pressure.message_unsaid:
+    if phase is Phase.WRAPPING and not countdown.message_pending:
         phase = Phase.CLOSING
     return place._replace(phase=phase)
 
 
-def _cut_is_due(place: Place, pressure: Pressure) -> bool:
-    if pressure.left == 0 or place.sealed:
+def _cut_is_due(place: ParseState, countdown: Countdown) -> bool:
+    if countdown.left == 0 or place.close_forced:
         return True
-    if pressure.landing and place.ending is Ending.BREAK:
+    if countdown.landing and place.ending is Ending.BREAK:
         return True
     # In text that spends several tokens on a character, the next character may not fit.
-    return pressure.left < PLENTY and place.splits_characters and not place.owed
+    return countdown.left < MAX_CHAR_TOKENS and place.splits_characters and not place.owed
 
 
-def _exit_under_way(patterns: Patterns, place: Place) -> str | None:
+def _exit_under_way(patterns: Patterns, place: ParseState) -> str | None:
     """The marker that the model has begun. Plain text is too weak a sign of a tool call to force one."""
     candidates = patterns.exits if has_added_token(place.partial) else [patterns.end]
     return next((marker for marker in candidates if place.partial and marker.startswith(place.partial)), None)
 
 
-def order(patterns: Patterns, place: Place, left: int, classes: Sequence[Token]) -> Order:
+def constrain(patterns: Patterns, place: ParseState, left: int, classes: Sequence[TokenClass]) -> Constraint:
     """What may come next, at any place but WRAPPING, where the message belongs to the request."""
     tail = patterns.tail[place.tools]
     if place.phase is Phase.TRAILING:
-        return Order(force=tail.removeprefix(place.partial))
+        return Constraint(force=tail.removeprefix(place.partial))
     if place.phase is Phase.CLOSING:
         if marker := _exit_under_way(patterns, place):
-            return Order(force=marker.removeprefix(place.partial) + (tail if marker == patterns.end else ""))
-        return Order(force=patterns.lead.removeprefix(place.lead) + patterns.end + tail)
+            return Constraint(force=marker.removeprefix(place.partial) + (tail if marker == patterns.end else ""))
+        return Constraint(force=patterns.lead.removeprefix(place.lead) + patterns.end + tail)
     if place.phase in IN_BLOCK:
-        return _order_in_block(patterns, place, left, classes)
+        return _constrain_in_block(patterns, place, left, classes)
     if patterns.ids_only:
-        return Order()
-    return Order(ban=tuple(n for n, token in enumerate(classes) if _is_banned_outside(patterns, place, left, token)))
+        return Constraint()
+    return Constraint(
+        ban=tuple(n for n, token in enumerate(classes) if _is_banned_outside(patterns, place, left, token))
+    )
 
 
-def _order_in_block(patterns: Patterns, place: Place, left: int, classes: Sequence[Token]) -> Order:
+def _constrain_in_block(patterns: Patterns, place: ParseState, left: int, classes: Sequence[TokenClass]) -> Constraint:
     # A byte may take a whole token, so a character must not owe more bytes than there will be tokens left.
     most_owed = place.owed - 1 if place.phase is Phase.FINISHING else max(left, place.owed) - 1
     fitting = tuple(n for n, token in enumerate(classes) if _keeps_text_whole(token, place.owed, most_owed))
-    tight = bool(fitting) and (place.phase is Phase.FINISHING or left < PLENTY)
+    tight = bool(fitting) and (place.phase is Phase.FINISHING or left < MAX_CHAR_TOKENS)
     if tight and place.owed:
-        return Order(allow=fitting)
+        return Constraint(allow=fitting)
     ban = tuple(
         n
         for n, token in enumerate(classes)
         if (token.eos and token.text != patterns.end) or (tight and n not in fitting)
     )
-    return Order(ban=ban, end_replaces_eos=not place.owed)
+    return Constraint(ban=ban, end_replaces_eos=not place.owed)
 
 
-def _keeps_text_whole(token: Token, owed: int, most_owed: int) -> bool:
+def _keeps_text_whole(token: TokenClass, owed: int, most_owed: int) -> bool:
     fits_on = token.pays <= owed if token.owes is None else token.pays == owed
     return fits_on and token.still_owed(owed) <= most_owed
 
 
-def _is_banned_outside(patterns: Patterns, place: Place, left: int, token: Token) -> bool:
+def _is_banned_outside(patterns: Patterns, place: ParseState, left: int, token: TokenClass) -> bool:
     if token.eos:
         nothing_visible = not place.partial or has_added_token(place.partial)
         return place.phase in (Phase.BEFORE, Phase.AFTER) and nothing_visible
-    if place.sealed:
+    if place.close_forced:
         forbidden = patterns.forbidden[place.tools]
         # One that is already whole came from a draft or a stronger processor, and must not ban every token after it.
         begun = "" if find(place.partial, forbidden)[1] else place.partial

@@ -8,9 +8,9 @@ from thinkcap.core.alphabet import Alphabet, Ending
 from thinkcap.core.directive import LEAVE_ALONE, Directive
 from thinkcap.core.markers import Markers
 from thinkcap.core.patterns import Patterns
-from thinkcap.core.reading import CUTTING, Phase, Place, read
-from thinkcap.core.steering import Order, order, settle
-from thinkcap.core.stepper import PRESSURES, Stepper
+from thinkcap.core.reading import CUTTING, ParseState, Phase, read
+from thinkcap.core.steering import Constraint, constrain, settle
+from thinkcap.core.stepper import COUNTDOWNS, Stepper
 from thinkcap.core.vocabulary import Vocabulary
 
 
@@ -22,21 +22,21 @@ class Table:
         self.alphabet = Alphabet(vocabulary, eos_token_ids)
         self.patterns = Patterns(markers, self.alphabet)
         end_ids = self.alphabet.encode(self.patterns.end)
-        self.end_begins_with = end_ids[0]
+        self.end_first_id = end_ids[0]
         self._end_id = end_ids[0] if len(end_ids) == 1 else None
         end_class = self._classify()
 
         # A request begins at place 0, or at 1 if it offers tools.
-        self.places = [Place(Phase.BEFORE, tools=False), Place(Phase.BEFORE, tools=True)]
-        self._numbers = {place: number for number, place in enumerate(self.places)}
+        self.parse_states = [ParseState(Phase.BEFORE, tools=False), ParseState(Phase.BEFORE, tools=True)]
+        self._numbers = {place: number for number, place in enumerate(self.parse_states)}
         self.closed_by: list[str | None] = []
         edges, settled_places = self._explore()
         self.directives: list[Directive] = [LEAVE_ALONE]
         settled = self._direct(settled_places)
-        pauses = [place.phase is Phase.THINKING and place.ending is Ending.BREAK for place in self.places]
+        at_boundary = [place.phase is Phase.THINKING and place.ending is Ending.BREAK for place in self.parse_states]
         sizes = len(self._classes), self.alphabet.size
-        self.stepper = Stepper(self._class_of, edges, settled, pauses, *sizes, end_class)
-        self.cutting = [place.phase in CUTTING for place in self.places]
+        self.stepper = Stepper(self._class_of, edges, settled, at_boundary, *sizes, end_class)
+        self.cutting = [place.phase in CUTTING for place in self.parse_states]
 
         # One blank token may follow the start marker for free.
         self.opening_tokens = len(self.alphabet.encode(self.patterns.start)) + 1
@@ -51,27 +51,27 @@ class Table:
         self._classes += [end, end._replace(replaces_eos=True)]
         return end_class
 
-    def _number(self, place: Place) -> int:
+    def _number(self, place: ParseState) -> int:
         if place not in self._numbers:
-            self._numbers[place] = len(self.places)
-            self.places.append(place)
+            self._numbers[place] = len(self.parse_states)
+            self.parse_states.append(place)
         return self._numbers[place]
 
     def _explore(self) -> tuple[list[tuple[int, ...]], list[int]]:
         edges: list[tuple[int, ...]] = []
         settled = []
-        for place in self.places:  # The list grows until no new place turns up.
+        for place in self.parse_states:  # The list grows until no new place turns up.
             for token in self._classes:
                 reading = read(self.patterns, place, token)
-                said, thinking = int(place.phase is Phase.WRAPPING), int(reading.place.phase is Phase.THINKING)
-                edges.append((self._number(reading.place), *reading.charge, said, token.wordiness, thinking))
+                said, thinking = int(place.phase is Phase.WRAPPING), int(reading.parse_state.phase is Phase.THINKING)
+                edges.append((self._number(reading.parse_state), *reading.charge, said, token.loop_weight, thinking))
                 self.closed_by.append(reading.closed_by)
-            settled += [self._number(settle(self.patterns, place, pressure)) for pressure in PRESSURES]
+            settled += [self._number(settle(self.patterns, place, countdown)) for countdown in COUNTDOWNS]
         return edges, settled
 
     def _direct(self, settled_places: list[int]) -> list[tuple[int, int, int]]:
         @cache
-        def number_of(wanted: Order) -> int:
+        def number_of(wanted: Constraint) -> int:
             if not (wanted.force or wanted.allow or wanted.ban):
                 return 0
             self.directives.append(self._with_ids(wanted))
@@ -79,20 +79,20 @@ class Table:
 
         @cache
         def number_at(place: int, left: int) -> int:
-            return number_of(order(self.patterns, self.places[place], left, self._classes))
+            return number_of(constrain(self.patterns, self.parse_states[place], left, self._classes))
 
         numbers = [
-            None if self.places[place].phase is Phase.WRAPPING else number_at(place, pressure.left)
-            for place, pressure in zip(settled_places, cycle(PRESSURES))
+            None if self.parse_states[place].phase is Phase.WRAPPING else number_at(place, countdown.left)
+            for place, countdown in zip(settled_places, cycle(COUNTDOWNS))
         ]
-        # A request appends its message to the directives, last token first, so `unsaid` counts on from here.
+        # A request appends its message to the directives, last token first, so `message_left` counts on from here.
         last = len(self.directives) - 1
         return [
             (place, last, 1) if number is None else (place, number, 0)
             for place, number in zip(settled_places, numbers, strict=True)
         ]
 
-    def _with_ids(self, wanted: Order) -> Directive:
+    def _with_ids(self, wanted: Constraint) -> Directive:
         if wanted.force:
             return Directive(force=self.alphabet.encode(wanted.force)[0])
         classes = frozenset(wanted.allow or wanted.ban)
@@ -101,5 +101,5 @@ class Table:
             return Directive(allow=ids)
         eos = tuple(sorted(self.alphabet.eos_token_ids.intersection(ids)))
         if wanted.end_replaces_eos and eos and self._end_id is not None:
-            return Directive(ban=ids, heir=self._end_id, eos=eos)
+            return Directive(ban=ids, eos_redirect=self._end_id, eos=eos)
         return Directive(ban=ids)

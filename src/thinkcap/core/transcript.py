@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from thinkcap.core.alphabet import WHITESPACE, has_added_token
-from thinkcap.core.directive import NO_SIGN
+from thinkcap.core.directive import NO_HINT
 from thinkcap.core.machine import Machine, State
 from thinkcap.core.patterns import unfinished
 from thinkcap.core.reading import IN_BLOCK, Phase, Reading, flush, read
@@ -24,7 +24,7 @@ class Delta(NamedTuple):
 def _read(table: Table, place: int, token: int) -> Reading:
     """The table knows only a token's class, so its text needs the slow rule."""
     described = table.alphabet.token(token)
-    reading = read(table.patterns, table.places[place], described)
+    reading = read(table.patterns, table.parse_states[place], described)
     if table.alphabet.spell_token(token):
         return reading
     thought, answer = (text.removesuffix(described.text) for text in (reading.thought, reading.answer))
@@ -42,7 +42,7 @@ class Transcript:
         self._decode_thought, self._decode_answer = (
             codecs.getincrementaldecoder("utf-8")(errors="replace").decode for _ in range(2)
         )
-        place = machine.place(state)
+        place = machine.parse_state(state)
         self._has_thought = place.phase in IN_BLOCK and machine.report(state).reasoning_tokens > 0
         self._trailing_space = ""  # Held back, since whitespace before the end marker is the format's.
         self._turn_end = ""  # Likewise, what may be the format's wrapping after the answer.
@@ -51,30 +51,30 @@ class Transcript:
     def finished(self) -> bool:
         return self.state.eos_token_id is not None
 
-    def append(self, token: int, sign: int = NO_SIGN) -> Delta:
-        return self.record(Token(token), sign)
+    def append(self, token: int, hint: int = NO_HINT) -> Delta:
+        return self.record(Token(token), hint)
 
-    def record(self, token: Token, sign: int = NO_SIGN) -> Delta:
+    def record(self, token: Token, hint: int = NO_HINT) -> Delta:
         """Append a token's record, and fill in whether it was forced and whether it is thought."""
-        before = self.machine.heed(self.state, sign)
-        after = self.state = self.machine.advance(before, token.id, sign)
+        before = self.machine.apply_hint(self.state, hint)
+        after = self.state = self.machine.advance(before, token.id, hint)
         self.tokens.append(token)
         if after.forced_tokens > before.forced_tokens:
             token.forced, token.logprob, token.top_logprobs = True, None, ()
         if charged := before.cursor.budget_left - after.cursor.budget_left:
             self._mark_thinking(charged)
-        return self._emit(_read(self.machine.table, before.cursor.place, token.id), final=self.finished)
+        return self._emit(_read(self.machine.table, before.cursor.parse_state, token.id), final=self.finished)
 
     @property
     def thinking(self) -> bool:
-        return self.machine.place(self.state).phase in IN_BLOCK
+        return self.machine.parse_state(self.state).phase in IN_BLOCK
 
     def request_close(self, cause: ClosedBy) -> None:
         self.state = self.machine.request_close(self.state, cause)
 
     def finish(self) -> Delta:
         """Release the text held back, once no more tokens will come."""
-        return self._emit(Reading(self.machine.place(self.state)) if self.finished else self._flush(), final=True)
+        return self._emit(Reading(self.machine.parse_state(self.state)) if self.finished else self._flush(), final=True)
 
     def response(self) -> Response:
         return Response(
@@ -95,7 +95,7 @@ class Transcript:
                     return
 
     def _flush(self) -> Reading:
-        place = self.machine.place(self.state)
+        place = self.machine.parse_state(self.state)
         return Reading(place) if place.phase is Phase.CLOSING else flush(place)
 
     def _emit(self, reading: Reading, final: bool) -> Delta:

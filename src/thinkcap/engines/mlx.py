@@ -5,9 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from thinkcap.core.errors import BudgetError
-from thinkcap.core.machine import Machine
-from thinkcap.core.report import Response
+from thinkcap.core import BudgetError, Machine, Response
 from thinkcap.engines._shared.extras import require
 from thinkcap.engines._shared.lineage import Row
 from thinkcap.engines._shared.numpy_rows import steer
@@ -61,8 +59,8 @@ class ThinkingBudget:
             raise BudgetError("mlx-lm showed only the last token of the prompt; give ThinkingBudget the prompt= too")
         if self._unread:
             # Read a step late, when it has been computed anyway, so that the logits stay lazy.
-            earlier_row, sign = self._unread
-            earlier_row.sign = int(sign)
+            earlier_row, hint = self._unread
+            earlier_row.hint = int(hint)
         row = self._sequence.row(np.asarray(tokens))
         scores = logits[0]
         self._unread = row, steer(scores, row.machine.directive(row.state), self._arrays)

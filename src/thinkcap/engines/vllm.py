@@ -4,9 +4,7 @@ from typing import Any
 
 import torch
 
-from thinkcap.core.errors import BudgetError, MissingExtraError
-from thinkcap.core.machine import Machine
-from thinkcap.core.policy import UNLIMITED, Policy
+from thinkcap.core import UNLIMITED, BudgetError, Machine, MissingExtraError, Policy
 from thinkcap.engines._shared.batch import HOST, Batch, Rows, on_device
 from thinkcap.engines._shared.plugin import BUDGET, Settings, fits, is_explicit, request_machine, signed
 from thinkcap.formats.hub import declared_eos
@@ -59,15 +57,15 @@ class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
                 )
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        self._batch.vacate(req_idx)
+        self._batch.remove_request(req_idx)
         self._arrivals.pop(req_idx, None)
         policy = _policy(self._settings, sampling_params)
         if policy is None:
             return False
         constrained = sampling_params.structured_outputs is not None or bool(sampling_params.allowed_token_ids)
         machine = request_machine(self._machine, policy, constrained)
-        room = self._context_tokens - int(self._requests.prompt_len.np[req_idx])
-        max_tokens = min(sampling_params.max_tokens or room, room)
+        context_left = self._context_tokens - int(self._requests.prompt_len.np[req_idx])
+        max_tokens = min(sampling_params.max_tokens or context_left, context_left)
         if not is_explicit(sampling_params.extra_args or {}) and not fits(machine, max_tokens):
             return False
         self._arrivals[req_idx] = machine, max_tokens, constrained
@@ -81,7 +79,7 @@ class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
             tokens = requests.all_token_ids.gpu[slot, :length].cpu().numpy()
             state = machine.start(tokens[:prompt_length], max_tokens)
             state = machine.replay(state, tokens[prompt_length:].tolist())  # What it wrote before a preemption.
-            self._batch.seat(slot, state.cursor, length, constrained, machine.policy.confidence_margin)
+            self._batch.add_request(slot, state.cursor, length, constrained, machine.policy.confidence_margin)
         self._arrivals.clear()
 
     def apply(self, logits: torch.Tensor, ctx: Any) -> torch.Tensor:

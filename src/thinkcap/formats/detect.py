@@ -5,10 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from thinkcap.core.errors import FormatError
-from thinkcap.core.markers import Markers
-from thinkcap.core.table import Table
-from thinkcap.core.vocabulary import Vocabulary
+from thinkcap.core import FormatError, Markers, Table, Vocabulary
 from thinkcap.formats import known
 from thinkcap.formats.probing import Block, Probe
 from thinkcap.formats.response_template import ResponseTemplate

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from thinkcap.core.errors import ModelError
-from thinkcap.core.vocabulary import Vocabulary
+from thinkcap.core import ModelError, Vocabulary
 from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.gguf_header import read_metadata
 from thinkcap.formats.pieces import to_pieces

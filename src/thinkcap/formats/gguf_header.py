@@ -6,7 +6,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from thinkcap.core.errors import ModelError
+from thinkcap.core import ModelError
 
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)

@@ -7,8 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from thinkcap.core.errors import BudgetError, ModelError
-from thinkcap.core.vocabulary import Vocabulary
+from thinkcap.core import BudgetError, ModelError, Vocabulary
 from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.pieces import to_pieces
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from cachetools import LRUCache, cached
 
-from thinkcap.core.errors import ModelError
+from thinkcap.core import ModelError
 from thinkcap.formats.detect import Format, ModelFiles, detect
 from thinkcap.formats.gguf import from_gguf
 from thinkcap.formats.hub import from_tokenizer, load_tokenizer

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from thinkcap.core.errors import FormatError
+from thinkcap.core import FormatError
 from thinkcap.formats.text import is_about_thought
 
 Message = Mapping[str, Any]

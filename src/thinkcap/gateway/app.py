@@ -13,7 +13,7 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from thinkcap.core.errors import ThinkcapError
+from thinkcap.core import ThinkcapError
 from thinkcap.gateway.body import LARGEST_BODY, read_bytes, read_json
 from thinkcap.gateway.dialects import ROUTES
 from thinkcap.gateway.dialects.anthropic import CountTokens

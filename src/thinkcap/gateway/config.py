@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from thinkcap.core.errors import BudgetError
+from thinkcap.core import BudgetError
 from thinkcap.formats.saved_text import decode_saved
 
 Budget = Annotated[int, Meta(ge=-1)]

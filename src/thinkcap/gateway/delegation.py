@@ -3,12 +3,7 @@
 from dataclasses import replace
 from typing import get_args
 
-from thinkcap.core.errors import FormatError
-from thinkcap.core.machine import Machine
-from thinkcap.core.policy import Policy
-from thinkcap.core.report import Report
-from thinkcap.core.steering import PLENTY
-from thinkcap.core.transcript import Delta, Transcript
+from thinkcap.core import MAX_CHAR_TOKENS, Delta, FormatError, Machine, Policy, Report, Transcript
 from thinkcap.gateway.answer import Answer, new_call_id
 from thinkcap.gateway.events import Content, Event, Finish, FinishReason, Reasoning, ToolCall
 from thinkcap.gateway.model import Model
@@ -93,7 +88,7 @@ class Delegation:
         state = machine.start([], self._plan.request.max_tokens if self._capped else None)
         report = replace(machine.report(state), reasoning_tokens=reasoning_tokens)
         if reasoning_tokens and not isinstance(self._said[-1] if self._said else None, Reasoning):
-            cut = reasoning_tokens > state.budget - max(machine.policy.landing_window(state.budget), PLENTY)
+            cut = reasoning_tokens > state.budget - max(machine.policy.landing_window(state.budget), MAX_CHAR_TOKENS)
             report = replace(report, closed_by=state.cause if cut else "model")
         return self._plan.report(report, "delegate") | unseen
 

@@ -1,6 +1,6 @@
 """A fault with an HTTP status. Each dialect writes it in its own way."""
 
-from thinkcap.core.errors import ContextError, ModelError, ThinkcapError
+from thinkcap.core import ContextError, ModelError, ThinkcapError
 
 
 class HttpError(ThinkcapError):

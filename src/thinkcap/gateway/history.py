@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from thinkcap.formats.calls.samples import write_calls
-from thinkcap.formats.habits import Habits
+from thinkcap.formats.template_limits import TemplateLimits
 from thinkcap.gateway.request import TEXT_PARTS, Json
 
 _THOUGHT_NAMES = (
@@ -16,24 +16,26 @@ _THOUGHT_NAMES = (
 )
 
 
-def fit_history(messages: list[Json], habits: Habits) -> list[Json]:
+def fit_history(messages: list[Json], template_limits: TemplateLimits) -> list[Json]:
     fitted: list[Json] = []
     tool_named: dict[str, str] = {}
     for message in map(_plain, messages):
         role = message["role"]
         if role == "assistant":
             tool_named |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
-            message = _assistant_turn(message, habits)
+            message = _assistant_turn(message, template_limits)
         elif role == "tool" and (name := tool_named.get(str(message.get("tool_call_id")))):
             message.setdefault("name", name)
-        elif role == "system" and fitted and fitted[-1]["role"] != "system" and not habits.later_system:
+        elif role == "system" and fitted and fitted[-1]["role"] != "system" and not template_limits.later_system:
             role = message["role"] = "user"
         repeats = bool(fitted) and fitted[-1]["role"] == role
-        if repeats and not {"system": habits.later_system, "user": habits.repeated_user}.get(role, True):
+        if repeats and not {"system": template_limits.later_system, "user": template_limits.repeated_user}.get(
+            role, True
+        ):
             fitted[-1]["content"] = _joined(fitted[-1]["content"], message["content"])
         else:
             fitted.append(message)
-    return fitted if habits.parallel_calls else [*_one_call_a_turn(fitted)]
+    return fitted if template_limits.parallel_calls else [*_one_call_a_turn(fitted)]
 
 
 def with_parsed_arguments(call: Json) -> Json:
@@ -73,17 +75,17 @@ def _text_in(value: Any) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _assistant_turn(message: Json, habits: Habits) -> Json:
+def _assistant_turn(message: Json, template_limits: TemplateLimits) -> Json:
     thought, calls = message.pop("reasoning_content", ""), message.get("tool_calls")
-    if calls and habits.call_tags:
+    if calls and template_limits.call_tags:
         functions = [with_parsed_arguments(call)["function"] for call in message.pop("tool_calls")]
-        message["content"] = _joined(message["content"], write_calls(habits.call_tags, functions), "\n")
-    elif calls and not habits.text_beside_call:
+        message["content"] = _joined(message["content"], write_calls(template_limits.call_tags, functions), "\n")
+    elif calls and not template_limits.text_beside_call:
         thought, message["content"] = _joined(thought, _text_in(message["content"])), ""
-    if not thought and not habits.needs_thought:
+    if not thought and not template_limits.needs_thought:
         return message
     # Servers pass on only the name that they know.
-    names = ("reasoning_content", "reasoning", *(["thinking"] if habits.reads_thinking else []))
+    names = ("reasoning_content", "reasoning", *(["thinking"] if template_limits.reads_thinking else []))
     return message | dict.fromkeys(names, thought)
 
 

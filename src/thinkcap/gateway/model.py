@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from thinkcap.core.errors import FormatError
+from thinkcap.core import FormatError
 from thinkcap.formats.calls.detect import detect_calls
 from thinkcap.formats.calls.reader import CallFormat
 from thinkcap.formats.calls.samples import Samples
 from thinkcap.formats.detect import Format
-from thinkcap.formats.habits import Habits, find_habits
 from thinkcap.formats.template import Template
+from thinkcap.formats.template_limits import TemplateLimits, find_template_limits
 from thinkcap.gateway.spellings import EFFORTS
 
 _USUAL_EFFORTS = ("low", "medium", "high")
@@ -22,7 +22,7 @@ class Model:
     context_tokens: int | None
     reasons: bool
     efforts: Sequence[str | None] = ()  # Those that its template takes. None is a default that has no name.
-    habits: Habits = field(default_factory=Habits)
+    template_limits: TemplateLimits = field(default_factory=TemplateLimits)
     calls: CallFormat | None = None
     why_no_calls: str = "it has no chat template"
 
@@ -35,7 +35,7 @@ class Model:
         if template is None:
             return model
         samples = Samples(template)
-        model = replace(model, habits=find_habits(template, samples), efforts=find_efforts(template))
+        model = replace(model, template_limits=find_template_limits(template, samples), efforts=find_efforts(template))
         try:
             return replace(model, calls=detect_calls(detected, samples)) if model.reasons else model
         except FormatError as error:

@@ -3,10 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from thinkcap.core.errors import BudgetError
-from thinkcap.core.machine import Machine
-from thinkcap.core.policy import Policy, fit_context
-from thinkcap.core.report import Report
+from thinkcap.core import BudgetError, Machine, Policy, Report, fit_context
 from thinkcap.gateway.config import Rules
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.model import Model

@@ -128,7 +128,7 @@ class Relay:
 
 
 def _fitted(model: Model, request: Request) -> Request:
-    return replace(request, messages=fit_history(request.messages, model.habits))
+    return replace(request, messages=fit_history(request.messages, model.template_limits))
 
 
 async def _together(work: Iterable[Coroutine[None, None, None]]) -> None:

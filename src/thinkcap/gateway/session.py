@@ -10,12 +10,18 @@ from itertools import chain, repeat
 from math import inf
 from typing import Literal, NamedTuple
 
-from thinkcap.core.directive import CONFIDENT, NO_SIGN, is_confident
-from thinkcap.core.machine import State
-from thinkcap.core.reading import IN_BLOCK, Phase
-from thinkcap.core.report import ClosedBy
-from thinkcap.core.steering import PLENTY
-from thinkcap.core.transcript import Delta, Transcript
+from thinkcap.core import (
+    CONFIDENT,
+    IN_BLOCK,
+    MAX_CHAR_TOKENS,
+    NO_HINT,
+    ClosedBy,
+    Delta,
+    Phase,
+    State,
+    Transcript,
+    is_confident,
+)
 from thinkcap.gateway.answer import Answer
 from thinkcap.gateway.events import Event, Finish, FinishReason, Reasoning
 from thinkcap.gateway.plan import Plan
@@ -54,7 +60,7 @@ class Chunk(NamedTuple):
     tokens: list[int]
     end: Literal["stop", "length"] | None = None
     eos: int | None = None
-    sign: int = NO_SIGN
+    hint: int = NO_HINT
     gaps: Sequence[float] = ()  # One for each token, if the call watches one.
     prompt_tokens: int | None = None  # This call's, from an upstream that counts better than we can.
 
@@ -101,14 +107,17 @@ class Session:
         if self._constrained:
             self._retrying, limit, ban = False, self._room, ()
         elif self._retrying:
-            limit = PLENTY  # The whole ban holds for one character only.
+            limit = MAX_CHAR_TOKENS  # The whole ban holds for one character only.
         else:
             limit = self._machine.tokens_to_cut(self._state) if phase in (Phase.BEFORE, *IN_BLOCK) else self._room
-            lasting = self._machine.place(self._state).sealed and not self._machine.place(self._state).partial
+            lasting = (
+                self._machine.parse_state(self._state).close_forced
+                and not self._machine.parse_state(self._state).partial
+            )
             ban = tuple(token for token in ban if lasting and token not in self._eos_token_ids)
         limit, ban = max(min(limit, self._room), 1), ban + banned_openers(self._plan.model, self._plan.request)
         watches = self._machine.policy.confidence_margin and phase in (Phase.BEFORE, Phase.PREAMBLE, *IN_BLOCK)
-        watched = self._machine.table.end_begins_with if watches else None
+        watched = self._machine.table.end_first_id if watches else None
         self._call = Call(
             self._prompt, [*self._generated], limit, ban, self._constrained, self._state, self._room, watched
         )
@@ -121,7 +130,7 @@ class Session:
             self._prompt_tokens = chunk.prompt_tokens - len(self._call.generated)
         for token, gap in zip(chunk.tokens, chain(chunk.gaps, repeat(inf)), strict=False):
             if self.listening:
-                self._judge(token, chunk.sign, gap)
+                self._judge(token, chunk.hint, gap)
         if self.listening and chunk.end == "stop":
             self._on_eos(chunk.eos)
         elif self.listening and chunk.end == "length":
@@ -131,8 +140,8 @@ class Session:
             if now >= self._deadline and self._machine.directive(self._state).force is None:
                 self._close("deadline")
 
-    def _judge(self, token: int, sign: int, gap: float) -> None:
-        if sign == CONFIDENT:  # The engine has steered itself, and this token begins the close.
+    def _judge(self, token: int, hint: int, gap: float) -> None:
+        if hint == CONFIDENT:  # The engine has steered itself, and this token begins the close.
             self._transcript.request_close("confidence")
         before = self._machine.replay(self._state, self._unsettled)
         directive = self._machine.directive(before)
@@ -150,13 +159,13 @@ class Session:
             self._constrained, self.listening = True, False
         elif self._owes_tool_call and self._begins_answer(before, token):
             self._on_answer_for_tool_call()
-        elif self._machine.place_after(before, token).owed or (
+        elif self._machine.parse_state_after(before, token).owed or (
             self._owes_tool_call and self._may_lead_elsewhere(self._machine.advance(before, token))
         ):
             self._unsettled.append(token)
         else:
             for each in (*self._unsettled, token):
-                self._keep(each, sign)
+                self._keep(each, hint)
             self._unsettled.clear()
             if self._retrying and self._machine.directive(self._state) is not directive:
                 self._retrying = self.listening = False
@@ -165,7 +174,7 @@ class Session:
 
     def _may_lead_elsewhere(self, state: State) -> bool:
         """Whether the last tokens may turn out to be an answer's header, or the opener of another call."""
-        place = self._machine.place(state)
+        place = self._machine.parse_state(state)
         return not state.closed_by and (bool(place.partial) or place.phase is Phase.BEFORE)
 
     def _on_answer_for_tool_call(self) -> None:
@@ -210,7 +219,9 @@ class Session:
         received = len(self._generated) - len(self._call.generated)
         if self._phase(self._state) in IN_BLOCK and not self._constrained:
             # Some upstreams never send the tokens of an unfinished character.
-            if not received or (received < self._call.max_tokens and self._machine.tokens_to_cut(self._state) < PLENTY):
+            if not received or (
+                received < self._call.max_tokens and self._machine.tokens_to_cut(self._state) < MAX_CHAR_TOKENS
+            ):
                 self._close(self._state.cause)
         elif not received or self._call.max_tokens == self._call.room:
             self._finish("length")
@@ -228,9 +239,9 @@ class Session:
         self.listening = not self._retrying
         return self._retrying
 
-    def _keep(self, token: int, sign: int = NO_SIGN) -> None:
+    def _keep(self, token: int, hint: int = NO_HINT) -> None:
         self._generated.append(token)
-        self._say(self._transcript.append(token, sign))
+        self._say(self._transcript.append(token, hint))
         if self._answer.over:
             self._finish("stop")
 
@@ -252,10 +263,10 @@ class Session:
         self._events.append(Finish(self._choice, reason, self._answer.stops.matched, *counts, report))
 
     def _begins_answer(self, state: State, token: int) -> bool:
-        return self._machine.place_after(state, token).phase in (Phase.PREAMBLE, Phase.ANSWER)
+        return self._machine.parse_state_after(state, token).phase in (Phase.PREAMBLE, Phase.ANSWER)
 
     def _phase(self, state: State) -> Phase:
-        return self._machine.place(state).phase
+        return self._machine.parse_state(state).phase
 
     @property
     def _state(self) -> State:

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
-from thinkcap.core.policy import amount, whole_number
+from thinkcap.core import amount, whole_number
 from thinkcap.gateway.errors import HttpError, refusal
 from thinkcap.gateway.request import Json, Thinking
 

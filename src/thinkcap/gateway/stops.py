@@ -1,6 +1,6 @@
 """Stop strings, matched in the answer only and across any split."""
 
-from thinkcap.core.patterns import unfinished
+from thinkcap.core import unfinished
 
 
 class Stops:

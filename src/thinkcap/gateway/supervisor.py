@@ -9,7 +9,7 @@ import tempfile
 from contextlib import suppress
 from multiprocessing.connection import wait
 
-from thinkcap.core.errors import ThinkcapError
+from thinkcap.core import ThinkcapError
 from thinkcap.gateway.metrics import SHARED_FOLDER_VARIABLE
 from thinkcap.gateway.worker import Settings, work
 

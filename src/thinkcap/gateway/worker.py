@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from thinkcap.core.errors import ModelError
+from thinkcap.core import ModelError
 from thinkcap.gateway.app import Gateway, log
 from thinkcap.gateway.config import Config
 from thinkcap.gateway.errors import HttpError

@@ -49,7 +49,7 @@ class Branching(Upstream):
         ran_to_its_end = await self._upstream.generate(job, call, record)
         assert job.machine
         # Inside a thought, an embedded engine steers itself by this setting, so its tokens would not serve another.
-        if chunks and chunks[-1].end and job.machine.place(call.state).sealed:
+        if chunks and chunks[-1].end and job.machine.parse_state(call.state).close_forced:
             self._answers[key] = chunks
         return ran_to_its_end
 

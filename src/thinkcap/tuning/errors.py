@@ -1,6 +1,6 @@
 """The error for a user's files and grader."""
 
-from thinkcap.core.errors import ThinkcapError
+from thinkcap.core import ThinkcapError
 
 
 class TuneError(ThinkcapError, ValueError):

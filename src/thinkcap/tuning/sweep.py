@@ -7,11 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, islice, repeat
 from math import inf, isfinite
 
-from thinkcap.core.errors import BudgetError, FormatError
-from thinkcap.core.machine import Machine
-from thinkcap.core.markers import Markers
-from thinkcap.core.policy import Policy, fit_context
-from thinkcap.core.transcript import Transcript
+from thinkcap.core import BudgetError, FormatError, Machine, Markers, Policy, Transcript, fit_context
 from thinkcap.gateway.config import Config
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.events import Event, add_up
@@ -113,7 +109,7 @@ class Sweep:
     async def _think(self, question: Question, request: Request, prompt: Prompt) -> Thought:
         machine, chunks = self._reader(), []
         room = fit_context(self.setup.max_tokens, prompt.tokens, self.model.context_tokens) or self.setup.max_tokens
-        watched = machine.table.end_begins_with if any(setting.margin for setting in self.settings) else None
+        watched = machine.table.end_first_id if any(setting.margin for setting in self.settings) else None
         # An embedded engine leaves a constrained call alone, and this one has no constraint.
         call = Call(prompt, [], room, (), True, machine.start(prompt.ids), room, watched)
 

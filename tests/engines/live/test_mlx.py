@@ -7,7 +7,7 @@ from mlx_lm.generate import BatchGenerator
 from mlx_lm.sample_utils import make_sampler
 
 from thinkcap import BudgetError
-from thinkcap.core.directive import Directive
+from thinkcap.core import Directive
 from thinkcap.engines._shared.numpy_rows import steer
 from thinkcap.engines.mlx import ThinkingBudget
 
@@ -78,7 +78,7 @@ def test_each_sequence_of_a_batch_has_its_own_budget(loaded, prompt, greedy):
     [
         (Directive(force=1), [-mx.inf, 0, -mx.inf, -mx.inf], False),
         (Directive(allow=(0, 2)), [1, -mx.inf, 3, -mx.inf], False),
-        (Directive(ban=(3,), heir=0, eos=(3,)), [4, 2, 3, -mx.inf], True),
+        (Directive(ban=(3,), eos_redirect=0, eos=(3,)), [4, 2, 3, -mx.inf], True),
     ],
 )
 def test_directives_on_mlx_arrays(dtype, directive, expected, wanted_eos):

@@ -13,14 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from thinkcap.core.directive import is_confident
-from thinkcap.core.loops import Trail
-from thinkcap.core.machine import Machine
-from thinkcap.core.policy import UNLIMITED
-from thinkcap.core.stepper import Cursor
+from thinkcap.core import UNLIMITED, Cursor, LoopDetector, Machine, is_confident
 from thinkcap.engines._shared.batch_masks import Array, DeviceMasks, HostMasks
 
-_IDLE = Cursor._make([0] * (len(Cursor._fields) - 1) + [Trail(UNLIMITED)])  # Directive 0 leaves a row alone.
+_IDLE = Cursor._make([0] * (len(Cursor._fields) - 1) + [LoopDetector(UNLIMITED)])  # Directive 0 leaves a row alone.
 
 
 class Backend(NamedTuple):
@@ -84,37 +80,37 @@ class Batch:
             class_of=backend.array(scalar.class_of),
             edges=_Fields(backend.array(np.array(scalar.edges).T.copy())),
             settled=_Fields(backend.array(np.array(scalar.settled).T.copy())),
-            pauses=backend.array(scalar.pauses),
+            at_boundary=backend.array(scalar.at_boundary),
             at_most=backend.at_most,
             at_least=backend.at_least,
             where=backend.where,
         )
-        self._has_heir = backend.array([directive.heir is not None for directive in machine.directives])
+        self._redirects_eos = backend.array([directive.eos_redirect is not None for directive in machine.directives])
 
         self._most_drafts = most_drafts
         self._ring = most_drafts + 2  # A step's rows must not overwrite the cursor that the first of them reads.
         slots += 1  # Padding rows have slot -1, which is then one that stays idle.
         self._cursors = backend.array(np.zeros((len(_IDLE.numbers()), slots * self._ring), dtype=np.int64))
         self._prefers_eos = backend.array(np.zeros(slots * self._ring, dtype=bool))
-        self._seated_at = backend.array(np.full(slots, UNLIMITED))
+        self._start_length = backend.array(np.full(slots, UNLIMITED))
         self._constrained = backend.array(np.zeros(slots, dtype=bool))
         self._margins = backend.array(np.zeros(slots, dtype=np.float32))
         # The host's own record, to skip work without asking the device.
         self._is_engaged, self._is_constrained, self._has_margin = np.zeros((3, slots), dtype=bool)
 
-    def seat(
+    def add_request(
         self, slot: int, cursor: Cursor, length: int, constrained: bool = False, margin: float | None = None
     ) -> None:
         """Take on a request whose first `length` tokens have led to `cursor`."""
         self._cursors[:, self._cell(slot, length)] = self._backend.array(cursor.numbers())
         self._margins[slot], self._has_margin[slot] = margin or 0, bool(margin)
-        self._seated_at[slot] = length
+        self._start_length[slot] = length
         self._constrained[slot] = self._is_constrained[slot] = constrained
         self._is_engaged[slot] = cursor is not _IDLE
 
-    def vacate(self, slot: int) -> None:
+    def remove_request(self, slot: int) -> None:
         if self._is_engaged[slot]:
-            self.seat(slot, _IDLE, UNLIMITED)
+            self.add_request(slot, _IDLE, UNLIMITED)
 
     def steer(self, logits: torch.Tensor, rows: Rows, request_slots: Array) -> None:
         """Edit `logits` in place. `request_slots` is on the host, and names each request once."""
@@ -143,14 +139,14 @@ class Batch:
         self, slots: Array, tokens: Array, positions: Array, prefers_eos: Array, confident: Array | None, drafts: int
     ) -> Array:
         backend, stepper = self._backend, self._stepper
-        seated_at = self._seated_at[slots]
-        is_new = positions >= seated_at  # Prompt tokens were read on seating, and an idle slot reads none.
-        before, after = self._cell(slots, positions), self._cell(slots, backend.at_least(positions + 1, seated_at))
+        start_length = self._start_length[slots]
+        is_new = positions >= start_length  # Prompt tokens were read by `Machine.start`, and an idle slot reads none.
+        before, after = self._cell(slots, positions), self._cell(slots, backend.at_least(positions + 1, start_length))
         self._prefers_eos[after] = prefers_eos
         preferred_eos, unmoved = self._prefers_eos[before], self._cursors[:, after]
         for _ in range(drafts + 1):  # Each pass puts one more of each request's rows right.
             cursor = Cursor.of(self._cursors[:, before])
-            edge = stepper.edge(cursor.place, tokens, preferred_eos & self._has_heir[cursor.directive])
+            edge = stepper.edge(cursor.parse_state, tokens, preferred_eos & self._redirects_eos[cursor.directive])
             moved = backend.where(is_new, backend.stack(stepper.follow(cursor, edge, tokens).numbers()), unmoved)
             if confident is not None:
                 moved = backend.stack(stepper.exit(Cursor.of(moved), confident).numbers())
@@ -163,13 +159,16 @@ class Batch:
         """The same step, a row at a time."""
         stepper, directives = self._scalar, []
         for row, (slot, position) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
-            seated_at = self._seated_at.item(slot)
-            before, after = self._cell(slot, max(position, seated_at)), self._cell(slot, max(position + 1, seated_at))
+            start_length = self._start_length.item(slot)
+            before, after = (
+                self._cell(slot, max(position, start_length)),
+                self._cell(slot, max(position + 1, start_length)),
+            )
             cursor = Cursor.of(self._cursors[:, before].tolist())
-            if position >= seated_at:
-                wanted_eos = self._prefers_eos.item(before) and self._has_heir.item(cursor.directive)
+            if position >= start_length:
+                wanted_eos = self._prefers_eos.item(before) and self._redirects_eos.item(cursor.directive)
                 token = tokens.item(row)
-                cursor = stepper.follow(cursor, stepper.edge(cursor.place, token, wanted_eos), token)
+                cursor = stepper.follow(cursor, stepper.edge(cursor.parse_state, token, wanted_eos), token)
             if confident is not None:
                 cursor = stepper.exit(cursor, confident.item(row))
             self._cursors[:, after] = cursor.numbers()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from thinkcap.core.machine import Machine
+from thinkcap.core import Machine
 
 Array = Any  # A numpy array or a torch tensor.
 
@@ -26,7 +26,7 @@ class _Columns(NamedTuple):
     @classmethod
     def of(cls, machine: Machine, width: int) -> "_Columns":
         allow, ban, eos = map(list, zip(*(each.columns(width) for each in machine.directives), strict=True))
-        end = machine.table.end_begins_with
+        end = machine.end_first_id
         return cls(allow, ban, [end, *sorted(set().union(*eos))], end)
 
 
@@ -63,8 +63,8 @@ class HostMasks:
                 logits[rows] = -inf
                 logits[rows[:, None], allow] = kept
                 continue
-            if directive.heir is not None and len(heirs := rows[prefers_eos[rows]]):
-                logits[heirs, self._end] = logits[heirs[:, None], self._rivals].max(1)
+            if directive.eos_redirect is not None and len(redirected := rows[prefers_eos[rows]]):
+                logits[redirected, self._end] = logits[redirected[:, None], self._rivals].max(1)
             logits[rows[:, None], self._ban[number]] = -inf
 
     def _can_obey(self, scores: Array, number: int) -> bool:
@@ -88,7 +88,9 @@ class DeviceMasks:
         self._barred = torch.as_tensor(barred, device=device)
         self._forces = torch.tensor([[each.force is not None] for each in machine.directives], device=device)
         self._forced = torch.tensor([[each.force or 0] for each in machine.directives], device=device)
-        self._has_heir = torch.tensor([each.heir is not None for each in machine.directives], device=device)
+        self._redirects_eos = torch.tensor(
+            [each.eos_redirect is not None for each in machine.directives], device=device
+        )
         self._rivals, self._end = torch.tensor(columns.rivals, device=device), columns.end
 
     def prefers_eos(self, logits: Array) -> Array:
@@ -104,7 +106,7 @@ class DeviceMasks:
         if constrained is not None:
             best_permitted = logits.masked_fill(self._barred[directives], -inf).amax(1)
             directives = directives.masked_fill(constrained & ((end_scores == -inf) | (best_permitted == -inf)), 0)
-        inherits = prefers_eos & self._has_heir[directives]
+        inherits = prefers_eos & self._redirects_eos[directives]
         end_scores.copy_(logits[:, self._rivals].amax(1).where(inherits, end_scores))
         logits.masked_fill_(self._barred[directives], -inf)
         forced = self._forced[directives]

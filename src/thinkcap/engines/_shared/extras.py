@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from thinkcap.core.errors import MissingExtraError
+from thinkcap.core import MissingExtraError
 
 
 def require(extra: str, *modules: str) -> None:

@@ -10,10 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from thinkcap.core.directive import CONFIDENT, NO_SIGN
-from thinkcap.core.machine import Machine, State
-from thinkcap.core.report import Response
-from thinkcap.core.transcript import Transcript
+from thinkcap.core import CONFIDENT, NO_HINT, Machine, Response, State, Transcript
 
 Ids = Any  # A two-dimensional torch tensor or numpy array.
 Key = tuple[int, ...]
@@ -26,7 +23,7 @@ _DEEPEST_ROLLBACK = 256
 class Row:
     machine: Machine
     state: State
-    sign: int = NO_SIGN  # The adapter sets this once it has seen the row's scores.
+    hint: int = NO_HINT  # The adapter sets this once it has seen the row's scores.
 
 
 @dataclass(slots=True)
@@ -45,15 +42,15 @@ class Lineage:
         self._machines = machines
         self._start = start
         self._steps: deque[_Step] = deque(maxlen=_DEEPEST_ROLLBACK)
-        self._signs: list[tuple[int, int, list[int], Key]] = []  # Those that closed a block, by position.
+        self._hints: list[tuple[int, int, list[int], Key]] = []  # Those that closed a block, by position.
 
     def rows(self, ids: Ids) -> list[Row]:
         """Each row as it stands before its next token. Equal rows share one object."""
         length = ids.shape[1]
         while self._steps and self._steps[-1].length >= length:
             self._steps.pop()
-        while self._signs and self._signs[-1][0] >= length - 1:
-            self._signs.pop()
+        while self._hints and self._hints[-1][0] >= length - 1:
+            self._hints.pop()
         continued = self._steps and self._steps[-1].length == length - 1 and self._advance(ids, self._steps[-1])
         return continued or self._begin(ids)
 
@@ -63,14 +60,14 @@ class Lineage:
         for group, sequence in zip(self._groups(sequences), sequences, strict=True):
             machine, tokens = self._machines[group], sequence.tolist()
             transcript = Transcript(machine, self._start(machine, sequence[:prompt_length]))
-            signs = {
-                at: sign
-                for at, sign, columns, key in self._signs
+            hints = {
+                at: hint
+                for at, hint, columns, key in self._hints
                 if at < len(tokens) and key == (group, *(tokens[column] for column in columns))
             }
             for at in range(prompt_length, len(tokens)):
                 if not transcript.finished:
-                    transcript.append(tokens[at], signs.get(at, NO_SIGN))
+                    transcript.append(tokens[at], hints.get(at, NO_HINT))
             transcript.finish()
             responses.append(transcript.response())
         return responses
@@ -79,7 +76,7 @@ class Lineage:
         machines = [self._machines[group] for group in self._groups(ids)]
         rows = [Row(machine, self._start(machine, prompt)) for machine, prompt in zip(machines, ids, strict=True)]
         self._steps.clear()
-        self._signs.clear()
+        self._hints.clear()
         self.prompt_length = ids.shape[1]
         return self._remember(ids, _telling_columns(ids), rows)
 
@@ -91,9 +88,9 @@ class Lineage:
             parent = last.rows.get(key[:-1])
             if parent is None:
                 return None
-            state = parent.machine.advance(parent.state, key[-1], parent.sign)
-            if parent.sign == CONFIDENT or state.closed_by == "eos" != parent.state.closed_by:
-                self._signs.append((last.length, parent.sign, last.columns, key[:-1]))
+            state = parent.machine.advance(parent.state, key[-1], parent.hint)
+            if parent.hint == CONFIDENT or state.closed_by == "eos" != parent.state.closed_by:
+                self._hints.append((last.length, parent.hint, last.columns, key[:-1]))
             rows.append(Row(parent.machine, state))
         return self._remember(ids, _fewest_columns(ids, [last.length, *last.telling]), rows)
 

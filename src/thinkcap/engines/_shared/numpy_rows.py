@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy
 
-from thinkcap.core.directive import CONFIDENT, LEAVE_ALONE, NO_SIGN, WANTED_EOS, Directive, is_confident
+from thinkcap.core import CONFIDENT, LEAVE_ALONE, NO_HINT, WANTED_EOS, Directive, is_confident
 
 
 def steer(scores: Any, directive: Directive, arrays: ModuleType = numpy) -> Any:
     """Edit `scores[vocabulary]` in place.
 
-    Returns the step's sign, as an array's scalar so that a lazy library need not wait.
+    Returns the step's hint, as an array's scalar so that a lazy library need not wait.
     """
     if directive is LEAVE_ALONE:
-        return NO_SIGN
+        return NO_HINT
     if (exit := directive.exit) and is_confident(float(scores.max() - scores[exit.marker]), exit.margin):
         scores[:] = -inf
         scores[exit.force] = 0.0
@@ -27,12 +27,12 @@ def steer(scores: Any, directive: Directive, arrays: ModuleType = numpy) -> Any:
         kept = 0.0 if allow.size == 1 else arrays.nan_to_num(scores[allow], nan=-1e4, neginf=-1e4)
         scores[:] = -inf
         scores[allow] = kept
-        return NO_SIGN
+        return NO_HINT
     wanted_eos = False
     if eos.size:
-        own, best = scores[directive.heir], scores[eos].max()
+        own, best = scores[directive.eos_redirect], scores[eos].max()
         wanted_eos = best > own
-        scores[directive.heir] = arrays.where(wanted_eos, best, own)
+        scores[directive.eos_redirect] = arrays.where(wanted_eos, best, own)
     if ban.size:
         scores[ban] = -inf
     return wanted_eos * WANTED_EOS

@@ -5,8 +5,7 @@ from dataclasses import fields
 from difflib import get_close_matches
 from typing import Any, TypedDict
 
-from thinkcap.core.errors import BudgetError
-from thinkcap.core.policy import Policy
+from thinkcap.core import BudgetError, Policy
 from thinkcap.formats.detect import Format, override
 from thinkcap.formats.hub import eos_set
 from thinkcap.formats.load import format_of

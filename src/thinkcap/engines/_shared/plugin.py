@@ -9,9 +9,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
-from thinkcap.core.errors import BudgetError, FormatError, ModelError, ThinkcapError
-from thinkcap.core.machine import Machine
-from thinkcap.core.policy import Policy, amount, whole_number
+from thinkcap.core import BudgetError, FormatError, Machine, ModelError, Policy, ThinkcapError, amount, whole_number
 from thinkcap.formats.detect import override
 from thinkcap.formats.hub import eos_set
 from thinkcap.formats.load import format_of
@@ -68,7 +66,7 @@ class Settings:
             )
         machine = Machine(detected.table, Policy(message=self.message))
         for directive in machine.directives:  # A foreign tokenizer must stop start-up, not a later step.
-            directive.columns(width or machine.table.alphabet.size)
+            directive.columns(width or machine.vocab_size)
         return machine
 
     def policy(self, fields: Mapping[str, Any]) -> Policy | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from thinkcap.core.directive import Directive
+from thinkcap.core import Directive
 
 
 @dataclass(frozen=True)
@@ -33,4 +33,4 @@ class Runner(Protocol):
         directive: Callable[[], Directive],
         accept: Callable[[int, int], bool],
     ) -> None:
-        """Sample each token under `directive()`, and go on while `accept(token, sign)` returns True."""
+        """Sample each token under `directive()`, and go on while `accept(token, hint)` returns True."""

@@ -6,10 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from thinkcap.core.errors import BudgetError
-from thinkcap.core.machine import Machine, State
-from thinkcap.core.policy import fit_declared_context
-from thinkcap.core.report import Response
+from thinkcap.core import BudgetError, Machine, Response, State, fit_declared_context
 from thinkcap.engines._shared.lineage import Lineage, Row
 
 Ids = NDArray[np.integer[Any]]
@@ -25,12 +22,12 @@ class SingleSequence:
         context_tokens: int | None,
         whole_prompt: Sequence[int] | None = None,
     ) -> None:
-        self._eos_token_ids = machine.table.alphabet.eos_token_ids
+        self._eos_token_ids = machine.eos_token_ids
         self._max_tokens = max_tokens
         self._context_tokens = context_tokens
         self._whole_prompt = whole_prompt
         self._shown_prompt: list[int] = []
-        self._room: int | None = None
+        self._max_new_tokens: int | None = None
         self._lineage = Lineage([machine], self._start)
 
     def row(self, history: Ids) -> Row:
@@ -41,7 +38,7 @@ class SingleSequence:
         output: list[int] = []
         for token in tokens:
             output.append(int(token))
-            if output[-1] in self._eos_token_ids or len(output) == self._room:
+            if output[-1] in self._eos_token_ids or len(output) == self._max_new_tokens:
                 break
         if not self._shown_prompt:
             raise BudgetError("this budget has not been used; pass it to the engine as a logits processor")
@@ -54,5 +51,5 @@ class SingleSequence:
             if prompt[-overlap:] != list(self._whole_prompt[-overlap:]):
                 raise BudgetError("this budget was made for another prompt; make one for each sequence")
             prompt = self._whole_prompt
-        self._room = fit_declared_context(self._max_tokens, len(prompt), self._context_tokens)
-        return machine.start(prompt, self._room)
+        self._max_new_tokens = fit_declared_context(self._max_tokens, len(prompt), self._context_tokens)
+        return machine.start(prompt, self._max_new_tokens)

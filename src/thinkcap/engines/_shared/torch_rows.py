@@ -7,16 +7,16 @@ from math import inf
 
 import torch
 
-from thinkcap.core.directive import CONFIDENT, LEAVE_ALONE, NO_SIGN, WANTED_EOS, Directive, is_confident
+from thinkcap.core import CONFIDENT, LEAVE_ALONE, NO_HINT, WANTED_EOS, Directive, is_confident
 
 
 def steer(scores: torch.Tensor, directives: Sequence[Directive]) -> list[int]:
-    """Edit `scores[rows, vocabulary]` in place, and return each row's sign."""
-    rows_of, signs = defaultdict(list), [NO_SIGN] * len(directives)
+    """Edit `scores[rows, vocabulary]` in place, and return each row's hint."""
+    rows_of, hints = defaultdict(list), [NO_HINT] * len(directives)
     for row, directive in enumerate(directives):
         if (exit := directive.exit) and is_confident(float(scores[row].max() - scores[row, exit.marker]), exit.margin):
             scores[row] = -inf
-            scores[row, exit.force], signs[row] = 0.0, CONFIDENT
+            scores[row, exit.force], hints[row] = 0.0, CONFIDENT
         elif directive is not LEAVE_ALONE:
             rows_of[directive].append(row)
     for directive, rows in rows_of.items():
@@ -29,12 +29,12 @@ def steer(scores: torch.Tensor, directives: Sequence[Directive]) -> list[int]:
             scores[index, allow] = kept
             continue
         if len(eos):
-            own, best = scores[index, directive.heir], scores[index, eos].amax(-1, keepdim=True)
-            scores[index, directive.heir] = torch.where(inherits := best > own, best, own)
+            own, best = scores[index, directive.eos_redirect], scores[index, eos].amax(-1, keepdim=True)
+            scores[index, directive.eos_redirect] = torch.where(inherits := best > own, best, own)
             for row, wanted in zip(rows, inherits[:, 0].tolist(), strict=True):
-                signs[row] = WANTED_EOS if wanted else NO_SIGN
+                hints[row] = WANTED_EOS if wanted else NO_HINT
         scores[index, ban] = -inf
-    return signs
+    return hints
 
 
 @lru_cache(maxsize=1024)

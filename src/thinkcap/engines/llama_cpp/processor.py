@@ -10,9 +10,7 @@ from weakref import WeakKeyDictionary, proxy
 import numpy as np
 from numpy.typing import NDArray
 
-from thinkcap.core.errors import BudgetError, ModelError
-from thinkcap.core.machine import Machine
-from thinkcap.core.report import Response
+from thinkcap.core import BudgetError, Machine, ModelError, Response
 from thinkcap.engines._shared.numpy_rows import steer
 from thinkcap.engines._shared.options import Options, markers_from, policy_from
 from thinkcap.engines._shared.single import Ids, SingleSequence
@@ -56,7 +54,7 @@ class ThinkingBudget:
 
     def __call__(self, input_ids: Ids, scores: NDArray[np.float32]) -> NDArray[np.float32]:
         row = self._sequence.row(input_ids)
-        row.sign = int(steer(scores, row.machine.directive(row.state)))
+        row.hint = int(steer(scores, row.machine.directive(row.state)))
         return scores
 
     def result(self, tokens: Iterable[int]) -> Response:

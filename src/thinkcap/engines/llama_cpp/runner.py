@@ -7,8 +7,7 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from thinkcap.core.directive import NO_SIGN, Directive
-from thinkcap.core.errors import ModelError
+from thinkcap.core import NO_HINT, Directive, ModelError
 from thinkcap.engines._shared.extras import require
 from thinkcap.engines._shared.numpy_rows import steer
 from thinkcap.engines._shared.runner import Sampling
@@ -37,17 +36,17 @@ class LlamaCppRunner:
         accept: Callable[[int, int], bool],
     ) -> None:
         self._make_room(len(prompt_ids) + max_tokens)
-        sign = NO_SIGN
+        hint = NO_HINT
         failures: list[BaseException] = []
 
         def process(_: object, scores: Any) -> Any:
-            nonlocal sign
+            nonlocal hint
             try:
                 if sampling.bias:
                     scores += sampling.bias(len(scores))
                 if sampling.observe:
                     sampling.observe(scores)
-                sign = int(steer(scores, directive()))
+                hint = int(steer(scores, directive()))
             except BaseException as failure:  # The C caller would drop it, even a Ctrl-C.
                 failures.append(failure)
             return scores
@@ -64,7 +63,7 @@ class LlamaCppRunner:
         for token in islice(self._llm.generate(prompt_ids, logits_processor=[process], **given), max_tokens):
             if failures:
                 raise failures[0]
-            if not accept(token, sign):
+            if not accept(token, hint):
                 return
 
     def _make_room(self, tokens: int) -> None:

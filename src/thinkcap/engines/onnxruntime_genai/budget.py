@@ -8,12 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from cachetools import LRUCache, cached
 
-from thinkcap.core.directive import LEAVE_ALONE
-from thinkcap.core.errors import BudgetError
-from thinkcap.core.machine import Machine
-from thinkcap.core.policy import fit_context
-from thinkcap.core.report import Response
-from thinkcap.core.transcript import Delta, Transcript
+from thinkcap.core import LEAVE_ALONE, BudgetError, Delta, Machine, Response, Transcript, fit_context
 from thinkcap.engines._shared.extras import require
 from thinkcap.engines._shared.options import Options, format_from, policy_from
 from thinkcap.engines.onnxruntime_genai.steps import prepare_to_append, step_for
@@ -74,18 +69,19 @@ class ThinkingBudget:
         history = _history(generator)
         rows[0] = _unrecorded_eos(generator, history, rows[0]) + rows[0]
         width = max(map(len, rows))
-        room = fit_context(self._max_tokens, len(history) + width, int(search["max_length"])) or 0
+        max_new_tokens = fit_context(self._max_tokens, len(history) + width, int(search["max_length"])) or 0
         machines = self._machines * (len(rows) // len(self._machines))
         for machine in machines:
-            machine.check(room)
+            machine.check(max_new_tokens)
         transcripts = [
-            Transcript(machine, machine.start(history + row, room)) for machine, row in zip(machines, rows, strict=True)
+            Transcript(machine, machine.start(history + row, max_new_tokens))
+            for machine, row in zip(machines, rows, strict=True)
         ]
 
         if history:
             prepare_to_append(generator)
         generator.append_tokens(np.array([row + [self._pad_token_id] * (width - len(row)) for row in rows], np.int32))
-        _decode(generator, transcripts, room, on_text or (lambda *_: None))
+        _decode(generator, transcripts, max_new_tokens, on_text or (lambda *_: None))
         return [transcript.response() for transcript in transcripts]
 
     def _rows(self, input_ids: Any) -> list[list[int]]:
@@ -128,14 +124,14 @@ def _unrecorded_eos(generator: Any, history: list[int], new_ids: list[int]) -> l
 
 
 def _decode(
-    generator: Any, transcripts: list[Transcript], room: int, on_text: Callable[[int, str, str], object]
+    generator: Any, transcripts: list[Transcript], max_new_tokens: int, on_text: Callable[[int, str, str], object]
 ) -> None:
     def show(row: int, delta: Delta) -> None:
         if any(delta):
             on_text(row, *delta)
 
     step = step_for(generator)
-    for _ in range(room):
+    for _ in range(max_new_tokens):
         directives = [LEAVE_ALONE if each.finished else each.machine.directive(each.state) for each in transcripts]
         for row, sampled in enumerate(step(generator, directives)):
             if not transcripts[row].finished:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from thinkcap.core.directive import Directive
-from thinkcap.core.errors import BudgetError, ModelError
+from thinkcap.core import BudgetError, Directive, ModelError
 from thinkcap.engines._shared.extras import require
 from thinkcap.engines._shared.runner import Sampling
 from thinkcap.engines.onnxruntime_genai.steps import step_for

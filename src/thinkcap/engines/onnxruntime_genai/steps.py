@@ -1,9 +1,9 @@
-"""One steered step of an `og.Generator`. Each returns every row's token and sign."""
+"""One steered step of an `og.Generator`. Each returns every row's token and hint."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from thinkcap.core.directive import LEAVE_ALONE, NO_SIGN, WANTED_EOS, Directive
+from thinkcap.core import LEAVE_ALONE, NO_HINT, WANTED_EOS, Directive
 from thinkcap.engines._shared.numpy_rows import steer
 
 Sampled = list[tuple[int, int]]
@@ -26,28 +26,28 @@ def _speculates(generator: Any) -> bool:
 
 
 def _masked_step(generator: Any, directives: Sequence[Directive]) -> Sampled:
-    signs = [NO_SIGN] * len(directives)
+    hints = [NO_HINT] * len(directives)
     if any(directive is not LEAVE_ALONE for directive in directives):
         logits = generator.get_logits()  # A copy.
-        signs = [int(steer(row[-1], directive)) for row, directive in zip(logits, directives, strict=True)]
+        hints = [int(steer(row[-1], directive)) for row, directive in zip(logits, directives, strict=True)]
         generator.set_logits(logits)
     generator.generate_next_token()
-    return list(zip(generator.get_next_tokens().tolist(), signs, strict=True))
+    return list(zip(generator.get_next_tokens().tolist(), hints, strict=True))
 
 
 def _speculative_step(generator: Any, directives: Sequence[Directive]) -> Sampled:
     """Setting logits would discard the round's drafts, so the token is judged afterwards, and rarely taken back."""
     (directive,) = directives
-    length, sign = generator.token_count(), NO_SIGN
+    length, hint = generator.token_count(), NO_HINT
     if directive.force is None and directive.exit is None:
         [(token, _)] = _masked_step(generator, [LEAVE_ALONE])
         if directive.permits(token):
-            return [(token, NO_SIGN)]
+            return [(token, NO_HINT)]
         if token in directive.eos:
-            directive, sign = Directive(force=directive.heir), WANTED_EOS
+            directive, hint = Directive(force=directive.eos_redirect), WANTED_EOS
     _go_back(generator, length)
     [(token, seen)] = _masked_step(generator, [directive])
-    return [(token, sign or seen)]
+    return [(token, hint or seen)]
 
 
 def _go_back(generator: Any, length: int) -> None:

@@ -6,8 +6,7 @@ from typing import Any
 
 import msgspec
 
-from thinkcap.core.errors import BudgetError
-from thinkcap.core.machine import Machine
+from thinkcap.core import BudgetError, Machine
 from thinkcap.engines._shared.plugin import BUDGET, FIELDS, TOOLS, Settings, fits, is_explicit, refuse_near_miss
 
 NAME = "thinkcap"  # It stands where a pickled processor would.
@@ -46,8 +45,8 @@ def admit(request: Any, settings: Settings, machine: Machine, context_tokens: in
     if policy is None or params.max_new_tokens == 0:
         return
     machine = Machine(machine.table, policy)
-    room = context_tokens - len(request.input_ids or ())
-    max_tokens = min(params.max_new_tokens or room, room)
+    context_left = context_tokens - len(request.input_ids or ())
+    max_tokens = min(params.max_new_tokens or context_left, context_left)
     if is_explicit(fields):
         machine.check(max_tokens)
     elif not fits(machine, max_tokens):

@@ -11,8 +11,7 @@ from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any
 
-from thinkcap.core.errors import BudgetError, ModelError
-from thinkcap.core.machine import Machine
+from thinkcap.core import BudgetError, Machine, ModelError
 from thinkcap.engines._shared.plugin import Settings, signed
 from thinkcap.engines.sglang.admission import admit, gather_fields
 from thinkcap.engines.sglang.processor import Processor

@@ -10,10 +10,7 @@ from typing import Any
 
 import torch
 
-from thinkcap.core.directive import is_confident
-from thinkcap.core.machine import Machine
-from thinkcap.core.policy import Policy
-from thinkcap.core.stepper import Cursor
+from thinkcap.core import Cursor, Machine, Policy, is_confident
 from thinkcap.engines._shared.batch import HOST, Backend, on_device
 from thinkcap.engines._shared.batch_masks import Array, DeviceMasks, HostMasks
 from thinkcap.engines._shared.plugin import request_machine
@@ -41,7 +38,7 @@ class Processor:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._stepper = machine.table.stepper
-        self._heirs = [directive.heir for directive in machine.directives]
+        self._eos_redirects = [directive.eos_redirect for directive in machine.directives]
         self._masks = cache(self._build_masks)
 
     def __call__(self, logits: torch.Tensor, custom_param_list: list[dict[str, Any]]) -> torch.Tensor:
@@ -56,8 +53,10 @@ class Processor:
                 node = node.children.get(token) or self._grow(node, token)
             if node.prefers_eos is not prefers_eos:  # A tree's padding rows repeat the root's history.
                 node.prefers_eos, node.row = prefers_eos, row
-                if self._stepper.pauses[node.cursor.place] and (margin := params[TICKET].get("confidence_margin")):
-                    gap = float(logits[row].max() - logits[row, self._machine.table.end_begins_with])
+                if self._stepper.at_boundary[node.cursor.parse_state] and (
+                    margin := params[TICKET].get("confidence_margin")
+                ):
+                    gap = float(logits[row].max() - logits[row, self._machine.end_first_id])
                     node.cursor = self._stepper.exit(node.cursor, is_confident(gap, margin))
             directives.append(node.cursor.directive)
             constrained.append(request.grammar is not None)
@@ -88,8 +87,10 @@ class Processor:
     def _grow(self, node: _Node, token: int) -> _Node:
         cursor, stepper = node.cursor, self._stepper
         # The device is asked only when the end marker turns up in a thought.
-        wanted_eos = token == self._heirs[cursor.directive] and bool(node.prefers_eos[node.row])
-        child = _Node(stepper.follow(cursor, stepper.edge(cursor.place, token, wanted_eos), token), node.length + 1)
+        wanted_eos = token == self._eos_redirects[cursor.directive] and bool(node.prefers_eos[node.row])
+        child = _Node(
+            stepper.follow(cursor, stepper.edge(cursor.parse_state, token, wanted_eos), token), node.length + 1
+        )
         node.children[token] = child
         return child
 

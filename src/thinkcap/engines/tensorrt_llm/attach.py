@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
-from thinkcap.core.errors import BudgetError, FormatError
-from thinkcap.core.policy import whole_number
+from thinkcap.core import BudgetError, FormatError, whole_number
 from thinkcap.engines._shared.options import Options, format_from, policy_from
 from thinkcap.engines.tensorrt_llm.processor import ThinkingBudgetLogitsProcessor, processor_over
 from thinkcap.formats.detect import Format

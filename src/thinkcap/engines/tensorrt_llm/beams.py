@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from thinkcap.core.directive import NO_SIGN
-from thinkcap.core.machine import Machine, State
+from thinkcap.core import NO_HINT, Machine, State
 
 _WATCHED = 32
 
@@ -18,7 +17,7 @@ class Step(NamedTuple):
     """What is known of a position's token before the engine shows it."""
 
     token: int | None = None
-    sign: int = NO_SIGN
+    hint: int = NO_HINT
     forced: bool = False  # By the rule.
     pinned: bool = False  # The model's own favourite, made certain.
 
@@ -39,7 +38,7 @@ class Beam:
         hidden = self.steps.get(self.length) if self.position > self.length else None
         if hidden is None or hidden.token is None:
             return self.state
-        return machine.advance(self.state, hidden.token, hidden.sign)
+        return machine.advance(self.state, hidden.token, hidden.hint)
 
 
 def follow(
@@ -71,7 +70,7 @@ def _child(machine: Machine, parent: Beam, history: Sequence[int]) -> Beam:
     if length == parent.position > parent.length and _came_early(parent, history[-1]):
         steps, position, has_lagged = {parent.length: steps[parent.position]}, length, False
     for at in range(parent.length, length):
-        state = machine.advance(state, int(history[at]), steps.get(at, Step()).sign)
+        state = machine.advance(state, int(history[at]), steps.get(at, Step()).hint)
     position = min(max(position, length), length + 1)
     unseen = {at: step for at, step in steps.items() if at >= length}
     calls = parent.calls + 1 if length == parent.length else 1

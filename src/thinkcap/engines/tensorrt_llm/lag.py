@@ -6,35 +6,32 @@ would overspend or close twice, so the sampler's choice is narrowed until the gu
 
 import torch
 
-from thinkcap.core.directive import LEAVE_ALONE, NO_SIGN, Directive
-from thinkcap.core.machine import Machine, State
-from thinkcap.core.reading import IN_BLOCK, Phase
-from thinkcap.core.steering import PLENTY
+from thinkcap.core import IN_BLOCK, LEAVE_ALONE, MAX_CHAR_TOKENS, NO_HINT, Directive, Machine, Phase, State
 from thinkcap.engines._shared.torch_rows import steer
 from thinkcap.engines.tensorrt_llm.beams import Beam, Step
 
 
-def foresee(machine: Machine, beam: Beam, state: State, scores: torch.Tensor, sign: int) -> Step:
+def foresee(machine: Machine, beam: Beam, state: State, scores: torch.Tensor, hint: int) -> Step:
     """`scores[1, vocabulary]` has been steered for `state`, and may be narrowed further."""
     directive = machine.directive(state)
     if directive.force is not None:
         return Step(directive.force, forced=True)
-    if machine.table.markers.ids_only:
+    if machine.markers.ids_only:
         return _foresee_marker(machine, state, scores) if beam.has_lagged else Step()
-    is_over = directive is LEAVE_ALONE and machine.place(state).phase is Phase.ANSWER
+    is_over = directive is LEAVE_ALONE and machine.parse_state(state).phase is Phase.ANSWER
     if is_over or not (beam.has_lagged or beam.is_new):  # A lag shows on the second call at the earliest.
-        return Step(sign=sign)
+        return Step(hint=hint)
     best = int(scores.argmax())
-    after = machine.advance(state, best, sign)
+    after = machine.advance(state, best, hint)
     must_know = machine.directive(after).force is not None or any(_nears_cut(machine, each) for each in (state, after))
-    return _pin(best, scores, sign) if beam.has_lagged and must_know else Step(best, sign)
+    return _pin(best, scores, hint) if beam.has_lagged and must_know else Step(best, hint)
 
 
 def _foresee_marker(machine: Machine, state: State, scores: torch.Tensor) -> Step:
     """With ids alone only markers matter. A hidden word goes uncounted, so a repeated call never hastens a cut."""
     if _tokens_left(state) > 1:
         return Step()
-    table, in_block = machine.table, machine.place(state).phase in IN_BLOCK
+    table, in_block = machine.table, machine.parse_state(state).phase in IN_BLOCK
     marker = table.alphabet.encode(table.patterns.end if in_block else table.patterns.start)
     if (best := int(scores.argmax())) in marker:
         return _pin(best, scores)
@@ -43,14 +40,16 @@ def _foresee_marker(machine: Machine, state: State, scores: torch.Tensor) -> Ste
     return Step()
 
 
-def _pin(token: int, scores: torch.Tensor, sign: int = NO_SIGN) -> Step:
+def _pin(token: int, scores: torch.Tensor, hint: int = NO_HINT) -> Step:
     steer(scores, [Directive(force=token)])
-    return Step(token, sign, pinned=True)
+    return Step(token, hint, pinned=True)
 
 
 def _nears_cut(machine: Machine, state: State) -> bool:
-    return machine.place(state).phase in IN_BLOCK and _tokens_left(state) <= max(state.cursor.window, PLENTY)
+    return machine.parse_state(state).phase in IN_BLOCK and _tokens_left(state) <= max(
+        state.cursor.window, MAX_CHAR_TOKENS
+    )
 
 
 def _tokens_left(state: State) -> int:
-    return int(min(state.cursor.budget_left, state.cursor.room) - state.cursor.unsaid)
+    return int(min(state.cursor.budget_left, state.cursor.steps_left) - state.cursor.message_left)

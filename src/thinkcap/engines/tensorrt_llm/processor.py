@@ -7,10 +7,7 @@ from typing import Any
 import torch
 from cachetools import LRUCache
 
-from thinkcap.core.errors import BudgetError
-from thinkcap.core.machine import Machine, State
-from thinkcap.core.policy import Policy, fit_declared_context, whole_number
-from thinkcap.core.table import Table
+from thinkcap.core import BudgetError, Machine, Policy, State, Table, fit_declared_context, whole_number
 from thinkcap.engines._shared.torch_rows import steer
 from thinkcap.engines.tensorrt_llm.beams import Beam, follow
 from thinkcap.engines.tensorrt_llm.lag import foresee
@@ -63,9 +60,9 @@ class ThinkingBudgetLogitsProcessor:
         beams = self._requests[req_id] = follow(machine, self._requests.get(req_id, ()), token_ids, self._start)
         states = [beam.believed_state(machine) for beam in beams]
         with _on_stream(stream_ptr):
-            signs = steer(rows, [machine.directive(state) for state in states])
+            hints = steer(rows, [machine.directive(state) for state in states])
             for row, beam in enumerate(beams):
-                beam.steps[beam.position] = foresee(machine, beam, states[row], rows[row : row + 1], signs[row])
+                beam.steps[beam.position] = foresee(machine, beam, states[row], rows[row : row + 1], hints[row])
 
     def __getstate__(self) -> tuple[Any, ...]:
         return pack(self._machine.table), self._machine.policy, self._max_tokens, self._context_tokens

@@ -6,11 +6,7 @@ from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
-from thinkcap.core.directive import LEAVE_ALONE
-from thinkcap.core.errors import FormatError
-from thinkcap.core.markers import Markers
-from thinkcap.core.table import Table
-from thinkcap.core.vocabulary import Vocabulary
+from thinkcap.core import LEAVE_ALONE, FormatError, Markers, Table, Vocabulary
 
 _WIDEST_VOCABULARY = 1 << 21
 

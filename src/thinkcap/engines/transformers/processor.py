@@ -7,11 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import LogitsProcessor
 
-from thinkcap.core.directive import LEAVE_ALONE
-from thinkcap.core.errors import BudgetError
-from thinkcap.core.machine import Machine, State
-from thinkcap.core.policy import fit_context, fit_declared_context
-from thinkcap.core.report import Response
+from thinkcap.core import LEAVE_ALONE, BudgetError, Machine, Response, State, fit_context, fit_declared_context
 from thinkcap.engines._shared.lineage import Lineage
 from thinkcap.engines._shared.options import Options, format_from, policy_from
 from thinkcap.engines._shared.torch_rows import steer
@@ -69,8 +65,8 @@ class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
         if all(directive is LEAVE_ALONE for directive in directives):
             return scores
         steered = scores.clone()  # `generate` may keep the original as the raw logits.
-        for row, sign in zip(rows, steer(steered, directives), strict=True):
-            row.sign = sign
+        for row, hint in zip(rows, steer(steered, directives), strict=True):
+            row.hint = hint
         # Where another processor has left only tokens that we ban, one of them is better than none.
         emptied = steered.amax(-1) == -inf
         return torch.where(emptied[:, None], scores, steered) if emptied.any() else steered

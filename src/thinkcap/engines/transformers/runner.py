@@ -8,8 +8,7 @@ from huggingface_hub.utils.tqdm import enable_progress_bars
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
-from thinkcap.core.directive import NO_SIGN, Directive
-from thinkcap.core.errors import ModelError
+from thinkcap.core import NO_HINT, Directive, ModelError
 from thinkcap.engines._shared.extras import require
 from thinkcap.engines._shared.runner import Sampling
 from thinkcap.engines._shared.torch_rows import steer
@@ -43,18 +42,18 @@ class TransformersRunner:
         directive: Callable[[], Directive],
         accept: Callable[[int, int], bool],
     ) -> None:
-        signs = [NO_SIGN]
+        hints = [NO_HINT]
 
         def process(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             if sampling.bias:
                 scores = scores + torch.from_numpy(sampling.bias(scores.shape[-1])).to(scores.device)
             if sampling.observe:
                 sampling.observe(scores[0])
-            signs[:] = steer(scores, [directive()])
+            hints[:] = steer(scores, [directive()])
             return scores
 
         def is_done(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-            return torch.tensor([not accept(int(ids[0, -1]), signs[0])], device=ids.device)
+            return torch.tensor([not accept(int(ids[0, -1]), hints[0])], device=ids.device)
 
         settings = {name: value for name, value in vars(sampling).items() if isinstance(value, int | float)}
         if "seed" in settings:

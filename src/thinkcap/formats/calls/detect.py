@@ -6,10 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from thinkcap.core.errors import FormatError
-from thinkcap.core.machine import Machine
-from thinkcap.core.policy import Policy
-from thinkcap.core.transcript import Transcript
+from thinkcap.core import FormatError, Machine, Policy, Transcript
 from thinkcap.formats.calls.derive import Writer, derive
 from thinkcap.formats.calls.reader import Call, CallFormat, CallReader, MalformedCallError
 from thinkcap.formats.calls.samples import NAME, OTHER_NAME, Samples, tools_for

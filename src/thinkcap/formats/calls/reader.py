@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from thinkcap.core.errors import ThinkcapError
-from thinkcap.core.patterns import find, unfinished
+from thinkcap.core import ThinkcapError, find, unfinished
 from thinkcap.formats.calls.schemas import with_plain_types
 
 

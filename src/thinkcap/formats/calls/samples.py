@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from thinkcap.core.markers import Markers
+from thinkcap.core import Markers
 from thinkcap.formats.calls.reader import Call
 from thinkcap.formats.template import THOUGHT, THOUGHT_FIELDS, Message, Template
 from thinkcap.formats.text import Splitter

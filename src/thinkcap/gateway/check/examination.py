@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Literal
 
-from thinkcap.core.errors import ModelError
+from thinkcap.core import ModelError
 from thinkcap.gateway.check import verdicts
 from thinkcap.gateway.check.replies import Reply, leave_markers_in
 from thinkcap.gateway.check.verdicts import TINY_BUDGET, FieldVerdict, Finding

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, ClassVar
 
-from thinkcap.core.machine import Machine
+from thinkcap.core import Machine
 from thinkcap.formats.detect import ModelFiles, detect
 from thinkcap.formats.probing import Block
 from thinkcap.gateway.errors import HttpError, refusal

@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from thinkcap.core.errors import ModelError
+from thinkcap.core import ModelError
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.request import Json
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
-from thinkcap.core.errors import ModelError
+from thinkcap.core import ModelError
 from thinkcap.formats.hub import load_tokenizer, sampling_defaults
 from thinkcap.formats.load import read_model
 from thinkcap.gateway.errors import HttpError, refusal

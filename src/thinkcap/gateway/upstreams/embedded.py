@@ -7,7 +7,7 @@ from dataclasses import replace
 from threading import Event
 from typing import Any
 
-from thinkcap.core.directive import LEAVE_ALONE, Directive
+from thinkcap.core import LEAVE_ALONE, Directive
 from thinkcap.engines._shared.runner import Runner
 from thinkcap.engines.runners import load_runner
 from thinkcap.formats.detect import detect
@@ -84,14 +84,14 @@ class Embedded(Upstream):
         def observe(scores: Any) -> None:
             gaps[:] = [float(scores.max() - scores[call.watched])]
 
-        def accept(token: int, sign: int) -> bool:
+        def accept(token: int, hint: int) -> bool:
             nonlocal state
             if cancelled.is_set():
                 return False
-            state = machine.advance(state, token, sign)
+            state = machine.advance(state, token, hint)
             shaper.accept(token)
             tokens.append(token)
-            send(Chunk([token], sign=sign, gaps=tuple(gaps)))
+            send(Chunk([token], hint=hint, gaps=tuple(gaps)))
             return state.eos_token_id is None
 
         sampling = shaper.sampling if call.watched is None else replace(shaper.sampling, observe=observe)

@@ -3,8 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
-from thinkcap.core.errors import ModelError
-from thinkcap.core.vocabulary import Vocabulary
+from thinkcap.core import ModelError, Vocabulary
 from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.load import read_model
 from thinkcap.formats.text import Splitter

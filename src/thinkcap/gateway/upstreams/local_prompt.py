@@ -1,6 +1,6 @@
 """Renders a chat in the gateway, for upstreams with no route that does."""
 
-from thinkcap.core.errors import FormatError
+from thinkcap.core import FormatError
 from thinkcap.formats.template import THOUGHT_FIELDS, THOUGHT_SHAPES
 from thinkcap.gateway.errors import refusal
 from thinkcap.gateway.history import with_parsed_arguments

@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import inf
 from typing import Any
 
-from thinkcap.core.errors import FormatError
+from thinkcap.core import FormatError
 from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.gguf import from_metadata
 from thinkcap.formats.load import read_model

@@ -1,6 +1,6 @@
 """Recognises a server by what it says of its models."""
 
-from thinkcap.core.errors import ModelError
+from thinkcap.core import ModelError
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.request import Json
 from thinkcap.gateway.upstreams.client import Client, NotJsonError

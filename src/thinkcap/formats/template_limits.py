@@ -8,7 +8,7 @@ from thinkcap.formats.template import ANSWER, FOLLOW_UP, QUESTION, RESULT, THOUG
 
 
 @dataclass(frozen=True)
-class Habits:
+class TemplateLimits:
     """The defaults are those of a template that takes anything."""
 
     later_system: bool = True  # It renders a system message that is not the first message.
@@ -20,7 +20,7 @@ class Habits:
     call_tags: tuple[str, str] | None = None  # It renders no calls, so they go into the text between these.
 
 
-def find_habits(template: Template, samples: Samples) -> Habits:
+def find_template_limits(template: Template, samples: Samples) -> TemplateLimits:
     def shows(sentinel: str, *turns: Message) -> bool:
         return sentinel in template.probe([*turns], turns[-1]["role"] != "assistant")
 
@@ -34,7 +34,7 @@ def find_habits(template: Template, samples: Samples) -> Habits:
         [{"role": "system", "content": ANSWER}, rule, question],
         [question, answer(reasoning_content=""), rule, follow_up],
     ]
-    return Habits(
+    return TemplateLimits(
         later_system=all(RESULT in template.attempt(chat, True) for chat in late_rules),
         repeated_user=shows(FOLLOW_UP, follow_up),
         needs_thought=not shows(ANSWER, answer()) and shows(ANSWER, answer(reasoning_content="")),
