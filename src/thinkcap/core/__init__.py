@@ -13,7 +13,7 @@ from thinkcap.core.policy import UNLIMITED, Policy, amount, fit_context, fit_dec
 from thinkcap.core.reading import IN_BLOCK, Phase
 from thinkcap.core.report import Candidate, ClosedBy, FinishReason, Report, Response, Token
 from thinkcap.core.steering import MAX_CHAR_TOKENS
-from thinkcap.core.stepper import Cursor
+from thinkcap.core.stepper import LEFT_STRIDE, STATE_STRIDE, WINDOW_STRIDE, Cursor, Decision, Edge
 from thinkcap.core.table import Table
 from thinkcap.core.transcript import Delta, Transcript
 from thinkcap.core.vocabulary import Vocabulary
@@ -22,17 +22,22 @@ __all__ = [
     "CONFIDENT",
     "IN_BLOCK",
     "LEAVE_ALONE",
+    "LEFT_STRIDE",
     "MAX_CHAR_TOKENS",
     "NO_HINT",
+    "STATE_STRIDE",
     "UNLIMITED",
     "WANTED_EOS",
+    "WINDOW_STRIDE",
     "BudgetError",
     "Candidate",
     "ClosedBy",
     "ContextError",
     "Cursor",
+    "Decision",
     "Delta",
     "Directive",
+    "Edge",
     "FinishReason",
     "FormatError",
     "LoopDetector",

@@ -125,7 +125,13 @@ class Machine:
         """The most tokens that can come before a cut, counting the markers of a block that is yet to open."""
         cursor, place = state.cursor, self.parse_state(state)
         uncharged = place.just_opened if place.phase in IN_BLOCK else self.table.opening_tokens
-        return int(max(min(cursor.budget_left + uncharged, cursor.steps_left) - cursor.message_left, 0))
+        return self.tokens_left(state._replace(cursor=cursor._replace(budget_left=cursor.budget_left + uncharged)))
+
+    def tokens_left(self, state: State) -> int:
+        """The tokens of thought that can come before a cut."""
+        cursor = state.cursor
+        left = min(cursor.budget_left, cursor.steps_left) - cursor.message_left
+        return 0 if cursor.close_requested else int(max(left, 0))
 
     def phase(self, state: State) -> Phase:
         return self.parse_state(state).phase
@@ -185,13 +191,13 @@ class Machine:
         message_left = len(self._message) if fits else 0
         detector = LoopDetector(MIN_LOOP_TOKENS if self.policy.loop_rescue else UNLIMITED)
         window = self.policy.landing_window(budget)
-        return self._stepper.settle(place, budget - spent, held, UNLIMITED, message_left, window, detector)
+        return self._stepper.settle(place, budget - spent, held, UNLIMITED, 0, message_left, window, detector)
 
     def _resume(self, turn: list[int], budget: int) -> Cursor | None:
         """Read the turn as earlier output under this budget, so that a close once forced stays forced."""
         if budget == 0:
             return None  # A template's empty block looks just like a close forced at once.
-        cursor = self._fresh(budget, place=self.policy.tools)
+        cursor = self._fresh(budget, place=bool(self.policy.tools))
         for token in turn:
             if not self.directives[cursor.directive].permits(token):
                 return None
@@ -199,7 +205,7 @@ class Machine:
         return cursor
 
     def _take_as_prefill(self, turn: list[int], budget: int) -> Cursor:
-        cursor = self._fresh(UNLIMITED, place=self.policy.tools)._replace(detector=LoopDetector(min_tokens=UNLIMITED))
+        cursor = self._fresh(UNLIMITED, place=bool(self.policy.tools))._replace(detector=LoopDetector(UNLIMITED))
         for token in turn:
             cursor = self._follow(cursor, token)
         return self._fresh(budget, cursor.parse_state, UNLIMITED - cursor.budget_left, cursor.held)

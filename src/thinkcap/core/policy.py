@@ -58,7 +58,7 @@ class Policy:
     answer_tokens: int | None = None
     message: str | None = None
     window: int | None = None
-    tools: bool = False
+    tools: bool | None = None  # Whether the prompt offers any. None if that is unknown, as it is to a plug-in.
     loop_rescue: bool = True
     confidence_margin: float | None = None
 
@@ -70,7 +70,7 @@ class Policy:
             raise BudgetError(f"loop_rescue must be True or False; got {self.loop_rescue!r}")
         if not isinstance(self.message, str | None):
             raise BudgetError(f"message must be text; got {self.message!r}")
-        if not isinstance(self.tools, bool):
+        if not isinstance(self.tools, bool | None):
             raise BudgetError(f"tools must be True or False, whether the prompt offers any; got {self.tools!r}")
 
     @property

@@ -56,7 +56,7 @@ class Charge(NamedTuple):
     cost: int = 0
     holds: int = 0
     keeps_held: int = 0
-    refunds_held: int = 0
+    held_cost: int = 0
 
 
 class Reading(NamedTuple):
@@ -137,7 +137,7 @@ def _charge(place: ParseState, token: TokenClass, partial: str) -> Charge:
 def _leave_block(patterns: Patterns, place: ParseState, token: TokenClass, at: int, marker: str) -> Reading:
     text = place.partial + token.text
     thought, rest = text[:at], text[at + len(marker) :]
-    charge = Charge(cost=int(not is_blank(thought[len(place.partial) :])), refunds_held=int(is_blank(thought)))
+    charge = Charge(cost=int(not is_blank(thought[len(place.partial) :])), held_cost=-int(is_blank(thought)))
     forced = place.phase in CUTTING or token.replaces_eos
     outside = place._replace(close_forced=forced and not patterns.ids_only)
     if marker != patterns.end:

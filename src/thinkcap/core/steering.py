@@ -14,7 +14,7 @@ class Countdown(NamedTuple):
     """What the rule needs to know of the counters."""
 
     left: int  # Tokens until the cut, from 0 to MAX_CHAR_TOKENS.
-    landing: bool
+    in_window: bool
     message_pending: bool
 
 
@@ -42,7 +42,7 @@ def settle(patterns: Patterns, place: ParseState, countdown: Countdown) -> Parse
 def _cut_is_due(place: ParseState, countdown: Countdown) -> bool:
     if countdown.left == 0 or place.close_forced:
         return True
-    if countdown.landing and place.ending is Ending.BREAK:
+    if countdown.in_window and place.ending is Ending.BREAK:
         return True
     # In text that spends several tokens on a character, the next character may not fit.
     return countdown.left < MAX_CHAR_TOKENS and place.splits_characters and not place.owed

@@ -10,7 +10,7 @@ from thinkcap.core.markers import Markers
 from thinkcap.core.patterns import Patterns
 from thinkcap.core.reading import CUTTING, ParseState, Phase, read
 from thinkcap.core.steering import Constraint, constrain, settle
-from thinkcap.core.stepper import COUNTDOWNS, Stepper
+from thinkcap.core.stepper import COUNTDOWNS, Decision, Edge, Stepper
 from thinkcap.core.vocabulary import Vocabulary
 
 
@@ -57,19 +57,21 @@ class Table:
             self.parse_states.append(place)
         return self._numbers[place]
 
-    def _explore(self) -> tuple[list[tuple[int, ...]], list[int]]:
-        edges: list[tuple[int, ...]] = []
+    def _explore(self) -> tuple[list[Edge], list[int]]:
+        edges: list[Edge] = []
         settled = []
         for place in self.parse_states:  # The list grows until no new place turns up.
             for token in self._classes:
                 reading = read(self.patterns, place, token)
                 said, thinking = int(place.phase is Phase.WRAPPING), int(reading.parse_state.phase is Phase.THINKING)
-                edges.append((self._number(reading.parse_state), *reading.charge, said, token.loop_weight, thinking))
+                edges.append(
+                    Edge(self._number(reading.parse_state), *reading.charge, said, token.loop_weight, thinking)
+                )
                 self.closed_by.append(reading.closed_by)
             settled += [self._number(settle(self.patterns, place, countdown)) for countdown in COUNTDOWNS]
         return edges, settled
 
-    def _direct(self, settled_places: list[int]) -> list[tuple[int, int, int]]:
+    def _direct(self, settled_places: list[int]) -> list[Decision]:
         @cache
         def number_of(wanted: Constraint) -> int:
             if not (wanted.force or wanted.allow or wanted.ban):
@@ -88,7 +90,7 @@ class Table:
         # A request appends its message to the directives, last token first, so `message_left` counts on from here.
         last = len(self.directives) - 1
         return [
-            (place, last, 1) if number is None else (place, number, 0)
+            Decision(place, last, in_message=1) if number is None else Decision(place, number, in_message=0)
             for place, number in zip(settled_places, numbers, strict=True)
         ]
 

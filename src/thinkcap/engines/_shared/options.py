@@ -16,7 +16,7 @@ class Options(TypedDict, total=False):
     answer_tokens: int | None
     message: str | None
     window: int | None
-    tools: bool
+    tools: bool | None
     loop_rescue: bool
     confidence_margin: float | None
     eos_token_ids: int | Iterable[int] | None

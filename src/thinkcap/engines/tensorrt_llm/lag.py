@@ -29,7 +29,7 @@ def foresee(machine: Machine, beam: Beam, state: State, scores: torch.Tensor, hi
 
 def _foresee_marker(machine: Machine, state: State, scores: torch.Tensor) -> Step:
     """With ids alone only markers matter. A hidden word goes uncounted, so a repeated call never hastens a cut."""
-    if _tokens_left(state) > 1:
+    if machine.tokens_left(state) > 1:
         return Step()
     table, in_block = machine.table, machine.parse_state(state).phase in IN_BLOCK
     marker = table.alphabet.encode(table.patterns.end if in_block else table.patterns.start)
@@ -46,10 +46,6 @@ def _pin(token: int, scores: torch.Tensor, hint: int = NO_HINT) -> Step:
 
 
 def _nears_cut(machine: Machine, state: State) -> bool:
-    return machine.parse_state(state).phase in IN_BLOCK and _tokens_left(state) <= max(
+    return machine.parse_state(state).phase in IN_BLOCK and machine.tokens_left(state) <= max(
         state.cursor.window, MAX_CHAR_TOKENS
     )
-
-
-def _tokens_left(state: State) -> int:
-    return int(min(state.cursor.budget_left, state.cursor.steps_left) - state.cursor.message_left)
