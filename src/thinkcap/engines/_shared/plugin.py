@@ -75,7 +75,7 @@ class Settings:
             refuse_near_miss(name)
         budget = whole_number(BUDGET, fields.get(BUDGET), least=-1)
         window = whole_number(WINDOW, fields.get(WINDOW), least=0)
-        tools, loop_rescue = _flag(fields, TOOLS, default=False), _flag(fields, LOOP_RESCUE, default=True)
+        tools, loop_rescue = _flag(fields, TOOLS), _flag(fields, LOOP_RESCUE) is not False
         margin = amount(MARGIN, fields.get(MARGIN))
         budget = next((each for each in (budget, self.default_budget, self.max_budget) if each is not None), None)
         policy = Policy(budget, fields.get(ANSWER_TOKENS), None, window, tools, loop_rescue, margin)
@@ -120,10 +120,10 @@ def _meant_by(name: str) -> str | None:
     return guesses[0] if guesses else BUDGET if _ANOTHER_BUDGET.search(name) else None
 
 
-def _flag(fields: Mapping[str, Any], name: str, default: bool) -> bool:
+def _flag(fields: Mapping[str, Any], name: str) -> bool | None:
     if (value := fields.get(name)) not in (None, False, True):
         raise BudgetError(f"{name} must be true or false (1 or 0); got {value!r}")
-    return default if value is None else bool(value)
+    return None if value is None else bool(value)
 
 
 def _count_in(variable: str) -> int | None:

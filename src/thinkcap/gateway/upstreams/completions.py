@@ -79,7 +79,7 @@ class _CompletionsServer(Server):
         if await self._has_plugin():
             options = {"answer_tokens": policy.answer_tokens, "thinking_window": policy.window}
             fields = {name: value for name, value in options.items() if value is not None}
-            fields |= {"thinking_budget": -1 if budget is None else budget, "thinking_tools": int(policy.tools)}
+            fields |= {"thinking_budget": -1 if budget is None else budget, "thinking_tools": int(bool(policy.tools))}
             fields |= {} if policy.loop_rescue else {"loop_rescue": 0}
             return {self._plugin_section: fields, **shown}
         return shown if budget is None else shown | await self._native_cap(budget)
