@@ -30,16 +30,24 @@ def words(seed, count):
     return "".join(f" {word}" for word in random.Random(seed).choices(WORDS, k=count))
 
 
-@pytest.mark.parametrize("cycle", [" so", " so we", "?!", "\n", "兔", " so 35+94=129.", words(1, 30), words(2, 60)])
+@pytest.mark.parametrize(
+    ("cycle", "least"),
+    [
+        *((cycle, 200) for cycle in (" so", " so we", "?!", "\n", "兔", words(1, 30))),
+        (" so 35+94=129.", 1000),
+        ("1370+12345=", 4000),
+        ("0", 4000),
+    ],
+)
 @pytest.mark.parametrize("lead", [0, 50, 95, 1000])
-def test_a_short_cycle_is_closed_within_400_tokens(cycle, lead):
-    assert 200 <= closed_after(run_on(lead) + cycle * 900) - lead <= 400
+def test_a_short_cycle_is_closed_soon_and_one_with_numbers_later(cycle, least, lead):
+    assert least <= closed_after(run_on(lead) + cycle * 2 * (least + 150)) - lead <= least + 150
 
 
-@pytest.mark.parametrize("period", [97, 150, 300, 512])
-@pytest.mark.parametrize("lead", [0, 333])
-def test_a_paragraph_is_closed_after_three_laps_at_the_least(period, lead):
-    assert 3 * period <= closed_after(run_on(lead) + words(1, period) * 12) - lead <= 3 * period + 530
+@pytest.mark.parametrize(("lead", "period"), [(0, 97), (333, 150), (0, 300), (333, 512), (5000, 1000), (14000, 2000)])
+def test_a_paragraph_is_closed_after_three_laps_at_the_least(lead, period):
+    closed_at = closed_after(words(2, lead) + words(1, period) * 12)
+    assert 0 <= closed_at - lead - 3 * period <= 530 + closed_at // 8
 
 
 @pytest.mark.parametrize("lead", range(0, 120, 7))
@@ -58,6 +66,7 @@ NOT_LOOPS = {
     "a numbered list of one sentence": "".join(f"{n}.{words(1, 30)}\n" for n in range(100)),
     "the same words in every order": "".join(f"{words(1, 40)} {' '.join(each)}\n" for each in permutations(WORDS[:5])),
     "code that is quoted twice": (words(1, 300) + "\n") * 2 + words(2, 600),
+    "a division with one line for each zero": " then add 0 + 1 = 1, and again\n" * 40 + words(2, 300),
     "a rule": "-" * 120,
 }
 
@@ -74,7 +83,7 @@ def test_an_answer_may_repeat_itself():
 
 
 def test_a_loop_gets_the_message_and_a_confident_model_does_not():
-    looping = after(" so we" * 146 + " so", budget=None, message="and then")
+    looping = after(" so" * closed_after(" so" * 999), budget=None, message="and then")
     assert toy_tokenizer("pre_opened").decode(looping.machine.forced_run(looping.state)) == "\nand then\n</think>\n\n"
     sure = after(" so we.", budget=None, message="and then", confidence_margin=1)
     run = sure.machine.forced_run(sure.machine.apply_hint(sure.state, CONFIDENT))

@@ -81,9 +81,9 @@ def test_table_equals_the_rule_on_whole_tokens(layout):
     for token in range(table.alphabet.size):
         for number in chance.sample(range(len(table.parse_states)), 40):
             reading = read(table.patterns, table.parse_states[number], table.alphabet.token(token))
-            place, *charge, _, loop_weight, _ = table.stepper.edges[table.stepper.edge(number, token, False)]
+            place, *charge, _, text_kind, _ = table.stepper.edges[table.stepper.edge(number, token, False)]
             assert (table.parse_states[place], tuple(charge)) == (reading.parse_state, reading.charge)
-            assert loop_weight == table.alphabet.token(token).loop_weight
+            assert text_kind == table.alphabet.token(token).text_kind
 
 
 @pytest.mark.parametrize("layout", REASONING_LAYOUTS)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from thinkcap.core.loops import loop_weight
+from thinkcap.core.loops import text_kind
 from thinkcap.core.vocabulary import Vocabulary
 
 WHITESPACE = " \t\r\n"
@@ -36,7 +36,7 @@ class TokenClass(NamedTuple):
     pays: int = 0  # UTF-8 continuation bytes at its start.
     owes: int | None = 0  # Bytes that its last character lacks; None if it only continues a character.
     eos: bool = False
-    loop_weight: int = 0
+    text_kind: int = 0
     replaces_eos: bool = False  # The end marker, chosen on a score taken over from an EOS.
 
     def still_owed(self, owed: int) -> int:
@@ -86,7 +86,7 @@ class Alphabet:
         visible = bool(text.strip()) and token not in self.vocabulary.special
         pays, owes = (0, 0) if piece.isascii() else _utf8_edges(piece)
         eos = token in self.eos_token_ids
-        return TokenClass(spelling or _OTHER_TEXT, visible, _ending(text), pays, owes, eos, loop_weight(text))
+        return TokenClass(spelling or _OTHER_TEXT, visible, _ending(text), pays, owes, eos, text_kind(text))
 
 
 def is_blank(spelling: str) -> bool:

@@ -1,8 +1,8 @@
 """Notices text that repeats itself exactly, in constant time and with a few integers of state.
 
-It is Brent's cycle finder over a hash of the latest 16 tokens. A finder saves the present hash as its anchor. Each
-return to it ends a lap, and laps with one checksum are the same text. If none comes within reach, the anchor moves on.
-Like the stepper, this runs on ints and on tensors alike.
+It is Brent's cycle finder over a rolling hash of the latest 16 tokens. A finder remembers one hash, its anchor. Each
+return to the anchor ends a lap, and laps with the same checksum are the same text. If no return comes within the
+finder's reach, the anchor moves to the present. Like the stepper, this runs on ints and on tensors alike.
 """
 
 from collections.abc import Callable
@@ -11,40 +11,47 @@ from typing import Any, NamedTuple
 Number = Any  # An int, or a tensor with one for each sequence.
 Where = Callable[[Number, Number, Number], Number]
 
-MIN_LOOP_TOKENS = 200  # A loop has at least this many tokens,
-_FEWEST_LAPS = 3  # and at least this many laps.
-_SHORT_REACH, _LONG_REACH = 96, 512  # The short finder moves on sooner, and so finds a short cycle sooner.
+# A loop has at least three laps, and at least this many tokens. Sound work with numbers repeats far more than prose
+# does: a long division has the same line again and again, and a matrix may hold a thousand zeros.
+MIN_LOOP_TOKENS = 200
+_TIMES_LONGER_WITH_DIGITS, _TIMES_LONGER_WITHOUT_WORDS = 5, 20
+_MIN_LAPS = 3
 
-_SCATTER = 0x9E3779B97F
+# The short finder moves its anchor often, and so finds a short cycle soon. The long one's reach grows with the
+# response, by an eighth of its length: longer cycles are found, and the wait stays a small share of what was spent.
+_SHORT_REACH, _LONG_REACH = 96, 512
+
+_MULTIPLIER = 0x9E3779B97F
 _HASH_MASK = (1 << 48) - 1  # Each token shifts the hash by three bits.
 _CHECKSUM_MASK = (1 << 24) - 1
 
+_OTHER, _WORD, _DIGITS = range(3)
 
-def loop_weight(text: str) -> int:
-    """A lap is a loop only if these add up above zero. Runs of digits and rows of numbers repeat with good reason."""
+
+def text_kind(text: str) -> int:
+    """Whether a token is part of a word, part of a number, or neither. A lone `x` is not a word."""
     letters = [letter for letter in text if letter.isalpha() or letter == "\ufffd"]
-    if letters:
-        return 8 if len(letters) == 1 and letters[0].isascii() else 128
-    return -8 if any(map(str.isdigit, text)) else 1
+    if len(letters) > 1 or not "".join(letters).isascii():
+        return _WORD
+    return _DIGITS if any(map(str.isdigit, text)) else _OTHER
 
 
 class CycleFinder(NamedTuple):
     anchor: Number = -1
-    # The detector's totals when this lap began.
-    length: Number = 0
-    checksum: Number = 0
-    loop_weight: Number = 0
-    last_lap: Number = 0  # Its checksum.
+    start: Number = 0  # The detector's length when this lap began,
+    start_checksum: Number = 0  # and its checksum.
+    last_lap: Number = 0  # The checksum of the lap before.
     equal_laps: Number = 0
 
 
 class LoopDetector(NamedTuple):
     min_tokens: Number
-    looping: Number = False
-    recent: Number = 0
+    looping: Number = 0
+    recent: Number = 0  # The rolling hash.
     length: Number = 0
     checksum: Number = 0
-    loop_weight: Number = 0
+    since_word: Number = 0  # Tokens since the last one of that kind.
+    since_digits: Number = 0
     short: CycleFinder = CycleFinder()
     long: CycleFinder = CycleFinder()
 
@@ -54,37 +61,47 @@ class LoopDetector(NamedTuple):
     @classmethod
     def of(cls, numbers: Any) -> "LoopDetector":
         size = len(CycleFinder._fields)
-        return cls._make(
-            (*numbers[: -2 * size], CycleFinder(*numbers[-2 * size : -size]), CycleFinder(*numbers[-size:]))
-        )
+        short, long = CycleFinder._make(numbers[-2 * size : -size]), CycleFinder._make(numbers[-size:])
+        return cls._make((*numbers[: -2 * size], short, long))
 
 
-def step_detector(
-    detector: LoopDetector, token: Number, weight: Number, thinking: Number, where: Where
-) -> LoopDetector:
-    """`weight` is the token's loop_weight. Only a thought can be `looping`."""
-    min_tokens, _, recent, length, checksum, words, short, long = detector
-    recent = (recent * 8 + token * _SCATTER) & _HASH_MASK
+def step_detector(detector: LoopDetector, token: Number, kind: Number, thinking: Number, where: Where) -> LoopDetector:
+    """`kind` is the token's `text_kind`. Only a thought can be `looping`."""
+    min_tokens, _, recent, length, checksum, since_word, since_digits, short, long = detector
+    recent = (recent * 8 + token * _MULTIPLIER) & _HASH_MASK
     # Without the fold the sum would be nearly linear, and blind to the tokens' order.
-    length, checksum, words = length + 1, checksum + ((recent ^ recent >> 24) & _CHECKSUM_MASK), words + weight
-    short, short_span = _step_finder(short, _SHORT_REACH, recent, length, checksum, words, where)
-    long, long_span = _step_finder(long, _LONG_REACH, recent, length, checksum, words, where)
-    looping = ((short_span >= min_tokens) | (long_span >= min_tokens)) * thinking
-    return tuple.__new__(LoopDetector, (min_tokens, looping, recent, length, checksum, words, short, long))
+    length, checksum = length + 1, checksum + ((recent ^ recent >> 24) & _CHECKSUM_MASK)
+    since_word, since_digits = (since_word + 1) * (kind != _WORD), (since_digits + 1) * (kind != _DIGITS)
+    short_returns, short_expires = recent == short.anchor, length - short.start >= _SHORT_REACH
+    long_returns, long_expires = recent == long.anchor, length - long.start >= _LONG_REACH + (length >> 3)
+
+    looping = 0
+    # On most tokens the rest would change nothing. Plain ints can skip it; a tensor is never `False`.
+    if (short_returns | short_expires | long_returns | long_expires) is not False:
+        short, short_run = _step_finder(short, short_returns, short_expires, recent, length, checksum, where)
+        long, long_run = _step_finder(long, long_returns, long_expires, recent, length, checksum, where)
+        run = where(short_run > long_run, short_run, long_run)
+        with_digits = where(since_word < run, _TIMES_LONGER_WITH_DIGITS, _TIMES_LONGER_WITHOUT_WORDS)
+        looping = (run >= min_tokens * where(since_digits < run, with_digits, 1)) * thinking
+    return tuple.__new__(
+        LoopDetector, (min_tokens, looping, recent, length, checksum, since_word, since_digits, short, long)
+    )
 
 
 def _step_finder(
-    finder: CycleFinder, reach: int, recent: Number, length: Number, checksum: Number, words: Number, where: Where
+    finder: CycleFinder,
+    returns: Number,
+    expires: Number,
+    recent: Number,
+    length: Number,
+    checksum: Number,
+    where: Where,
 ) -> tuple[CycleFinder, Number]:
-    """The next finder, and the tokens in a loop if one of its laps has just ended."""
-    returns, age = recent == finder.anchor, length - finder.length
-    expires = age >= reach
-    if returns is False and expires is False:  # Only plain ints can take this short cut.
-        return finder, 0
-    lap = checksum - finder.checksum
+    """The next finder, and the tokens in a run of enough equal laps if one of them has just ended."""
+    lap = checksum - finder.start_checksum
     # An anchor may come up twice in one cycle. Laps never shrink, so they grow until they hold all of it.
     lap_ends = returns & (lap >= finder.last_lap)
     laps = lap_ends * (1 + (lap == finder.last_lap) * finder.equal_laps)
-    moves, fresh = lap_ends | expires, (recent, length, checksum, words, lap * lap_ends, laps)
-    span = laps * age * ((laps >= _FEWEST_LAPS) & (words > finder.loop_weight))
-    return CycleFinder(*(where(moves, new, old) for new, old in zip(fresh, finder, strict=True))), span
+    run = laps * (length - finder.start) * (laps >= _MIN_LAPS)
+    moves, moved = lap_ends | expires, (recent, length, checksum, lap * lap_ends, laps)
+    return CycleFinder._make([where(moves, new, old) for new, old in zip(moved, finder, strict=True)]), run

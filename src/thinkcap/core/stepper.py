@@ -51,7 +51,7 @@ class Edge(NamedTuple):
     keeps_held: int
     held_cost: int
     in_message: int  # The token is part of the wrap-up message.
-    loop_weight: int
+    text_kind: int  # For the loop detector.
     thinking: int  # The thought goes on after it, so a loop may be cut.
 
 
@@ -87,8 +87,8 @@ class Stepper:
 
     def follow(self, cursor: Cursor, edge: Number, token: Number) -> Cursor:
         _, _, budget_left, held, steps_left, close_requested, message_left, window, detector = cursor
-        parse_state, cost, holds, keeps_held, held_cost, in_message, loop_weight, thinking = self.edges[edge]
-        detector = step_detector(detector, token, loop_weight, thinking, self.where)
+        parse_state, cost, holds, keeps_held, held_cost, in_message, text_kind, thinking = self.edges[edge]
+        detector = step_detector(detector, token, text_kind, thinking, self.where)
         return self.settle(
             parse_state,
             budget_left - cost - held * held_cost,

@@ -64,9 +64,7 @@ class Table:
             for token in self._classes:
                 reading = read(self.patterns, place, token)
                 said, thinking = int(place.phase is Phase.WRAPPING), int(reading.parse_state.phase is Phase.THINKING)
-                edges.append(
-                    Edge(self._number(reading.parse_state), *reading.charge, said, token.loop_weight, thinking)
-                )
+                edges.append(Edge(self._number(reading.parse_state), *reading.charge, said, token.text_kind, thinking))
                 self.closed_by.append(reading.closed_by)
             settled += [self._number(settle(self.patterns, place, countdown)) for countdown in COUNTDOWNS]
         return edges, settled
