@@ -58,6 +58,8 @@ def generate(request, wishes, length, repeats=()):
         ([S, R, R, E], 3, LONG, E2),
         ([S, R, R, E, E2], 2, LONG, E3),
         ([S, R, E, R], 3, LONG, E),
+        ([S, R, R, E], 2, [E, E2], E2),
+        ([S, R, R, E], 4, [E, E2], None),
         ([S, R, R, *LONG], 2, LONG, None),
     ],
 )
@@ -70,6 +72,10 @@ def test_the_first_call_reads_the_history(history, budget, end, expected):
 def test_it_cuts_at_exactly_the_budget(budget, end):
     output = generate(Request(processor(budget, end), [R]), [S], budget + 8)
     assert output == [S, *[R] * budget, *end, *[R] * (7 - len(end))]
+
+
+def test_an_end_marker_that_the_model_began_is_not_begun_again():
+    assert generate(Request(processor(3, [E, E2]), [S, 5, 6, E]), [E2], 3) == [E2, R, R]
 
 
 def test_markers_may_share_tokens():
@@ -122,6 +128,24 @@ def test_one_close_when_sampling_under_a_lag_that_comes_and_goes(end):
 def test_repeated_calls_do_not_move_the_cut(repeats, end):
     output = generate(Request(processor(5, end), [S]), [], 10, repeats)
     assert output == [*[R] * 5, *end, *[R] * (5 - len(end))]
+
+
+@pytest.mark.parametrize("end", [SHORT, [E, E2], LONG])
+def test_a_history_that_stands_still_gets_the_close_once_as_in_the_engines_own_cap(end):
+    cap, spent = processor(2, end), [S, 5, 6]
+    assert [forced(cap, spent) for _ in range(len(end) + 2)] == [[token] for token in (*end, None, None)]
+    assert [forced(cap, spent + end[:shown]) for shown in range(1, len(end) + 1)] == [[None]] * len(end)
+    assert forced(cap, [*spent, *end, 7, S, 8, R]) == [E]
+
+
+@pytest.mark.parametrize("end", [SHORT, [E, E2], LONG])
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("chunks", [2, 3, 4, 9])
+def test_a_close_that_went_to_discarded_chunks_is_written_whole_and_once(end, overlap, chunks):
+    output = generate(Request(processor(0, end), [S], overlap), [], 10, repeats=(0,) * (chunks - 1))
+    at = output.index(E)
+    assert at <= 2
+    assert output[at:] == [*end, *[R] * (10 - at - len(end))]
 
 
 def test_a_preempted_request_goes_on_from_its_tokens():

@@ -5,7 +5,7 @@ samples one position, so a history that has not grown since the last call is hid
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from thinkcap.core import NO_HINT, Machine, State
@@ -27,18 +27,19 @@ class Beam:
     state: State  # After the tokens that were shown.
     length: int
     tail: tuple[int, ...]
-    position: int  # The one being sampled: `length`, or the next if a token is hidden.
+    position: int  # The one being sampled: `length`, or a later one if tokens are hidden.
     has_lagged: bool = False
     is_new: bool = False
     calls: int = 1  # How many have shown this same history.
     steps: dict[int, Step] = field(default_factory=dict)
 
     def believed_state(self, machine: Machine) -> State:
-        """The state before `position`, as far as the hidden token is known."""
-        hidden = self.steps.get(self.length) if self.position > self.length else None
-        if hidden is None or hidden.token is None:
-            return self.state
-        return machine.advance(self.state, hidden.token, hidden.hint)
+        """The state before `position`, as far as the hidden tokens are known."""
+        state = self.state
+        for at in range(self.length, self.position):
+            if (hidden := self.steps.get(at, Step())).token is not None:
+                state = machine.advance(state, hidden.token, hidden.hint)
+        return state
 
 
 def follow(
@@ -66,16 +67,37 @@ def follow(
 
 def _child(machine: Machine, parent: Beam, history: Sequence[int]) -> Beam:
     length, state = len(history), parent.state
+    if length > parent.length and parent.position > parent.length + 1:
+        parent = _without_repeats(parent, history[parent.length])
     steps, position, has_lagged = parent.steps, parent.position + 1, parent.has_lagged
     if length == parent.position > parent.length and _came_early(parent, history[-1]):
         steps, position, has_lagged = {parent.length: steps[parent.position]}, length, False
     for at in range(parent.length, length):
         state = machine.advance(state, int(history[at]), steps.get(at, Step()).hint)
-    position = min(max(position, length), length + 1)
+    position = min(max(position, length), length + _longest_lag(machine, steps, length))
     unseen = {at: step for at, step in steps.items() if at >= length}
     calls = parent.calls + 1 if length == parent.length else 1
     has_lagged = has_lagged or position > length
     return Beam(state, length, _tail(history, length), position, has_lagged, calls=calls, steps=unseen)
+
+
+def _longest_lag(machine: Machine, steps: dict[int, Step], length: int) -> int:
+    """The overlap scheduler hides one token, so any further call on the same history is a repeat.
+
+    The plain cap follows TensorRT-LLM's own, and takes each token that it has forced as written, however late it shows.
+    """
+    forced = 0
+    while machine.markers.ids_only and steps.get(length + forced, Step()).forced:
+        forced += 1
+    return max(forced, 1)
+
+
+def _without_repeats(beam: Beam, token: int) -> Beam:
+    """If the first hidden token is not the one that was forced, all but the last two calls were discarded."""
+    if token == beam.steps[beam.length].token:
+        return beam
+    last_two = {beam.length: beam.steps[beam.position - 1], beam.length + 1: beam.steps[beam.position]}
+    return replace(beam, position=beam.length + 1, steps=last_two)
 
 
 def _came_early(beam: Beam, token: int) -> bool:
