@@ -24,7 +24,11 @@ def is_confident(gap: Any, margin: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)  # Hashed by identity, so adapters can cache their arrays cheaply.
 class Directive:
-    """At most one of `force`, `allow` and `ban` is set."""
+    """At most one of `force`, `allow` and `ban` is set.
+
+    A row keeps a token to sample, whatever other processors did to it. A forced token scores 0. Allowed tokens keep
+    their scores, or all score 0 if none has one. A ban that would leave nothing is not applied.
+    """
 
     force: int | None = None
     allow: tuple[int, ...] = ()

@@ -17,16 +17,15 @@ def steer(scores: Any, directive: Directive, arrays: ModuleType = numpy) -> Any:
     """
     if directive is LEAVE_ALONE:
         return NO_HINT
-    if (exit := directive.exit) and is_confident(float(scores.max() - scores[exit.marker]), exit.margin):
+    if (exit := directive.exit) and is_confident(float(scores.max()) - float(scores[exit.marker]), exit.margin):
         scores[:] = -inf
         scores[exit.force] = 0.0
         return CONFIDENT
     allow, ban, eos = _columns(directive, scores.shape[-1], arrays)
     if allow.size:
-        # Another processor may have ruled these out, and the row must still have a token to sample.
-        kept = 0.0 if allow.size == 1 else arrays.nan_to_num(scores[allow], nan=-1e4, neginf=-1e4)
+        kept = scores[allow]
         scores[:] = -inf
-        scores[allow] = kept
+        scores[allow] = 0.0 if directive.force is not None else arrays.where((kept > -inf).any(), kept, 0.0)
         return NO_HINT
     wanted_eos = False
     if eos.size:
@@ -34,7 +33,9 @@ def steer(scores: Any, directive: Directive, arrays: ModuleType = numpy) -> Any:
         wanted_eos = best > own
         scores[directive.eos_redirect] = arrays.where(wanted_eos, best, own)
     if ban.size:
+        banned = scores[ban]
         scores[ban] = -inf
+        scores[ban] = arrays.where(scores.max() == -inf, banned, -inf)
     return wanted_eos * WANTED_EOS
 
 

@@ -1,6 +1,7 @@
 """For engines that show a processor one sequence's history, and never the last token that they sample."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,8 @@ class SingleSequence:
                 break
         if not self._shown_prompt:
             raise BudgetError("this budget has not been used; pass it to the engine as a logits processor")
-        return self._lineage.responses(np.array([self._shown_prompt + output]), len(self._shown_prompt))[0]
+        (response,) = self._lineage.responses(np.array([self._shown_prompt + output]), len(self._shown_prompt))
+        return replace(response, prompt_ids=list(self._whole_prompt or self._shown_prompt))
 
     def _start(self, machine: Machine, shown: Ids) -> State:
         self._shown_prompt = prompt = shown.tolist()

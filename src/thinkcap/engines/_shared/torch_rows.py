@@ -12,9 +12,10 @@ from thinkcap.core import CONFIDENT, LEAVE_ALONE, NO_HINT, WANTED_EOS, Directive
 
 def steer(scores: torch.Tensor, directives: Sequence[Directive]) -> list[int]:
     """Edit `scores[rows, vocabulary]` in place, and return each row's hint."""
-    rows_of, hints = defaultdict(list), [NO_HINT] * len(directives)
+    rows_of, hints, bans = defaultdict(list), [NO_HINT] * len(directives), []
     for row, directive in enumerate(directives):
-        if (exit := directive.exit) and is_confident(float(scores[row].max() - scores[row, exit.marker]), exit.margin):
+        exit = directive.exit
+        if exit and is_confident(float(scores[row].max().float() - scores[row, exit.marker]), exit.margin):
             scores[row] = -inf
             scores[row, exit.force], hints[row] = 0.0, CONFIDENT
         elif directive is not LEAVE_ALONE:
@@ -23,17 +24,20 @@ def steer(scores: torch.Tensor, directives: Sequence[Directive]) -> list[int]:
         index = torch.tensor(rows, device=scores.device)[:, None]
         allow, ban, eos = _columns(directive, scores.shape[-1], scores.device)
         if len(allow):
-            # Another processor may have ruled these out, and the row must still have a token to sample.
-            kept = 0.0 if len(allow) == 1 else scores[index, allow].nan_to_num(nan=-1e4, neginf=-1e4)
+            kept = scores[index, allow]
             scores.index_fill_(0, index[:, 0], -inf)
-            scores[index, allow] = kept
+            scores[index, allow] = 0.0 if directive.force is not None else kept.where((kept > -inf).any(1, True), 0.0)
             continue
         if len(eos):
             own, best = scores[index, directive.eos_redirect], scores[index, eos].amax(-1, keepdim=True)
-            scores[index, directive.eos_redirect] = torch.where(inherits := best > own, best, own)
-            for row, wanted in zip(rows, inherits[:, 0].tolist(), strict=True):
+            scores[index, directive.eos_redirect] = torch.where(wants_eos := best > own, best, own)
+            for row, wanted in zip(rows, wants_eos[:, 0].tolist(), strict=True):
                 hints[row] = WANTED_EOS if wanted else NO_HINT
+        bans.append((index, ban, scores[index, ban]))
         scores[index, ban] = -inf
+    if bans and (emptied := scores.amax(-1) == -inf).any():
+        for index, ban, banned in bans:
+            scores[index, ban] = banned.where(emptied[index], -inf)
     return hints
 
 

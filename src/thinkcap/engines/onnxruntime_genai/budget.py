@@ -1,6 +1,7 @@
 """The generation loop."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -82,7 +83,7 @@ class ThinkingBudget:
             prepare_to_append(generator)
         generator.append_tokens(np.array([row + [self._pad_token_id] * (width - len(row)) for row in rows], np.int32))
         _decode(generator, transcripts, max_new_tokens, on_text or (lambda *_: None))
-        return [transcript.response() for transcript in transcripts]
+        return [replace(each.response(), prompt_ids=history + row) for each, row in zip(transcripts, rows, strict=True)]
 
     def _rows(self, input_ids: Any) -> list[list[int]]:
         """The prompts, without their padding."""

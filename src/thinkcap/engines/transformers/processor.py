@@ -1,7 +1,7 @@
 """The logits processor."""
 
 from collections.abc import Sequence
-from math import inf
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -67,12 +67,10 @@ class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
         steered = scores.clone()  # `generate` may keep the original as the raw logits.
         for row, hint in zip(rows, steer(steered, directives), strict=True):
             row.hint = hint
-        # Where another processor has left only tokens that we ban, one of them is better than none.
-        emptied = steered.amax(-1) == -inf
-        return torch.where(emptied[:, None], scores, steered) if emptied.any() else steered
+        return steered
 
     def results(self, output: Any, prompt_length: int | None = None) -> list[Response]:
-        """The reasoning, answer and report of each sequence that the latest `generate` call returned.
+        """The reasoning, answer, tokens and report of each sequence that the latest `generate` call returned.
 
         For the output of an earlier call, give the width of its `input_ids` as `prompt_length`.
         """
@@ -83,16 +81,24 @@ class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
             raise BudgetError("this budget has not been used; pass it to generate in logits_processor=[...]")
         if sequences.shape[1] < prompt_length:
             raise BudgetError(f"the sequences must begin with their prompt of {prompt_length} tokens")
-        return self._lineage.responses(self._checked(sequences.cpu()), prompt_length)
+        sequences = self._checked(sequences.cpu())
+        return [
+            replace(response, prompt_ids=self._unpadded(sequence[:prompt_length]).tolist())
+            for response, sequence in zip(self._lineage.responses(sequences, prompt_length), sequences, strict=True)
+        ]
 
     def _checked(self, ids: torch.Tensor) -> torch.Tensor:
         if len(ids) % self._budget_count:
             raise BudgetError(f"{self._budget_count} budgets do not fit {len(ids)} rows; give one for each prompt")
         return ids
 
-    def _start(self, machine: Machine, prompt: torch.Tensor) -> State:
+    def _unpadded(self, prompt: torch.Tensor) -> torch.Tensor:
         if self._pad_token_id is not None and len(real := (prompt != self._pad_token_id).nonzero()):
-            prompt = prompt[real[0] : real[-1] + 1]
+            return prompt[real[0] : real[-1] + 1]
+        return prompt
+
+    def _start(self, machine: Machine, prompt: torch.Tensor) -> State:
+        prompt = self._unpadded(prompt)
         if self._model_context:
             max_tokens = fit_context(self._max_tokens, len(prompt), self._model_context)
             machine.check(max_tokens)
