@@ -70,7 +70,7 @@ class Sequence:
 
 @backends
 @pytest.mark.parametrize("layout", LAYOUTS)
-@settings(max_examples=8, deadline=None, derandomize=True, database=None)
+@settings(max_examples=8)
 @given(seed=st.integers(), slots=st.integers(1, 6))
 def test_a_batch_equals_the_scalar_rule(backend, layout, seed, slots):
     rng, width = random.Random(seed), len(toy_tokenizer(layout)) + 7

@@ -7,6 +7,9 @@ from pathlib import Path
 from .toy import PRE_OPENED, scratch
 
 WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# In bfloat16, a score moves by up to 0.25 with the CPU, and with whether its prefix was read at once or token by token.
+# That turns greedy choices, so two runs that should agree would do so by luck. In float32 it moves by about 0.00003.
+_CHANGES = {"config.json": {"torch_dtype": "float32"}, "tokenizer_config.json": {"chat_template": PRE_OPENED}}
 
 
 @cache
@@ -16,8 +19,8 @@ def thinker_folder():
     folder = Path(scratch().name, "thinker")
     folder.mkdir()
     for file in Path(snapshot_download(WEIGHTS, allow_patterns=["*.json", "*.safetensors"])).glob("*.*"):
-        if file.name == "tokenizer_config.json":
-            (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | {"chat_template": PRE_OPENED}))
+        if file.name in _CHANGES:
+            (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | _CHANGES[file.name]))
         else:
             (folder / file.name).symlink_to(file.resolve())
     return folder

@@ -1,10 +1,11 @@
 """The gateway in front of llama-server with a real reasoning model, which opens its own thought."""
 
+import json
+
 import pytest
 
-from support.gateway import add_up
 from support.live_gateway import GREEDY, direct, gateway_before_server, metric
-from support.servers import llama_server
+from support.servers import MODEL_NAME, fetch, llama_server
 
 # This replaces 245 tokens that the template would add.
 SYSTEM = {"role": "system", "content": "Think step by step inside <think> </think> first. /system_override"}
@@ -24,11 +25,20 @@ def running(url):
 
 
 def test_chinese_is_streamed_with_no_broken_character(url, running):
-    own = direct(url, PUZZLE, max_tokens=28, temperature=0)["choices"][0]["message"]["reasoning_content"]
-    chunks = list(running.chat(PUZZLE, stream=True, thinking_budget=24, max_tokens=44, **GREEDY))
-    thought, answer, _ = add_up(chunks)
-    assert "兔" in thought  # It is two tokens, and the server's stream leaves out the first.
-    assert own.strip().startswith(thought)
+    """Quantized weights round differently on each CPU, so the thought is begun where its next character is sure."""
+    prompt = json.loads(fetch(f"{url}/apply-template", {"messages": PUZZLE})[1])["prompt"] + "<think>\n这个经典问题叫鸡"
+
+    def own(max_tokens):
+        body = {"prompt": prompt, "n_predict": max_tokens, "temperature": 0}
+        return json.loads(fetch(f"{url}/completion", body)[1])["content"]
+
+    own(1)  # Both runs below then start from the same cached prompt, and so round alike.
+    fields = {"thinking_budget": 24, "max_tokens": 44, **GREEDY}
+    chunks = list(running.client.completions.create(model=MODEL_NAME, prompt=prompt, stream=True, extra_body=fields))
+    thought = "".join(getattr(chunk.choices[0], "reasoning", "") for chunk in chunks)
+    answer = "".join(chunk.choices[0].text for chunk in chunks)
+    assert thought.startswith("兔")  # It is two tokens, and the server's stream leaves out the first.
+    assert own(28).startswith(thought)
     assert answer.strip() and "\ufffd" not in thought + answer and "think>" not in answer
     assert 21 <= chunks[-1].thinkcap["reasoning_tokens"] <= 24
 

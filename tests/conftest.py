@@ -1,0 +1,11 @@
+"""What keeps a result from depending on the machine's load, or on chance."""
+
+import os
+
+from hypothesis import settings
+
+# Set before torch loads. Its threads spin while they wait for each other, so on a busy machine one is far quicker.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
