@@ -60,6 +60,7 @@ def fields_that_are(verdict, result):
 class _Either:
     mode: str
     seed: ClassVar = {"seed": 1}
+    refused: ClassVar = {"temperature": "warm"}
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -113,7 +114,7 @@ class _Either:
 
     def test_the_servers_refusal_reaches_the_client(self, running):
         with pytest.raises(openai.APIStatusError, match="the upstream answered"):
-            running.chat(STORY, thinking_budget=4, max_tokens=20, temperature="warm")
+            running.chat(STORY, thinking_budget=4, max_tokens=20, **self.refused)
 
 
 class Delegating(_Either):

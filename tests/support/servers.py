@@ -15,6 +15,8 @@ from pathlib import Path
 from .thinker import thinker_folder
 
 MODEL_NAME = "smollm2"
+FLOAT32_THINKER = "thinker-f32.gguf"  # Tests that compare two runs need it; see `thinker.py`.
+LLAMA_SERVERS = {"compiled": "build/bin/llama-server", "conda-forge": "conda/bin/llama-server"}
 CONTEXT_TOKENS = 1024
 START_SECONDS, STOP_SECONDS, REPLY_SECONDS = 600, 10, 600
 
@@ -74,18 +76,20 @@ def serve(command, port, env=None, health="/health"):
             _stop(process)
 
 
-def llama_server(*flags, model="thinker.gguf"):
+def llama_server(*flags, model=FLOAT32_THINKER, build="compiled"):
     """`model` is a path, or a file that the setup script builds. A flag given again overrides the one here."""
     folder, port, threads = engine_folder("llama_cpp"), free_port(), os.environ.get("OMP_NUM_THREADS", "1")
     options = (
         f"--alias {MODEL_NAME} --host 127.0.0.1 --port {port} --threads {threads} --parallel 2 "
         f"--ctx-size {2 * CONTEXT_TOKENS} --metrics --offline --no-warmup --fit off"
     ).split()
-    return serve([folder / "build" / "bin" / "llama-server", "--model", folder / model, *options, *flags], port)
+    if model == FLOAT32_THINKER:
+        options += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
+    return serve([folder / LLAMA_SERVERS[build], "--model", folder / model, *options, *flags], port)
 
 
 @contextmanager
-def ollama_server(modelfile, model="thinker.gguf"):
+def ollama_server(modelfile, model=FLOAT32_THINKER):
     """It serves one of llama.cpp's models under the rest of this `modelfile`, and keeps nothing afterwards."""
     ollama, port = engine_folder("ollama") / "conda" / "bin" / "ollama", free_port()
     threads = os.environ.get("OMP_NUM_THREADS", "1")

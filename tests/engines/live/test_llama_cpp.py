@@ -11,15 +11,17 @@ from thinkcap.engines.llama_cpp import ThinkingBudget
 from thinkcap.formats.gguf import from_gguf
 
 from support.cached import built, thinkcap_run
+from support.servers import FLOAT32_THINKER
 
-MODEL = built("llama_cpp", "thinker.gguf")
+MODEL = built("llama_cpp", FLOAT32_THINKER)
 VOCABULARIES = sorted(MODEL.parent.glob("llama_cpp_python-*/vendor/llama.cpp/models/ggml-vocab-*.gguf"))
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
 PROMPT = "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\n<think>\n"
 
 
 def load(**settings):
-    return llama_cpp.Llama(str(MODEL), n_threads=1, n_threads_batch=1, verbose=False, **settings)
+    cache = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32}
+    return llama_cpp.Llama(str(MODEL), n_threads=1, n_threads_batch=1, verbose=False, **cache, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +103,8 @@ def test_token_bytes_are_those_of_llama_cpp(llm):
     assert [(ours, theirs) for ours, theirs in pairs if ours != theirs and len(ours) <= 32] == []
 
 
-def test_run_takes_a_gguf_file():
-    reply = thinkcap_run(MODEL, "--budget", "8", "--max-tokens", "32", "--temperature", "0")
+def test_run_takes_a_quantized_gguf_file():
+    reply = thinkcap_run(
+        built("llama_cpp", "thinker.gguf"), "--budget", "8", "--max-tokens", "32", "--temperature", "0"
+    )
     assert reply["report"]["reasoning_tokens"] == 8 and reply["content"].strip()
