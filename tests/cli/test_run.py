@@ -73,7 +73,7 @@ def test_missing_extra_names_the_install_command(thinkcap, monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda name: None)
     status, _, err = thinkcap("run", "Hi", "--model", toy_folder("tags"))
     assert status == 1
-    assert "pip install 'thinkcap[transformers]'" in err
+    assert "pip install '.[transformers]'" in err
 
 
 def interrupt_after(monkeypatch, *token_counts):

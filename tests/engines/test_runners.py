@@ -95,7 +95,7 @@ def test_a_sampling_option_that_the_engine_lacks_is_refused(onnx):
 def test_a_missing_engine_gets_its_install_command(onnx_files, monkeypatch):
     monkeypatch.setattr("thinkcap.engines._shared.extras.find_spec", lambda module: None)
     for model, extra in ((llama_cpp.gguf_of(TOKENIZER), "llama-cpp"), (onnx_files, "onnxruntime-genai")):
-        with pytest.raises(ModelError, match=rf"pip install 'thinkcap\[{extra}\]'"):
+        with pytest.raises(ModelError, match=rf"pip install '\.\[{extra}\]'"):
             load_runner(str(model))
 
 
