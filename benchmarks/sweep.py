@@ -10,18 +10,17 @@ those it is scored on. It resumes from FOLDER, and writes the table and the char
 import argparse
 import asyncio
 import re
-from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from thinkcap.gateway.upstreams.server import Hints
+from thinkcap import AsyncClient
 from thinkcap.tuning import chart, table
 from thinkcap.tuning.grading import by_number
 from thinkcap.tuning.questions import read_questions
 from thinkcap.tuning.results import Outcome, Results, Setup
 from thinkcap.tuning.scores import Score, advise
 from thinkcap.tuning.settings import MESSAGE, Setting
-from thinkcap.tuning.sweep import Sweep, has_stray_marker, open_model
+from thinkcap.tuning.sweep import Sweep, has_stray_marker
 
 # SmolLM3's default system prompt is long, and it skips its thought under one that does not ask for any.
 SYSTEM = (
@@ -42,7 +41,7 @@ async def native_cap(sweep: Sweep, results: Results, questions: list) -> list[Ou
             request = sweep.request(question, setting)
             body = {"messages": request.messages, "max_tokens": MAX_TOKENS, "thinking_budget_tokens": BUDGET}
             async with slots:
-                reply = await sweep.upstream.client.json("/v1/chat/completions", body | request.passed)
+                reply = await sweep.upstream.http.json("/v1/chat/completions", body | request.passed)
             message, tokens = reply["choices"][0]["message"], reply["usage"]["completion_tokens"]
             content, thought = message.get("content") or "", message.get("reasoning_content") or ""
             stray = has_stray_marker(found.markers, content) or bool(MADE_UP_TURN.search(content))
@@ -65,8 +64,9 @@ def report(scores: list[Score], path: Path) -> None:
 
 async def main(file: Path, url: str, folder: Path) -> None:
     questions = read_questions(file)
-    async with AsyncExitStack() as resources:
-        upstream, model = await open_model(url, None, None, Hints(), resources)
+    async with AsyncClient(url, timeout=1800) as client:
+        upstream = (await client.connect()).upstream
+        model = await upstream.model(None)
         setup = Setup(Path(model.name).name, MAX_TOKENS, SYSTEM, temperature=0)
         sweep = Sweep(upstream, model, setup, [], Results(folder / "results.jsonl", setup))
 

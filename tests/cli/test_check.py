@@ -8,7 +8,7 @@ import sys
 import pytest
 from aiohttp import web
 
-from thinkcap.gateway.check.examination import FIELDS
+from thinkcap.check.examination import FIELDS
 
 from support.cases import ENDLESS
 from support.faulty import faulty_server

@@ -7,8 +7,10 @@ import sys
 
 import pytest
 
-from thinkcap.core import Transcript
+from thinkcap.client.sync_client import Stream
 
+from support.cases import ENDLESS
+from support.gateway import QUESTION, gateway_before, stand_in
 from support.thinker import thinker_folder
 from support.toy import toy_folder
 
@@ -76,25 +78,47 @@ def test_missing_extra_names_the_install_command(thinkcap, monkeypatch):
     assert "pip install '.[transformers]'" in err
 
 
-def interrupt_after(monkeypatch, *token_counts):
-    append, counter = Transcript.append, itertools.count(1)
+def interrupt_after(monkeypatch, *delta_counts):
+    read, counter = Stream.__next__, itertools.count(1)
 
-    def interrupted(*arguments):
-        if next(counter) in token_counts:
+    def interrupted(stream):
+        delta = read(stream)
+        if next(counter) in delta_counts:
             signal.raise_signal(signal.SIGINT)
-        return append(*arguments)
+        return delta
 
-    monkeypatch.setattr(Transcript, "append", interrupted)
+    monkeypatch.setattr(Stream, "__next__", interrupted)
 
 
 def test_the_first_ctrl_c_closes_the_thought_and_the_second_quits(thinkcap, monkeypatch):
-    ask = ["run", "Why is the sky blue?", "--model", thinker_folder(), *SHORT, "--json"]
+    ask = ["run", "Why is the sky blue?", "--model", thinker_folder(), *SHORT]
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     interrupt_after(monkeypatch, 2)
-    response = json.loads(thinkcap(*ask).out)
-    assert (response["report"]["reasoning_tokens"], response["report"]["closed_by"]) == (2, "request")
-    assert response["content"].strip()
+    assert "closed by request" in thinkcap(*ask).out
     interrupt_after(monkeypatch, 2, 3)
     assert thinkcap(*ask).status == 130
+
+
+@pytest.mark.parametrize("budget", [0, 5])
+def test_run_and_serve_send_the_same_prompts(thinkcap, budget):
+    with gateway_before("vllm") as running:
+        server = running.upstream
+        server.say(ENDLESS if budget else "42<|im_end|>")
+        running.chat(thinking_budget=budget, max_tokens=4096)
+        served, server.calls = [body for _, body, _ in server.calls], []
+        assert thinkcap("run", QUESTION[0]["content"], "--upstream", server.url, "--budget", budget)[:2] == (0, "42\n")
+    assert [body for _, body, _ in server.calls] == served
+
+
+def test_with_no_prompt_a_terminal_holds_a_conversation(thinkcap, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("First?\n\n" + "so " * 5000 + "\nSecond?\n"))
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    with stand_in("llamacpp") as server:
+        server.say(ENDLESS)
+        status, out, err = thinkcap("run", "--upstream", server.url, "--budget", 3)
+    assert (status, out.count("42"), err.count("loading"), err.count("prompt is too long")) == (0, 2, 1, 1)
+    assert re.search(r"First\?.*42.*Second\?", server.tokenizer.decode(server.calls[-1][1]["prompt"]), re.DOTALL)
 
 
 def test_think_seconds(thinkcap):

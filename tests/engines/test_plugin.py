@@ -35,7 +35,8 @@ def settings(**values):
     ],
 )
 def test_the_request_outranks_the_default_but_not_the_maximum(default, most, asked, in_force):
-    assert settings(budget=default, max_budget=most).policy({"thinking_budget": asked}).budget == in_force
+    policy = settings(budget=default, max_budget=most).policy({"thinking_budget": asked})
+    assert policy.ceiling == Policy(in_force).ceiling
 
 
 def test_a_request_that_names_no_budget_is_left_alone():
@@ -55,6 +56,8 @@ def test_every_field_reaches_the_policy():
         ({"thinking_budget": 9, "thinking_window": -1}, "thinking_window must be"),
         ({"thinking_budget": 9, "answer_tokens": 0}, "answer_tokens must be"),
         ({"thinking_budget": 9, "thinking_tools": "yes"}, "thinking_tools must be"),
+        ({"thinking_budget": 9, "think_seconds": 0}, "cannot keep think_seconds"),
+        ({"thinking_budget": 9, "thinking_message": "so"}, "cannot keep thinking_message"),
         ({"answer_tokens": 9}, "need a thinking_budget"),
         *(
             ({name: 9}, "did you mean 'thinking_budget'")

@@ -8,10 +8,9 @@ import pytest
 
 from thinkcap import BudgetError, ModelError
 from thinkcap.core import LEAVE_ALONE, Machine, Policy, Transcript
-from thinkcap.engines._shared.runner import Sampling
-from thinkcap.engines.runners import load_runner
 from thinkcap.formats.detect import detect
 from thinkcap.formats.load import read_model
+from thinkcap.upstreams.embedded.runner import Sampling, load_runner
 
 from support.cases import ANSWER, ENDLESS
 from support.fakes import llama_cpp, scores_after
@@ -101,7 +100,7 @@ def test_a_missing_engine_gets_its_install_command(onnx_files, monkeypatch):
 
 def test_these_adapters_import_no_engine():
     names = "llama_cpp", "mlx", "onnxruntime_genai"
-    imports = "; ".join(f"import thinkcap.engines.{name}" for name in (*names, "runners"))
+    imports = "import thinkcap.upstreams.embedded.upstream" + "".join(f", thinkcap.engines.{name}" for name in names)
     subprocess.run(
         [sys.executable, "-c", f"{imports}; import sys; assert not {{*{names}, 'torch'}} & sys.modules.keys()"],
         check=True,

@@ -30,17 +30,18 @@ def test_format_1_as_editors_save_it(tmp_path, encoding):
     (path := tmp_path / "thinkcap.toml").write_text(FILE, encoding, newline="\r\n")
     config = Config(path, budget=8, max_budget=None)
     general, own = config.rules("other"), config.rules("toy:latest")
-    assert (general.budget, general.max_budget, general.message) == (8, 30, "voilà")
-    assert (own.budget, own.max_budget, own.message) == (8, 20, "")
-    assert [own.efforts[level] for level in ("minimal", "low", "medium")] == [3, 9, 4096]
+    assert (general.options["budget"], general.max_budget, general.options["message"]) == (8, 30, "voilà")
+    assert (own.options["budget"], own.max_budget, own.options["message"]) == (8, 20, "")
+    assert [own.budget_for(level) for level in ("minimal", "low", "medium")] == [3, 9, 4096]
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("budgte = 5", "unknown field `budgte`"),
-        ("budget = -2", r"\$.budget"),
-        ("budget = true", r"\$.budget"),
+        ("budgte = 5", "no option 'budgte'; did you mean 'budget'"),
+        ("budget = -2", "budget must be a whole number"),
+        ("budget = true", "budget must be a whole number"),
+        ("[models.toy]\nversion = 1", "no option 'version'"),
         ("[efforts]\nhuge = 5", "'huge'"),
         ("version = 2", r"\$.version"),
         ("\nbudget 5", "line 2"),

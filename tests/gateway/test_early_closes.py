@@ -3,49 +3,11 @@
 import openai
 import pytest
 
-from thinkcap.formats.load import format_of
-from thinkcap.gateway.config import Config, Rules
-from thinkcap.gateway.events import add_up
-from thinkcap.gateway.model import Model
-from thinkcap.gateway.plan import make_plan
-from thinkcap.gateway.request import Request, Thinking
-from thinkcap.gateway.session import Chunk, Prompt, Session
+from thinkcap.gateway.config import Config
 
-from support.cases import ANSWER, CLOSE
+from support.cases import ANSWER
 from support.gateway import gateway_before
 from support.script import run_on
-from support.toy import encode, prompt_ids, toy_tokenizer
-
-
-def session_with(seconds):
-    tokenizer = toy_tokenizer("tags")
-    model = Model.compiled("toy", format_of(tokenizer, frozenset(), None, None), None)
-    plan = make_plan(model, Rules(), Request(None, Thinking(seconds=seconds), prompts=["?"], max_tokens=200))
-    session = Session(plan, Prompt(prompt_ids(tokenizer), 1), choice=0)
-    session.next_call()
-    return session, lambda text, now: session.receive(Chunk(encode(tokenizer, text)), now)
-
-
-def test_the_clock_starts_with_the_thought_and_the_close_waits_for_no_half_character():
-    session, receive = session_with(seconds=2)
-    receive("<think>\n so", now=100)
-    receive(" we", now=101.9)
-    assert session.listening
-    session.receive(Chunk(encode(toy_tokenizer("tags"), " add兔")[:-1]), now=102)
-    assert not session.listening
-    assert toy_tokenizer("tags").decode(session.next_call().generated) == "<think>\n so we add" + CLOSE
-    receive(ANSWER, now=500)
-    [choice] = add_up(session.take_events())
-    assert (choice.content, choice.finish.report["closed_by"]) == ("42", "deadline")
-
-
-def test_a_deadline_leaves_an_answer_alone():
-    session, receive = session_with(seconds=2)
-    receive("<think>\n so", now=0)
-    receive(CLOSE + "so", now=5)
-    receive(" we<|im_end|>", now=9)
-    [choice] = add_up(session.take_events())
-    assert (choice.content, choice.finish.report["closed_by"]) == ("so we", "model")
 
 
 def test_a_request_sets_a_deadline(before):
@@ -77,7 +39,12 @@ def test_a_near_miss_is_refused(before, name, meant):
         before().chat(**{name: 1})
 
 
-@pytest.mark.parametrize("name", ["think_seconds", "confidence_margin"])
-def test_delegate_refuses_what_it_cannot_do(name):
-    with gateway_before("vllm", mode="delegate") as running, pytest.raises(openai.BadRequestError, match=name):
-        running.chat(**{name: 1})
+def test_delegate_refuses_what_it_cannot_do():
+    asked = {"think_seconds": 0, "confidence_margin": 1, "thinking_message": "so", "thinking_window": 5}
+    with gateway_before("vllm", mode="delegate") as running:
+        for name, value in (asked | {"loop_rescue": True}).items():
+            with pytest.raises(openai.BadRequestError, match=f"{name} needs steer mode"):
+                running.chat(**{name: value})
+        running.upstream.chat_chunks = [{"choices": [{"delta": {"content": "42"}, "finish_reason": "stop"}]}]
+        reply = running.chat(confidence_margin=0, thinking_message="", thinking_window=0, loop_rescue=False)
+    assert reply.thinkcap["mode"] == "delegate"

@@ -8,11 +8,11 @@ from thinkcap.core import Vocabulary
 from thinkcap.formats.calls.samples import Samples
 from thinkcap.formats.detect import ModelFiles, detect
 from thinkcap.formats.template_limits import find_template_limits
-from thinkcap.gateway.history import fit_history
-from thinkcap.gateway.model import Model, find_efforts
-from thinkcap.gateway.request import Request, Thinking
 from thinkcap.gateway.spellings import EFFORTS
-from thinkcap.gateway.upstreams.local_prompt import render
+from thinkcap.session.history import fit_history
+from thinkcap.session.model import Model, find_efforts
+from thinkcap.session.request import Request, Thinking
+from thinkcap.upstreams.local_prompt import render
 
 from support.shared import FOLDER, shared_path
 from support.standin import KINDS

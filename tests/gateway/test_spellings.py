@@ -1,8 +1,8 @@
 import pytest
 
 from thinkcap import ThinkcapError
-from thinkcap.gateway.request import Thinking
 from thinkcap.gateway.spellings import BUDGETS, take_thinking
+from thinkcap.session.request import Thinking
 
 
 def nested(path, value):
@@ -18,7 +18,10 @@ def nested(path, value):
     ids=["plain", "literal_extra_body", "stray_spaces"],
 )
 def test_every_budget_spelling(path, wrap):
-    assert take_thinking(nested(wrap(path), 200) | {"seed": 1}) == (Thinking(budget=200, enabled=True), {"seed": 1})
+    assert take_thinking(nested(wrap(path), 200) | {"seed": 1}) == (
+        Thinking({"budget": 200}, enabled=True),
+        {"seed": 1},
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,7 +65,11 @@ def test_adaptive_is_not_off():
 
 
 def test_absent_zero_and_unlimited_stay_apart():
-    assert [take_thinking({"thinking_budget": budget})[0].budget for budget in (None, 0, -1)] == [None, 0, -1]
+    assert [take_thinking({"thinking_budget": budget})[0].options.get("budget") for budget in (None, 0, -1)] == [
+        None,
+        0,
+        -1,
+    ]
 
 
 def test_other_peoples_fields_are_left_alone():

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from thinkcap.gateway.session import MOST_RETRIES
+from thinkcap.session.session import MOST_RETRIES
 
 from support.cases import ANSWER, CASES, CLOSE, ENDLESS
 from support.drivers.transformers import play
@@ -24,7 +24,7 @@ def test_the_gateway_gives_what_the_in_process_adapter_gives(before, kind, name)
         pytest.skip("Ollama takes no ids and no bans")
     case = CASES[name]
     if kind == "tensorrt_llm" and "confidence_margin" in case.options:
-        with pytest.raises(openai.BadRequestError, match="confidence_margin needs top log-probabilities"):
+        with pytest.raises(openai.BadRequestError, match="confidence_margin needs log-probabilities"):
             before(kind).chat(confidence_margin=1)
         return
     _, prompt, *_ = arguments = case.arguments()
@@ -179,7 +179,7 @@ def test_fields_that_are_not_ours_reach_the_upstream(before, kind):
 @pytest.mark.parametrize(
     ("kind", "field"),
     [
-        ("vllm", {"logprobs": True}),
+        ("vllm", {"prompt_logprobs": 1}),
         ("vllm", {"ignore_eos": True}),
         ("vllm", {"prompt": "another"}),
         ("llamacpp", {"guided_regex": "a+"}),

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from thinkcap.gateway import reply
-from thinkcap.gateway.upstreams import embedded
+from thinkcap.upstreams.embedded import upstream as embedded
 
 from support.cases import ENDLESS
 from support.gateway import gateway, gateway_before

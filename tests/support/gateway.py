@@ -13,12 +13,12 @@ from aiohttp import web
 
 from thinkcap.gateway.app import Gateway
 from thinkcap.gateway.config import Config
-from thinkcap.gateway.upstreams.server import Hints
 from thinkcap.gateway.worker import Settings, serving
 
 from .standin import MODEL, StandIn
-from .toy import toy_folder, toy_tokenizer
+from .toy import toy_tokenizer
 
+_CLIENT_FLAGS = {"upstream_key": "api_key", "stall_seconds": "timeout", "mode": "mode", "tokenizer": "tokenizer"}
 QUESTION = [{"role": "user", "content": "How many legs?"}]
 
 
@@ -70,25 +70,36 @@ class Running:
 
 
 @contextmanager
-def gateway(config=None, model_name=MODEL, **settings):
+def gateway(config=None, model_name=MODEL, upstream=None, model=None, **flags):
+    """The flags are `thinkcap serve`'s."""
     listener, url = listen()
-    with in_thread(serving(Settings(config or Config(), **{"drain_seconds": 1, **settings}), listener)) as started:
+    client = {keyword: flags.pop(flag) for flag, keyword in _CLIENT_FLAGS.items() if flag in flags}
+    settings = Settings(config or Config(), upstream or str(model), client, **{"drain_seconds": 1, **flags})
+    with in_thread(serving(settings, listener)) as started:
         running = Running(url, started, model=model_name)
         with running.client:
             yield running
 
 
 @contextmanager
-def gateway_before(kind, layout="pre_opened", tokenizer=None, prepare=None, **settings):
-    """A gateway in front of a stand-in server. `prepare` sets the stand-in up before the gateway first sees it."""
-    upstream, (listener, url) = StandIn(kind, tokenizer or toy_tokenizer(layout)), listen()
+def stand_in(kind, layout="pre_opened", tokenizer=None, prepare=None):
+    upstream = StandIn(kind, tokenizer or toy_tokenizer(layout))
+    listener, upstream.url = listen()
     if prepare:
         prepare(upstream)
-    if kind == "tensorrt_llm":
-        settings.setdefault("hints", Hints(tokenizer.name_or_path if tokenizer else str(toy_folder(layout))))
-    with in_thread(site(upstream.application(), listener)), gateway(upstream=url, **settings) as running:
-        running.upstream = upstream
-        yield running
+    with in_thread(site(upstream.application(), listener)):
+        yield upstream
+
+
+@contextmanager
+def gateway_before(kind, layout="pre_opened", tokenizer=None, prepare=None, **settings):
+    """A gateway in front of a stand-in server. `prepare` sets the stand-in up before the gateway first sees it."""
+    with stand_in(kind, layout, tokenizer, prepare) as upstream:
+        if kind == "tensorrt_llm":
+            settings.setdefault("tokenizer", upstream.tokenizer.name_or_path)
+        with gateway(upstream=upstream.url, **settings) as running:
+            running.upstream = upstream
+            yield running
 
 
 def add_up(chunks, choice=0):

@@ -22,7 +22,8 @@ class _Sampled(int):
 
     def __new__(cls, token, scores):
         sampled = super().__new__(cls, token)
-        sampled.top = {int(each): float(scores[each] - scores.max()) for each in (-scores).argsort()[:3]}
+        sampled.top = {int(each): float(scores[each] - scores.max() - 0.25) for each in (-scores).argsort()[:3]}
+        sampled.logprob = float(scores[token] - scores.max() - 0.25)
         return sampled
 
 
@@ -152,8 +153,9 @@ class StandIn:
             script.choose(scores)
             yield _Sampled(script.output[-1], scores)
 
-    def _top_by_text(self, token):
-        return {self.tokenizer.decode(each): logprob for each, logprob in token.top.items()}
+    def _top_by_name(self, token, body):
+        name = "token_id:{}".format if body.get("return_tokens_as_token_ids") else self.tokenizer.decode
+        return {name(each): logprob for each, logprob in token.top.items()}
 
     def _is_eos(self, token):
         return token in self._files.eos_token_ids
@@ -173,7 +175,8 @@ class StandIn:
                 if (text := decode(shown[token])) or not shown[token]:
                     event = {"content": text, "tokens": [token], "stop": False, "tokens_predicted": count}
                     top = [{"id": each, "logprob": logprob} for each, logprob in token.top.items()]
-                    yield event | ({"completion_probabilities": [{"top_logprobs": top}]} if "n_probs" in body else {})
+                    step = {"id": token, "logprob": token.logprob, "top_logprobs": top}
+                    yield event | ({"completion_probabilities": [step]} if "n_probs" in body else {})
             yield {"content": "", "tokens": [], "stop": True, "stop_type": "eos" if self._is_eos(token) else "limit"}
 
         return await self._stream(request, body, events())
@@ -191,7 +194,10 @@ class StandIn:
         size = 3 if self.kind == "vllm" else 1
         choices = [{"text": "", "token_ids": tokens[at : at + size]} for at in range(0, len(tokens) or 1, size)]
         for choice in choices if "logprobs" in body else []:
-            choice["logprobs"] = {"top_logprobs": [self._top_by_text(token) for token in choice["token_ids"]]}
+            choice["logprobs"] = {
+                "token_logprobs": [token.logprob for token in choice["token_ids"]],
+                "top_logprobs": [self._top_by_name(token, body) for token in choice["token_ids"]],
+            }
         choices[-1] |= ending
         return await self._stream(request, body, [*({"choices": [choice]} for choice in choices), "[DONE]"])
 
@@ -206,8 +212,11 @@ class StandIn:
             decode, token = codecs.getincrementaldecoder("utf-8")().decode, None
             for token in self._tokens(request, body, ids, body["options"]["num_predict"]):
                 if not self._is_eos(token) and (text := decode(self._pieces[token])):
-                    top = [{"token": each, "logprob": logprob} for each, logprob in self._top_by_text(token).items()]
-                    logprobs = {"logprobs": [{"top_logprobs": top}]} if body.get("logprobs") else {}
+                    top = [
+                        {"token": each, "logprob": logprob} for each, logprob in self._top_by_name(token, {}).items()
+                    ]
+                    step = {"token": text, "logprob": token.logprob, "top_logprobs": top}
+                    logprobs = {"logprobs": [step]} if body.get("logprobs") else {}
                     yield {"response": text, "done": False, **logprobs}
             reason = "stop" if self._is_eos(token) else "length"
             yield {"response": "", "done": True, "done_reason": reason, "prompt_eval_count": len(ids)}

@@ -11,7 +11,7 @@ from thinkcap.cli import flags
 from thinkcap.core import ModelError
 
 if TYPE_CHECKING:
-    from thinkcap.gateway.check.examination import Result
+    from thinkcap.check.examination import Result
 
 _STATUSES = {"pass": 0, "fail": 1, "unknown": 3}  # 2 is a usage error.
 _WORDS = {"ignored": "IGNORED", "broken": "BROKEN", "unknown": "could not tell"}
@@ -40,13 +40,13 @@ def check(
 
     from rich.console import Console
 
-    from thinkcap.gateway.check.examination import examine
+    from thinkcap.check.examination import examine
 
     try:
         with Console(stderr=True).status("asking the server"):
             result = asyncio.run(examine(url, model, api_key))
     except ModelError as error:
-        raise ModelError(_printable(str(error))) from None
+        raise ModelError(_printable(str(error)), settings=error.settings) from None
     if as_json:
         print(json.dumps(asdict(result)))
     else:

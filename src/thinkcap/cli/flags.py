@@ -1,28 +1,36 @@
 """Flags that several commands share."""
 
-from typing import Annotated
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from typer import Option
+
+from thinkcap.core import OPTIONS
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Start = Annotated[str | None, Option(help="The marker that opens a thought, instead of the detected one.")]
 End = Annotated[str | None, Option(help="The marker that ends a thought, instead of the detected one.")]
 Close = Annotated[str | None, Option(help="The whole text that a cut writes, the end marker included.")]
-AnswerTokens = Annotated[
-    int | None, Option(help="Tokens kept for the answer.  [default: a quarter of max tokens, at most 4096]")
-]
-Message = Annotated[str | None, Option(help="Words to put at the end of a thought that is cut.")]
-LoopRescue = Annotated[
-    bool | None, Option(help="Close a thought that repeats itself.  [default: on]", show_default=False)
-]
-ConfidenceMargin = Annotated[
-    float | None,
-    Option(help="Close at a sentence end if the end marker's log-probability is this near the best token's."),
-]
-ThinkSeconds = Annotated[float | None, Option(help="Close a thought this long after it began.")]
-Window = Annotated[
-    int | None,
-    Option(
-        help="How early a cut may come at a sentence end; 0 is exact.  [default: a tenth of the budget, at most 64]"
-    ),
-]
+UpstreamKey = Annotated[str | None, Option(envvar="THINKCAP_UPSTREAM_KEY", help="The key that the server wants.")]
+Tokenizer = Annotated[str | None, Option(help="The server's model, if it cannot be found.")]
+
+
+def _checker(name: str) -> Callable[[Any], Any]:
+    return lambda value: OPTIONS[name].checked(f"--{name.replace('_', '-')}", value)
+
+
+def with_budget_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command that takes `**options` a flag for each budget option, after its positional parameters."""
+    signature = inspect.signature(command)
+    hints: dict[str, Any] = {
+        name: Annotated[option.kind | None, Option(help=option.help, show_default=False, callback=_checker(name))]
+        for name, option in OPTIONS.items()
+    }
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    added = [inspect.Parameter(name, keyword, default=None, annotation=hint) for name, hint in hints.items()]
+    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    parameters = sorted((*added, *own), key=lambda each: each.kind)
+    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    command.__annotations__ |= hints
+    return command

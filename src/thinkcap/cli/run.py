@@ -1,104 +1,138 @@
-"""`thinkcap run`: one streamed answer under a budget."""
+"""`thinkcap run`: a streamed answer under a budget, or a conversation."""
 
+import signal
 import sys
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from thinkcap.cli import flags
-from thinkcap.core import FormatError, Policy, amount, fit_context, whole_number
+from thinkcap.cli.source import DEFAULT_MODEL, client_arguments
+from thinkcap.core import ThinkcapError, amount, whole_number
+from thinkcap.gateway.errors import with_flags
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
+if TYPE_CHECKING:
+    from thinkcap import Reply
+    from thinkcap.client.sync_client import Stream
+
+Ask = Callable[[list[dict[str, Any]]], "Reply"]
 
 
+@flags.with_budget_flags
 def run(
-    prompt: Annotated[str, Argument(help="The question. Read from standard input if absent or '-'.")] = "-",
+    prompt: Annotated[
+        str | None, Argument(help="The question. Without one, it reads a pipe or holds a conversation.")
+    ] = None,
+    upstream: Annotated[str | None, Option(help="The URL of the server to ask.")] = None,
     model: Annotated[
-        str, Option(help="A Hub id, a GGUF file, or a folder for transformers or ONNX Runtime GenAI.")
-    ] = DEFAULT_MODEL,
-    budget: Annotated[int | None, Option(help="The most tokens of thought.  [default: all but the answer's]")] = None,
+        str | None,
+        Option(help=f"A Hub id, folder or GGUF file to run here, or a name on the server.  [default: {DEFAULT_MODEL}]"),
+    ] = None,
     max_tokens: Annotated[int, Option(help="The most tokens of thought and answer together.")] = 4096,
+    *,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     as_json: flags.Json = False,
-    answer_tokens: flags.AnswerTokens = None,
-    message: flags.Message = None,
-    window: flags.Window = None,
-    loop_rescue: flags.LoopRescue = None,
-    confidence_margin: flags.ConfidenceMargin = None,
-    think_seconds: flags.ThinkSeconds = None,
     temperature: Annotated[float | None, Option(help="0 is greedy.  [default: the model's own]")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    upstream_key: flags.UpstreamKey = None,
+    tokenizer: flags.Tokenizer = None,
     start: flags.Start = None,
     end: flags.End = None,
     close: flags.Close = None,
+    **options: Any,
 ) -> None:
-    """Ask a reasoning model one question under a thinking budget.
+    """Ask a reasoning model under a thinking budget, here or on a server.
 
     The first Ctrl-C closes the thought, and the second quits.
     """
-    policy = Policy(
-        budget,
-        answer_tokens,
-        message,
-        window,
-        loop_rescue=loop_rescue is not False,
-        confidence_margin=confidence_margin,
-    )
-    amount("--think-seconds", think_seconds)
     whole_number("--max-tokens", max_tokens, least=1)
-    if temperature is not None and not 0 <= temperature < float("inf"):
-        raise BadParameter("it must be 0 or more", param_hint="--temperature")
-    messages = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": _read_prompt(prompt)})
+    amount("--temperature", temperature)
+    if tokenizer and not upstream:
+        raise BadParameter("it needs --upstream", param_hint="--tokenizer")
+    question = None if prompt is None and sys.stdin.isatty() else _read_prompt(prompt)
 
-    from thinkcap.cli.impatience import impatience
-    from thinkcap.cli.screen import open_screen
-    from thinkcap.core import Machine, Transcript
-    from thinkcap.engines._shared.runner import Sampling
-    from thinkcap.engines.runners import load_runner
-    from thinkcap.formats.detect import detect, override
-    from thinkcap.formats.load import read_model
+    from thinkcap.cli.screen import say_loading, show
+    from thinkcap.client.sync_client import Client
 
-    given = override(start, end, close)
-    detected = detect(read_model(model), given)
-    machine = Machine(detected.table, policy)
-    if detected.template is None:
-        raise FormatError(f"{model} has no chat template; name a chat or instruct model")
-    text = detected.template.render(messages, **detected.template.switch.on)
+    source, keywords = client_arguments(upstream, model, upstream_key, tokenizer)
+    # A model that would be fetched and run here must think. A server is asked just as the gateway would ask it.
+    thinking = None if upstream or options["budget"] == 0 else True
+    keywords |= {"start": start, "end": end, "close": close}
+    with Client(source, **keywords) as client:
 
-    def room_after(prompt_tokens: int) -> int:
-        room = fit_context(max_tokens, prompt_tokens, detected.files.context_tokens) or max_tokens
-        machine.check(room)
-        return room
+        def ask(messages: list[dict[str, Any]]) -> "Reply":
+            stream = client.stream(
+                messages,
+                system=system,
+                thinking=thinking,
+                max_tokens=max_tokens,
+                temperature=temperature,
+                seed=seed,
+                **options,
+            )
+            if len(messages) == 1:
+                say_loading(source if not upstream else model or "the server's model")
+            # A download cannot be cancelled, so until the stream has begun Ctrl-C ends the process.
+            with _on_interrupt(signal.SIG_DFL), stream, _on_interrupt(_answer_now_or_quit(stream)):
+                return show(stream, as_json)
 
-    room_after(detected.files.vocabulary.fewest_tokens(text))  # Refuse what we can before any weights are fetched.
-    runner = load_runner(model)
-    prompt_ids = runner.encode(text)
-    room = room_after(len(prompt_ids))
-    transcript = Transcript(machine, machine.start(prompt_ids, room))
-
-    with open_screen(transcript, as_json) as show, impatience(transcript, think_seconds) as close_if_due:
-
-        def accept(token: int, hint: int) -> bool:
-            show(transcript.append(token, hint))
-            close_if_due()
-            return not transcript.finished
-
-        sampling = Sampling(temperature=temperature, seed=seed)
-        runner.generate(prompt_ids, room, sampling, lambda: machine.directive(transcript.state), accept)
-        show(transcript.finish())
+        if question is None:
+            _converse(ask)
+        else:
+            ask([{"role": "user", "content": question}])
 
 
-def _read_prompt(prompt: str) -> str:
-    if prompt == "-":
+def _read_prompt(prompt: str | None) -> str:
+    if prompt is None or prompt == "-":
         if sys.stdin.isatty():
             raise BadParameter("give a question, or pipe one in", param_hint="PROMPT")
         from thinkcap.formats.saved_text import decode_saved
 
-        try:
-            prompt = decode_saved(sys.stdin.buffer.read()).strip()
-        except ValueError as error:
-            raise BadParameter(str(error), param_hint="standard input") from None
+        prompt = decode_saved(sys.stdin.buffer.read()).strip()
     if not prompt.strip():
         raise BadParameter("the question is empty", param_hint="PROMPT")
     return prompt
+
+
+def _converse(ask: Ask) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  # It gives `input` editing and history. Windows has its own.
+    print("Ask a question. Ctrl-C closes a thought, and Ctrl-D ends the conversation.", file=sys.stderr)
+    history: list[dict[str, Any]] = []
+    while True:
+        try:
+            question = {"role": "user", "content": input("\n> ").strip()}
+        except EOFError:
+            print(file=sys.stderr)
+            return
+        if question["content"]:
+            try:
+                history += [question, ask([*history, question]).message]
+            except ThinkcapError as error:
+                if not history:
+                    raise
+                print(f"thinkcap: {with_flags(error)}", file=sys.stderr)  # The conversation so far is kept.
+
+
+def _answer_now_or_quit(stream: "Stream") -> Callable[..., None]:
+    interrupted = False
+
+    def on_interrupt(*_: object) -> None:
+        nonlocal interrupted
+        if interrupted or not stream.thinking:
+            raise KeyboardInterrupt
+        interrupted = True
+        stream.answer_now()
+
+    return on_interrupt
+
+
+@contextmanager
+def _on_interrupt(handler: Any) -> Iterator[None]:
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)

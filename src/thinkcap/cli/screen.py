@@ -1,74 +1,63 @@
-"""How `thinkcap run` shows a response: in full on a terminal, and the answer alone in a pipe."""
+"""How `thinkcap run` shows a reply: in full on a terminal, and the answer alone in a pipe."""
 
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
 
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from thinkcap.core import Delta, Response, Transcript
-
-Show = Callable[[Delta], None]
+from thinkcap.client.reply import Reply
+from thinkcap.client.sync_client import Stream
 
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model's text must not drive the terminal.
 
 
-def open_screen(transcript: Transcript, as_json: bool) -> AbstractContextManager[Show]:
-    return _json(transcript) if as_json else _terminal(transcript) if sys.stdout.isatty() else _pipe()
+def say_loading(name: str) -> None:
+    if sys.stderr.isatty():
+        Console(stderr=True).print(Text(f"loading {name}", "cyan"), soft_wrap=True)
 
 
-@contextmanager
-def _json(transcript: Transcript) -> Iterator[Show]:
-    yield lambda delta: None
-    print(json.dumps(transcript.response().to_dict(), ensure_ascii=False))
+def show(stream: Stream, as_json: bool) -> Reply:
+    if as_json:
+        print(json.dumps(stream.reply().to_dict(), ensure_ascii=False))
+    elif sys.stdout.isatty():
+        _show_on_terminal(stream)
+    else:
+        for delta in stream:
+            print(delta.content, end="", flush=True)
+        print()
+    return stream.reply()
 
 
-@contextmanager
-def _pipe() -> Iterator[Show]:
-    yield lambda delta: print(delta.content, end="", flush=True)
-    print()
-
-
-@contextmanager
-def _terminal(transcript: Transcript) -> Iterator[Show]:
+def _show_on_terminal(stream: Stream) -> None:
     console = Console()
     line = Text()  # Finished lines scroll away; only this one and the count are redrawn.
-    thinking = False
-
-    def write(text: str, style: str = "") -> None:
-        nonlocal line
-        line.append(_CONTROL_CODES.sub("", text), style)
-        *finished, line = line.split(allow_blank=True)
-        for each in finished:
-            console.print(each)
-
-    def show(delta: Delta) -> None:
-        nonlocal thinking
-        write(delta.reasoning, "dim")
-        thinking = thinking or bool(delta.reasoning)
-        if delta.content:
-            write(("\n\n" if thinking else "") + delta.content)
-            thinking = False
-        report = transcript.machine.report(transcript.state)
-        live.update(Group(line, Text(f"thought {report.reasoning_tokens}/{report.budget}", "cyan")), refresh=True)
-
+    after_thought = False
     with Live(Text("reading the prompt", "cyan"), console=console, auto_refresh=False, transient=True) as live:
         try:
-            yield show
+            for delta in stream:
+                line.append(_CONTROL_CODES.sub("", delta.reasoning), "dim")
+                line.append("\n\n" if after_thought and delta.content else "")
+                line.append(_CONTROL_CODES.sub("", delta.content))
+                after_thought = bool(delta.reasoning)
+                *finished, line = line.split(allow_blank=True)
+                for each in finished:
+                    console.print(each)
+                count = f"thought {report.reasoning_tokens}/{report.budget}" if (report := stream.report) else ""
+                live.update(Group(line, Text(count, "cyan")), refresh=True)
         finally:
             live.update("")
             console.print(line)
-    console.print(Text(f"\n{_summary(transcript.response())}", "cyan"), soft_wrap=True)
+    console.print(Text(f"\n{_summary(stream.reply())}", "cyan"), soft_wrap=True)
 
 
-def _summary(response: Response) -> str:
-    report = response.report
+def _summary(reply: Reply) -> str:
+    report, ending = reply.report, "stopped at max tokens" if reply.finish_reason == "length" else "finished"
+    if report.mode == "delegate":
+        return f"thought {report.reasoning_tokens} tokens, {ending}"
     closed = f"closed by {report.closed_by}" if report.closed_by else "no block closed"
-    ending = "finished" if response.finish_reason == "stop" else "stopped at max tokens"
     return (
         f"thought {report.reasoning_tokens}/{report.budget} tokens, {closed}, {report.forced_tokens} forced, {ending}"
     )

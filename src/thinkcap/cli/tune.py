@@ -4,20 +4,21 @@ import json
 import shlex
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Argument, BadParameter, Option
 
 from thinkcap.cli import flags
-from thinkcap.cli.run import DEFAULT_MODEL
-from thinkcap.core import amount
+from thinkcap.cli.source import client_arguments
+from thinkcap.core import FormatError, amount
 
 if TYPE_CHECKING:
     from thinkcap.tuning.questions import Question
     from thinkcap.tuning.scores import Advice, Score
     from thinkcap.tuning.sweep import Sweep
+
+_STALL_SECONDS = 1800
 
 Number = TypeVar("Number", int, float)
 
@@ -43,8 +44,8 @@ def tune(
     parallel: Annotated[int, Option(min=1, max=1024, help="Questions that a server is asked at once.")] = 4,
     out: Annotated[Path | None, Option(help="The folder for the results.  [default: NAME-tune]")] = None,
     as_json: flags.Json = False,
-    upstream_key: Annotated[str | None, Option(envvar="THINKCAP_UPSTREAM_KEY", help="The server's key.")] = None,
-    tokenizer: Annotated[str | None, Option(help="The server's model, if it cannot be found.")] = None,
+    upstream_key: flags.UpstreamKey = None,
+    tokenizer: flags.Tokenizer = None,
     start: flags.Start = None,
     end: flags.End = None,
     close: flags.Close = None,
@@ -55,16 +56,15 @@ def tune(
     """
     import asyncio
 
+    from thinkcap.client.async_client import AsyncClient
     from thinkcap.core import Machine, Policy
-    from thinkcap.formats.detect import override
-    from thinkcap.gateway.upstreams.client import base_url
-    from thinkcap.gateway.upstreams.server import Hints
     from thinkcap.tuning.grading import choose_grader
     from thinkcap.tuning.questions import read_questions
     from thinkcap.tuning.results import Results, Setup
     from thinkcap.tuning.scores import Score, advise
     from thinkcap.tuning.settings import MESSAGE, default_budgets, ladder
-    from thinkcap.tuning.sweep import Sweep, open_model
+    from thinkcap.tuning.sweep import Sweep
+    from thinkcap.upstreams.http import base_url
 
     amount("--tolerance", tolerance)
     amount("--temperature", temperature)
@@ -73,22 +73,26 @@ def tune(
     settings = ladder(rungs, messages, _numbers("--margins", margins, float))
     questions = read_questions(file, question_column, answer_column)[:limit]
     grader, folder = choose_grader(grade, questions), out or Path(f"{file.stem}-tune")
-    hints, model = Hints(tokenizer, override(start, end, close)), model if upstream else model or DEFAULT_MODEL
+    source, keywords = client_arguments(upstream, model, upstream_key, tokenizer)
+    keywords |= {"start": start, "end": end, "close": close, "timeout": _STALL_SECONDS}
 
     async def swept() -> Sweep:
-        async with AsyncExitStack() as resources:
-            source, found = await open_model(upstream, upstream_key, model, hints, resources)
+        async with AsyncClient(source, **keywords) as client:
+            driver = await client.connect()
+            found = await driver.upstream.model(model)
+            if not found.reasons:
+                raise FormatError(f"{found.name} shows no reasoning markers; if it does reason, give --start and --end")
             for each in (None, *messages):
                 Machine(found.format.table, Policy(message=each)).check(max_tokens)
             setup = Setup(found.name, max_tokens, system, temperature, seed)
-            sweep = Sweep(source, found, setup, settings, Results(folder / "results.jsonl", setup))
+            sweep = Sweep(driver.upstream, found, setup, settings, Results(folder / "results.jsonl", setup))
             await _run_with_progress(sweep, questions, parallel if upstream else 1)
             return sweep
 
     sweep = asyncio.run(swept())
     scores = [Score.of(each.name, questions, sweep.outcomes(questions, each), grader) for each in settings]
     advice = advise(scores, tolerance / 100)
-    where = ["--upstream", str(base_url(upstream).with_user(None))] if upstream else ["--model", str(model)]
+    where = ["--upstream", str(base_url(upstream).with_user(None))] if upstream else ["--model", source]
     given = {"--tokenizer": tokenizer, "--start": start, "--end": end, "--close": close}
     kept = [word for flag, value in given.items() if value is not None for word in (flag, value)]
     command = shlex.join(["thinkcap", "serve", *where, *kept, *advice.chosen.setting.flags])

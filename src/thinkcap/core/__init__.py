@@ -4,18 +4,40 @@ Other packages import from here, never from the modules inside.
 """
 
 from thinkcap.core.directive import CONFIDENT, LEAVE_ALONE, NO_HINT, WANTED_EOS, Directive, is_confident
-from thinkcap.core.errors import BudgetError, ContextError, FormatError, MissingExtraError, ModelError, ThinkcapError
+from thinkcap.core.errors import (
+    BudgetError,
+    ContextError,
+    FormatError,
+    MissingExtraError,
+    ModelError,
+    RequestError,
+    ThinkcapError,
+    ToolCallError,
+    UpstreamError,
+    refusal,
+)
 from thinkcap.core.loops import LoopDetector
 from thinkcap.core.machine import Machine, State
 from thinkcap.core.markers import Markers
+from thinkcap.core.options import Feature, Option
 from thinkcap.core.patterns import find, unfinished
-from thinkcap.core.policy import UNLIMITED, Policy, amount, fit_context, fit_declared_context, whole_number
+from thinkcap.core.policy import (
+    OPTIONS,
+    Keywords,
+    Policy,
+    fit_context,
+    fit_declared_context,
+    pick_options,
+    resolve,
+    unsupported,
+)
 from thinkcap.core.reading import IN_BLOCK, Phase
-from thinkcap.core.report import Candidate, ClosedBy, FinishReason, Report, Response, Token
+from thinkcap.core.report import Candidate, ClosedBy, FinishReason, Mode, Report, Response, Token
 from thinkcap.core.steering import MAX_CHAR_TOKENS
 from thinkcap.core.stepper import LEFT_STRIDE, STATE_STRIDE, WINDOW_STRIDE, Cursor, Decision, Edge
 from thinkcap.core.table import Table
 from thinkcap.core.transcript import Delta, Transcript
+from thinkcap.core.values import UNLIMITED, amount, near_miss, whole_number
 from thinkcap.core.vocabulary import Vocabulary
 
 __all__ = [
@@ -25,6 +47,7 @@ __all__ = [
     "LEFT_STRIDE",
     "MAX_CHAR_TOKENS",
     "NO_HINT",
+    "OPTIONS",
     "STATE_STRIDE",
     "UNLIMITED",
     "WANTED_EOS",
@@ -38,28 +61,40 @@ __all__ = [
     "Delta",
     "Directive",
     "Edge",
+    "Feature",
     "FinishReason",
     "FormatError",
+    "Keywords",
     "LoopDetector",
     "Machine",
     "Markers",
     "MissingExtraError",
+    "Mode",
     "ModelError",
+    "Option",
     "Phase",
     "Policy",
     "Report",
+    "RequestError",
     "Response",
     "State",
     "Table",
     "ThinkcapError",
     "Token",
+    "ToolCallError",
     "Transcript",
+    "UpstreamError",
     "Vocabulary",
     "amount",
     "find",
     "fit_context",
     "fit_declared_context",
     "is_confident",
+    "near_miss",
+    "pick_options",
+    "refusal",
+    "resolve",
     "unfinished",
+    "unsupported",
     "whole_number",
 ]

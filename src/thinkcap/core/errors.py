@@ -2,7 +2,11 @@
 
 
 class ThinkcapError(Exception):
-    """The base of thinkcap's errors."""
+    """The base of thinkcap's errors. `settings` names those that would cure it, for a command to show as its flags."""
+
+    def __init__(self, message: str = "", *, settings: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.settings = settings
 
 
 class BudgetError(ThinkcapError, ValueError):
@@ -11,6 +15,14 @@ class BudgetError(ThinkcapError, ValueError):
 
 class ContextError(BudgetError):
     """The prompt fills the context window."""
+
+
+class RequestError(ThinkcapError, ValueError):
+    """A request is malformed, or asks for what its upstream cannot do. `param` is the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
 
 
 class FormatError(ThinkcapError, ValueError):
@@ -23,3 +35,23 @@ class ModelError(ThinkcapError):
 
 class MissingExtraError(ModelError, ImportError):
     """An optional engine is not installed."""
+
+
+class UpstreamError(ThinkcapError):
+    """The server refused or failed. `status` is its own 4xx or 503, or else 502, or 504 if it fell silent."""
+
+    def __init__(
+        self, message: str, status: int = 502, retry_after: str | None = None, *, settings: tuple[str, ...] = ()
+    ) -> None:
+        super().__init__(message, settings=settings)
+        self.status = status
+        self.retry_after = retry_after
+
+
+class ToolCallError(ThinkcapError):
+    """The model wrote a tool call that cannot be read."""
+
+
+def refusal(name: str, why: str) -> RequestError:
+    """Refuse a request's field by name."""
+    return RequestError(f"{name} {why}", param=name)

@@ -9,12 +9,13 @@ from thinkcap.core.directive import CONFIDENT, NO_HINT, WANTED_EOS, ConfidenceEx
 from thinkcap.core.errors import BudgetError
 from thinkcap.core.loops import MIN_LOOP_TOKENS, LoopDetector
 from thinkcap.core.patterns import find
-from thinkcap.core.policy import UNLIMITED, Policy, whole_number
+from thinkcap.core.policy import Policy
 from thinkcap.core.reading import IN_BLOCK, ParseState, Phase
 from thinkcap.core.report import ClosedBy, Report
 from thinkcap.core.stepper import Cursor
 from thinkcap.core.table import Table
 from thinkcap.core.turn import current_turn
+from thinkcap.core.values import UNLIMITED, whole_number
 
 
 class State(NamedTuple):

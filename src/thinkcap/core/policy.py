@@ -1,35 +1,122 @@
-"""What a caller asks for, and the arithmetic that leaves room for the answer."""
+"""The list of budget options, how they are resolved, and the arithmetic that leaves room for the answer."""
 
-from dataclasses import dataclass
-from math import inf
-from numbers import Integral, Real
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, TypedDict
 
 from thinkcap.core.errors import BudgetError, ContextError
+from thinkcap.core.options import Feature, Option
+from thinkcap.core.values import UNLIMITED, near_miss
 
-UNLIMITED = 1 << 48  # More than any sequence holds, and far from overflowing a 64-bit tensor.
 MOST_RESERVED = 4096
 WIDEST_WINDOW = 64
 
 
-def whole_number(name: str, value: object, least: int) -> int | None:
-    """Return an optional count as a plain int, refusing bools, floats and strings."""
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        cure = "of tokens, or -1 for no ceiling" if least < 0 else f"of at least {least}"
-        raise BudgetError(f"{name} must be a whole number {cure}; got {value!r}")
-    return min(int(value), UNLIMITED)
+@dataclass(frozen=True)
+class Policy:
+    """One request's options, checked on construction. The fields that carry an `Option` are the ones that users set."""
+
+    budget: Annotated[
+        int | None, Option("thinking_budget", int, "The most tokens of thought.  [default: -1, no ceiling]", least=-1)
+    ] = None
+    answer_tokens: Annotated[
+        int | None,
+        Option(
+            "answer_tokens",
+            int,
+            "Tokens kept for the answer.  [default: a quarter of max tokens, at most 4096]",
+            least=1,
+        ),
+    ] = None
+    message: Annotated[
+        str | None,
+        Option("thinking_message", str, "Words to put at the end of a thought that is cut.", Feature.MESSAGE, off=""),
+    ] = None
+    window: Annotated[
+        int | None,
+        Option(
+            "thinking_window",
+            int,
+            "How early a cut may come at a sentence end; 0 is exact.  [default: a tenth of the budget, at most 64]",
+            Feature.RULE,
+            off=0,
+        ),
+    ] = None
+    tools: bool | None = None  # Whether the prompt offers any. None if that is unknown, as it is to a plug-in.
+    loop_rescue: Annotated[
+        bool,
+        Option("loop_rescue", bool, "Close a thought that repeats itself.  [default: on]", Feature.RULE, off=False),
+    ] = True
+    confidence_margin: Annotated[
+        float | None,
+        Option(
+            "confidence_margin",
+            float,
+            "Close at a sentence end if the end marker's log-probability is this near the best token's.",
+            Feature.SCORES,
+            off=0,
+        ),
+    ] = None
+    think_seconds: Annotated[
+        float | None, Option("think_seconds", float, "Close a thought this long after it began.", Feature.CLOCK)
+    ] = None
+    max_budget: int | None = None  # An operator's ceiling on `budget`.
+
+    def __post_init__(self) -> None:
+        for name, option in OPTIONS.items():
+            object.__setattr__(self, name, option.checked(name, getattr(self, name)))
+        if not isinstance(self.tools, bool | None):
+            raise BudgetError(f"tools must be True or False, whether the prompt offers any; got {self.tools!r}")
+
+    @property
+    def ceiling(self) -> int:
+        limits = (limit for limit in (self.budget, self.max_budget) if limit is not None and limit >= 0)
+        return min(limits, default=UNLIMITED)
+
+    def reserve(self, max_tokens: int) -> int:
+        """The tokens kept back for the answer."""
+        return self.answer_tokens or max(1, min(max_tokens // 4, MOST_RESERVED))
+
+    def landing_window(self, budget: int) -> int:
+        """How many of the budget's last tokens may end the thought at a line or sentence end."""
+        return min(budget // 10, WIDEST_WINDOW) if self.window is None else self.window
 
 
-def amount(name: str, value: object) -> float | None:
-    """Return an optional measure as a float, refusing bools, strings and what is negative or not finite."""
-    if value is None:
-        return None
-    number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else -1
-    if not 0 <= number < inf:
-        raise BudgetError(f"{name} must be a number of at least 0; got {value!r}")
-    return float(min(number, UNLIMITED))
+OPTIONS: dict[str, Option] = {
+    each.name: option for each in fields(Policy) for option in getattr(each.type, "__metadata__", ())
+}
+
+
+class Keywords(TypedDict, total=False):
+    """The options as keywords, for type checkers. Adapters take `budget` by position, so it is not here."""
+
+    answer_tokens: int | None
+    message: str | None
+    window: int | None
+    loop_rescue: bool
+    confidence_margin: float | None
+    think_seconds: float | None
+
+
+def pick_options(given: Mapping[str, Any], others: Collection[str] = ()) -> dict[str, Any]:
+    """The options among `given` that have a value, checked. A name that is not one of `others` either is refused."""
+    if unknown := given.keys() - OPTIONS.keys() - set(others):
+        name = min(unknown)
+        raise BudgetError(f"there is no option {name!r}; did you mean {near_miss(name, (*OPTIONS, *others))!r}?")
+    return {name: option.checked(name, given[name]) for name, option in OPTIONS.items() if given.get(name) is not None}
+
+
+def resolve(*layers: Mapping[str, Any], **facts: Any) -> Policy:
+    """The first layer that gives an option decides it. `facts` are the policy's fields that are not options."""
+    return Policy(
+        **{name: value for layer in reversed(layers) for name, value in layer.items() if value is not None}, **facts
+    )
+
+
+def unsupported(options: Mapping[str, Any], features: Feature) -> str | None:
+    """The first of these options that needs more than `features`."""
+    asked = (name for name, value in options.items() if OPTIONS[name].is_asked(value))
+    return next((name for name in asked if OPTIONS[name].needs not in features), None)
 
 
 def fit_context(max_tokens: int | None, prompt_tokens: int, context_tokens: int | None) -> int | None:
@@ -48,39 +135,3 @@ def fit_context(max_tokens: int | None, prompt_tokens: int, context_tokens: int 
 def fit_declared_context(max_tokens: int | None, prompt_tokens: int, context_tokens: int | None) -> int | None:
     """The same, but a longer prompt is not refused: the model may run with more context than its files declare."""
     return fit_context(max_tokens, prompt_tokens, context_tokens if prompt_tokens < (context_tokens or 0) else None)
-
-
-@dataclass(frozen=True)
-class Policy:
-    """One request's options, checked on construction."""
-
-    budget: int | None = None
-    answer_tokens: int | None = None
-    message: str | None = None
-    window: int | None = None
-    tools: bool | None = None  # Whether the prompt offers any. None if that is unknown, as it is to a plug-in.
-    loop_rescue: bool = True
-    confidence_margin: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, least in (("budget", -1), ("answer_tokens", 1), ("window", 0)):
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
-        object.__setattr__(self, "confidence_margin", amount("confidence_margin", self.confidence_margin))
-        if not isinstance(self.loop_rescue, bool):
-            raise BudgetError(f"loop_rescue must be True or False; got {self.loop_rescue!r}")
-        if not isinstance(self.message, str | None):
-            raise BudgetError(f"message must be text; got {self.message!r}")
-        if not isinstance(self.tools, bool | None):
-            raise BudgetError(f"tools must be True or False, whether the prompt offers any; got {self.tools!r}")
-
-    @property
-    def ceiling(self) -> int:
-        return UNLIMITED if self.budget is None or self.budget < 0 else self.budget
-
-    def reserve(self, max_tokens: int) -> int:
-        """The tokens kept back for the answer."""
-        return self.answer_tokens or max(1, min(max_tokens // 4, MOST_RESERVED))
-
-    def landing_window(self, budget: int) -> int:
-        """How many of the budget's last tokens may end the thought at a line or sentence end."""
-        return min(budget // 10, WIDEST_WINDOW) if self.window is None else self.window

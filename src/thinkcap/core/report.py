@@ -7,11 +7,13 @@ from msgspec import Struct
 
 ClosedBy = Literal["model", "tool_call", "eos", "budget", "answer_reserve", "loop", "confidence", "deadline", "request"]
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
+Mode = Literal["steer", "delegate"]
 
 
 class Candidate(NamedTuple):
     """One of a step's most likely tokens."""
 
+    id: int | None  # None if the server gave only its text.
     piece: bytes
     logprob: float
 
@@ -33,9 +35,10 @@ class Report:
     requested_budget: int | None
     budget: int | None
     reasoning_tokens: int
-    forced_tokens: int
+    forced_tokens: int | None  # None if the request was delegated.
     eos_token_id: int | None
     closed_by: ClosedBy | None
+    mode: Mode | None = None  # None from an adapter.
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,10 @@ class Vocabulary:
         """A copy in another process has no tokenizer, and spells new text with the longest tokens that fit."""
         return {name: value for name, value in vars(self).items() if name != "_id_of"} | {"_tokenize": None}
 
+    def piece(self, token: int) -> bytes:
+        """An output layer may be wider than the tokenizer, and the ids beyond have no text."""
+        return self.pieces[token] if token < len(self.pieces) else b""
+
     def split(self, text: bytes) -> list[bytes]:
         """Cut text into added tokens and the plain runs between them."""
         return [part for part in self._added_pattern.split(text) if part]

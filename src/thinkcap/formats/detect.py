@@ -44,7 +44,8 @@ class Format:
         if self.markers is None:
             raise FormatError(
                 f"{self.files.name} shows no reasoning markers in its templates or vocabulary; if it does reason, "
-                "name them: start='<think>', end='</think>' in Python, or --start and --end"
+                "name them, as in start='<think>' and end='</think>'",
+                settings=("start", "end"),
             )
         return Table(self.markers, self.files.vocabulary, self.eos_token_ids)
 

@@ -4,7 +4,6 @@ import asyncio
 import hmac
 import logging
 import re
-import secrets
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -13,8 +12,10 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from thinkcap.client.driver import Driver, Turn
 from thinkcap.core import ThinkcapError
 from thinkcap.gateway.body import LARGEST_BODY, read_bytes, read_json
+from thinkcap.gateway.config import Config
 from thinkcap.gateway.dialects import ROUTES
 from thinkcap.gateway.dialects.anthropic import CountTokens
 from thinkcap.gateway.dialects.base import Dialect
@@ -22,12 +23,11 @@ from thinkcap.gateway.dialects.openai import Chat
 from thinkcap.gateway.dialects.responses_request import NEEDS_STATE
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.metrics import Metrics
-from thinkcap.gateway.plan import refuse_budget_on_plain_model
 from thinkcap.gateway.proxy import pass_through
-from thinkcap.gateway.relay import Relay
 from thinkcap.gateway.reply import ClientGoneError, Reply, error_response, json_response
-from thinkcap.gateway.request import Json
-from thinkcap.gateway.upstreams.server import Server
+from thinkcap.session.plan import refuse_budget_on_plain_model
+from thinkcap.session.request import Json
+from thinkcap.upstreams.server import Server
 
 log = logging.getLogger("thinkcap")
 
@@ -48,11 +48,12 @@ class _Visit:
 
 
 class Gateway:
-    """`relay` is None until the upstream is ready."""
+    """`driver` is None until the upstream is ready."""
 
-    def __init__(self, api_key: str | None, max_concurrency: int) -> None:
-        self.relay: Relay | None = None
+    def __init__(self, config: Config, api_key: str | None, max_concurrency: int) -> None:
+        self.driver: Driver | None = None
         self.open_requests = 0
+        self._config = config
         self._api_key = api_key
         self._max_concurrency = max_concurrency
         self._metrics = Metrics()
@@ -64,7 +65,7 @@ class Gateway:
         return app
 
     async def _health(self, http: web.Request) -> web.Response:
-        return json_response({"status": "ok"}) if self.relay else json_response({"status": "starting"}, 503)
+        return json_response({"status": "ok"}) if self.driver else json_response({"status": "starting"}, 503)
 
     async def _handle(self, http: web.Request) -> web.StreamResponse:
         # Upstreams answer with or without /v1, so neither spelling may slip past the budget.
@@ -105,44 +106,44 @@ class Gateway:
             raise HttpError("the API key is missing or wrong", 401)
 
     async def _admitted(
-        self, visit: _Visit, route: str, serve: Callable[[_Visit, str, Relay], Awaitable[web.StreamResponse]]
+        self, visit: _Visit, route: str, serve: Callable[[_Visit, str, Driver], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
-        if self.relay is None:
+        if self.driver is None:
             raise HttpError("the gateway is waiting for its upstream", 503, retry_after="1")
         if self.open_requests >= self._max_concurrency:
             raise HttpError(f"the gateway is at its limit of {self._max_concurrency} requests", 429, retry_after="1")
         self.open_requests += 1
         self._metrics.open_requests.inc()
         try:
-            return await serve(visit, route, self.relay)
+            return await serve(visit, route, self.driver)
         finally:
             self.open_requests -= 1
             self._metrics.open_requests.dec()
 
-    async def _generate(self, visit: _Visit, route: str, relay: Relay) -> web.StreamResponse:
+    async def _generate(self, visit: _Visit, route: str, driver: Driver) -> web.StreamResponse:
         dialect = visit.dialect(await read_json(visit.http))
-        model = await relay.upstream.model(dialect.request.model)
-        visit.facts["model"] = model.name[:200]
+        model = await driver.upstream.model(dialect.request.model)
+        visit.facts["model"], rules = model.name[:200], self._config.rules(model.name)
         if isinstance(dialect, CountTokens):
-            return json_response(dialect.count(await relay.count(model, dialect.request)))
+            return json_response(dialect.count(await driver.count(model, dialect.request, rules)))
         refuse_budget_on_plain_model(model, dialect.request)
-        if not model.reasons and dialect.plain_body and isinstance(relay.upstream, Server):
+        if not model.reasons and dialect.plain_body and isinstance(driver.upstream, Server):
             data = msgspec.json.encode(dialect.plain_body)
-            return await pass_through(relay.upstream.client, visit.http, data, f"/v1{route}")
+            return await pass_through(driver.upstream.http, visit.http, data, f"/v1{route}")
         session_id = _SESSION_ID.fullmatch(visit.http.headers.get("X-Session-Id", ""))
         reply = visit.reply = Reply(visit.http, dialect, self._metrics, visit.arrived)
-        await relay.run(model, dialect.request, session_id[0] if session_id else secrets.token_hex(8), reply.emit)
+        await driver.run(model, dialect.request, rules, reply.emit, Turn(session_id[0]) if session_id else Turn())
         return await reply.end()
 
-    async def _other(self, visit: _Visit, route: str, relay: Relay) -> web.StreamResponse:
+    async def _other(self, visit: _Visit, route: str, driver: Driver) -> web.StreamResponse:
         if route.startswith(_STORED_ROUTES):
             raise HttpError(f"{visit.http.path[:200]} {NEEDS_STATE}")
-        if isinstance(relay.upstream, Server):
+        if isinstance(driver.upstream, Server):
             data = await read_bytes(visit.http)
-            return await pass_through(relay.upstream.client, visit.http, data, visit.http.rel_url.raw_path_qs)
+            return await pass_through(driver.upstream.http, visit.http, data, visit.http.rel_url.raw_path_qs)
         if route != "/models":
             raise HttpError(f"the embedded engine has no route {visit.http.method} {visit.http.path}", 404)
-        name = (await relay.upstream.model(None)).name
+        name = (await driver.upstream.model(None)).name
         card = {"id": name, "object": "model", "created": 0, "owned_by": "thinkcap"}
         return json_response({"object": "list", "data": [card]})
 
@@ -160,5 +161,9 @@ def _log(visit: _Visit, status: int) -> None:
     line["ms"] = round((time.monotonic() - visit.arrived) * 1000, 1)
     if visit.reply and visit.reply.finishes:
         first = visit.reply.finishes[0]
-        line |= {"prompt_tokens": first.prompt_tokens, "completion_tokens": first.completion_tokens, **first.report}
+        line |= {
+            "prompt_tokens": first.prompt_tokens,
+            "completion_tokens": first.completion_tokens,
+            **vars(first.report),
+        }
     log.info("%s", msgspec.json.encode(line).decode())

@@ -6,7 +6,7 @@ import msgspec
 from aiohttp import web
 
 from thinkcap.gateway.errors import HttpError
-from thinkcap.gateway.request import Json
+from thinkcap.session.request import Json
 
 LARGEST_BODY = 32 << 20
 DEEPEST_NESTING = 128

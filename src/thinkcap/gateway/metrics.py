@@ -4,7 +4,7 @@ import os
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
-from thinkcap.gateway.events import Finish
+from thinkcap.session.events import Finish
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
@@ -32,8 +32,8 @@ class Metrics:
         self._empty_answers = Counter("thinkcap_empty_answers", "Choices with no text or call.", registry=registry)
 
     def count(self, finish: Finish, answered: bool) -> None:
-        self._reasoning_tokens.observe(finish.report["reasoning_tokens"])
-        if cause := finish.report["closed_by"]:
+        self._reasoning_tokens.observe(finish.report.reasoning_tokens)
+        if cause := finish.report.closed_by:
             self._closes.labels(cause).inc()
         if not answered:
             self._empty_answers.inc()

@@ -2,9 +2,9 @@
 
 from aiohttp import web
 
-from thinkcap.gateway.errors import HttpError
+from thinkcap.core import UpstreamError
 from thinkcap.gateway.reply import ClientGoneError
-from thinkcap.gateway.upstreams.client import Client
+from thinkcap.upstreams.http import Http
 
 # These belong to one connection, or carry the client's key, which is for the gateway alone.
 _KEPT_BACK = {
@@ -13,14 +13,14 @@ _KEPT_BACK = {
 }
 
 
-async def pass_through(client: Client, http: web.Request, data: bytes, path: str) -> web.StreamResponse:
+async def pass_through(server: Http, http: web.Request, data: bytes, path: str) -> web.StreamResponse:
     sent = {name.title(): value for name, value in http.headers.items() if name.lower() not in _KEPT_BACK}
     response: web.StreamResponse | None = None
     try:
-        async with client.open(http.method, path, data or None, sent) as upstream:
+        async with server.open(http.method, path, data or None, sent) as upstream:
             headers = [(name, value) for name, value in upstream.headers.items() if name.lower() not in _KEPT_BACK]
             if upstream.status >= 400:
-                text = client.redact(await upstream.text(errors="replace"))
+                text = server.redact(await upstream.text(errors="replace"))
                 return web.Response(body=text.encode(), status=upstream.status, headers=headers)
             response = web.StreamResponse(status=upstream.status, headers=headers)
             await response.prepare(http)
@@ -30,7 +30,7 @@ async def pass_through(client: Client, http: web.Request, data: bytes, path: str
                 except ConnectionError:
                     raise ClientGoneError from None
             return response
-    except HttpError:
+    except UpstreamError:
         if response is None:
             raise
         if http.transport:

@@ -8,9 +8,9 @@ from aiohttp import web
 
 from thinkcap.gateway.dialects.base import Dialect
 from thinkcap.gateway.errors import HttpError
-from thinkcap.gateway.events import Begin, Content, Event, Finish, Reasoning, ToolCall, add_up
 from thinkcap.gateway.metrics import Metrics
-from thinkcap.gateway.request import Json
+from thinkcap.session.events import Begin, Content, Event, Finish, Reasoning, ToolCall, add_up
+from thinkcap.session.request import Json
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _LONGEST_SILENCE = 10  # Seconds. A long call or a hidden thought shows nothing, and proxies hang up on silence.
@@ -50,7 +50,7 @@ class Reply:
             elif isinstance(event, Begin):
                 self._begin = event
                 self._metrics.added_latency.observe(time.monotonic() - self._arrived)
-            else:
+            elif isinstance(event, Finish):
                 self.finishes.append(event)
                 self._metrics.count(event, event.choice in self._answered)
             self._events.append(event)

@@ -1,15 +1,10 @@
 """Every way in which clients spell a budget, an effort or "off". Each is honoured or refused, never ignored."""
 
 import re
-from difflib import get_close_matches
-from functools import lru_cache
 from typing import Any
 
-from thinkcap.core import amount, whole_number
-from thinkcap.gateway.errors import HttpError, refusal
-from thinkcap.gateway.request import Json, Thinking
-
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+from thinkcap.core import OPTIONS, RequestError, near_miss, refusal
+from thinkcap.session.request import EFFORTS, Json, Thinking
 
 _GEMINI, _GOOGLE = "generationConfig.thinkingConfig", "google.thinking_config"
 BUDGETS = (
@@ -21,6 +16,7 @@ BUDGETS = (
 )
 _OVERALL_EFFORT = "output_config.effort"  # Anthropic's. It covers the answer too, so it may stand beside "off".
 _SPELLINGS = {
+    **{name: (option.field,) for name, option in OPTIONS.items()},
     "budget": BUDGETS,
     "effort": (
         *("reasoning_effort", "reasoning.effort", "thinking.effort", "chat_template_kwargs.reasoning_effort"),
@@ -35,24 +31,21 @@ _SPELLINGS = {
     "shown": ("include_reasoning", f"{_GOOGLE}.include_thoughts", f"{_GEMINI}.includeThoughts"),
     "hidden": ("reasoning.exclude",),
     "display": ("thinking.display",),
-    "answer_tokens": ("answer_tokens",),
     "message": ("thinking_message", "reasoning_budget_message"),
-    "window": ("thinking_window",),
-    "loop_rescue": ("loop_rescue",),
-    "confidence_margin": ("confidence_margin",),
-    "seconds": ("think_seconds",),
     # These choose among summaries and stored reasoning, and the gateway sends the whole of it.
     "moot": ("reasoning.summary", "reasoning.generate_summary", "reasoning.context", "reasoning.mode"),
 }
 _KIND_OF = {path: kind for kind, paths in _SPELLINGS.items() for path in paths}
 _SECTIONS = {"options", *(path[: dot.start()] for path in _KIND_OF for dot in re.finditer(r"\.", path))}
-_TELLING = re.compile("think|reason|answer|rescue|margin")
-_TELLING_NAMES = {name for path in _KIND_OF if _TELLING.search(name := path.rpartition(".")[2])}
+# Short names such as "type" and "effort" are too common for a typo of one to tell anything.
+_DISTINCT_NAMES = tuple(
+    {name for path in _KIND_OF if re.search("think|reason", name := path.rpartition(".")[2])}
+    | {option.field for option in OPTIONS.values()}
+)
 _WHOLLY_OURS = ("thinking.", "reasoning.", f"{_GOOGLE}.", f"{_GEMINI}.")
 _UPSTREAMS_OWN = {"reasoning_format", "separate_reasoning", "stream_reasoning"}
 _TYPES = {"enabled": True, "adaptive": None, "disabled": False, "between_tools": False}
 _EFFORT_ALIASES = {"off": "none", "no_think": "none", "ultra": "max"}
-_LONGEST_NAME = 64
 MOST_FIELDS = 256
 
 Said = dict[str, dict[str, Any]]  # kind -> path -> value
@@ -65,7 +58,12 @@ def take_thinking(body: Json) -> tuple[Thinking, Json]:
     for path, value in said["any"].items():
         said["enabled" if isinstance(value, bool) else "effort" if isinstance(value, str) else "budget"][path] = value
 
-    budgets = {path: whole_number(path, value, least=-1) for path, value in said["budget"].items()}
+    options = {
+        name: {path: option.checked(path, value) for path, value in said[name].items()}
+        for name, option in OPTIONS.items()
+        if said[name]
+    }
+    budgets = options.get("budget", {})
     efforts = {path: _effort(path, value) for path, value in said["effort"].items()}
     switches = {path: _flag(path, value) for path, value in said["enabled"].items()}
     for path, kind in said["type"].items():
@@ -81,16 +79,10 @@ def take_thinking(body: Json) -> tuple[Thinking, Json]:
 
     effort = _agreed(efforts)
     thinking = Thinking(
-        budget=_agreed(budgets),
+        {name: value for name, values in options.items() if (value := _agreed(values)) is not None},
         effort=None if effort == "none" else effort,
         enabled=_agreed(switches),
         shown=all(shown) and "omitted" not in said["display"].values(),
-        answer_tokens=whole_number("answer_tokens", _agreed(said["answer_tokens"]), least=1),
-        message=_agreed(said["message"]),
-        window=whole_number("thinking_window", _agreed(said["window"]), least=0),
-        loop_rescue=_agreed({path: _flag(path, value) for path, value in said["loop_rescue"].items()}),
-        confidence_margin=amount("confidence_margin", _agreed(said["confidence_margin"])),
-        seconds=amount("think_seconds", _agreed(said["seconds"])),
     )
     return thinking, rest
 
@@ -98,7 +90,7 @@ def take_thinking(body: Json) -> tuple[Thinking, Json]:
 def _merged(first: Json, second: Json | None = None, prefix: str = "") -> Json:
     """Both objects as one, with no stray spaces in the names that concern us."""
     if len(first) + len(second or {}) > MOST_FIELDS:
-        raise HttpError(f"{prefix[:-1] or 'the body'} is over the limit of {MOST_FIELDS} fields")
+        raise RequestError(f"{prefix[:-1] or 'the body'} is over the limit of {MOST_FIELDS} fields")
     merged: Json = {}
     for spelled, value in (*first.items(), *(second or {}).items()):
         name = spelled.strip()
@@ -123,31 +115,29 @@ def _take(section: Json, prefix: str, said: Said) -> Json:
                 rest[name] = inner
         elif path in _KIND_OF:
             said[_KIND_OF[path]][path] = value
-        elif meant := _meant_by(prefix, name[:_LONGEST_NAME]):
+        elif meant := _meant_by(prefix, name):
             raise refusal(path, f"is not a field that thinkcap can enforce; did you mean {meant}?")
         else:
             rest[name] = value
     return rest
 
 
-@lru_cache(maxsize=4096)
 def _meant_by(prefix: str, name: str) -> str | None:
     """The spelling that an unknown name was surely meant to be. Templates have reasoning options of their own."""
     if name in _UPSTREAMS_OWN:
         return None
-    telling = r"budget|effort|max.?(?:think|reason)" if prefix else r"budget|effort|think|reason"
-    suspect = prefix in _WHOLLY_OURS or re.search(telling, name, re.IGNORECASE)
-    if suspect or get_close_matches(name.lower(), _TELLING_NAMES, n=1, cutoff=0.85):
-        beside = [path for path in _KIND_OF if path.startswith(prefix)]
-        return get_close_matches(prefix + name, beside or _KIND_OF, n=1, cutoff=0)[0]
-    return None
+    suspect = r"budget|effort|max.?(?:think|reason)" if prefix else r"budget|effort|think|reason"
+    if prefix not in _WHOLLY_OURS and not near_miss(name, _DISTINCT_NAMES, suspect):
+        return None
+    beside = tuple(path for path in _KIND_OF if path.startswith(prefix))
+    return near_miss(prefix + name, beside or tuple(_KIND_OF))
 
 
 def _agreed(values: dict[str, Any]) -> Any:
     paths = list(values)
     for other in paths[1:]:
         if values[other] != values[paths[0]]:
-            raise HttpError(f"{paths[0]} and {other} contradict each other; keep one", param=other)
+            raise RequestError(f"{paths[0]} and {other} contradict each other; keep one", param=other)
     return values[paths[0]] if paths else None
 
 

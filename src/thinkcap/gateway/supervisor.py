@@ -10,6 +10,7 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 
 from thinkcap.core import ThinkcapError
+from thinkcap.gateway.errors import with_flags
 from thinkcap.gateway.metrics import SHARED_FOLDER_VARIABLE
 from thinkcap.gateway.worker import Settings, work
 
@@ -58,7 +59,7 @@ def _work_quietly(settings: Settings, listener: socket.socket) -> None:
         with suppress(KeyboardInterrupt):
             work(settings, listener)
     except ThinkcapError as error:
-        sys.exit(f"thinkcap: {error}")
+        sys.exit(f"thinkcap: {with_flags(error)}")
 
 
 def _allow_many_connections() -> None:

@@ -8,37 +8,27 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from thinkcap.core import ModelError
+from thinkcap.client.async_client import AsyncClient, ClientKeywords
+from thinkcap.client.driver import Driver
+from thinkcap.core import UpstreamError
 from thinkcap.gateway.app import Gateway, log
 from thinkcap.gateway.config import Config
-from thinkcap.gateway.errors import HttpError
-from thinkcap.gateway.relay import Mode, Relay
-from thinkcap.gateway.upstreams.base import Upstream
-from thinkcap.gateway.upstreams.client import Client
-from thinkcap.gateway.upstreams.probe import connect
-from thinkcap.gateway.upstreams.server import Hints
 
 _RETRY_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Settings:
-    """One of `model` and `upstream` is set."""
-
     config: Config
-    model: str | None = None
-    upstream: str | None = None
-    upstream_key: str | None = field(default=None, repr=False)
+    source: str  # The upstream's URL, or a model to run here.
+    client: ClientKeywords = field(default_factory=ClientKeywords, repr=False)
     api_key: str | None = field(default=None, repr=False)
-    hints: Hints = field(default_factory=Hints)
-    mode: Mode = "steer"
     max_concurrency: int = 4096
-    stall_seconds: float = 600
     drain_seconds: float = 30
 
 
@@ -46,7 +36,7 @@ def work(settings: Settings, listener: socket.socket) -> None:
     """Serve until SIGTERM or SIGINT."""
     logging.basicConfig(format="%(asctime)s %(message)s")
     log.setLevel(logging.INFO)
-    if settings.upstream:
+    if "://" in settings.source:
         # transformers imports torch wherever it finds it, which would more than double this process.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
@@ -78,36 +68,31 @@ def _shed_start_up() -> None:
 @asynccontextmanager
 async def serving(settings: Settings, listener: socket.socket) -> AsyncIterator[Gateway]:
     """Listens at once, so that /health can say "starting", and yields when the upstream is ready."""
-    gateway = Gateway(settings.api_key, settings.max_concurrency)
+    gateway = Gateway(settings.config, settings.api_key, settings.max_concurrency)
     # aiohttp waits this long twice before it cancels.
     patience = settings.drain_seconds / 2
     runner = web.AppRunner(gateway.application(), handler_cancellation=True, access_log=None, shutdown_timeout=patience)
-    async with AsyncExitStack() as upstream_resources:
+    async with AsyncClient(settings.source, **settings.client) as client:
         await runner.setup()
         try:
             await web.SockSite(runner, listener, backlog=settings.max_concurrency).start()
-            upstream = await _find_upstream(settings, upstream_resources)
-            gateway.relay = Relay(upstream, settings.config, settings.mode)
-            log.info("serving %s on http://%s:%d/v1", upstream.name, *listener.getsockname()[:2])
+            gateway.driver = driver = await _connect_patiently(client)
+            log.info("serving %s on http://%s:%d/v1", driver.upstream.name, *listener.getsockname()[:2])
             yield gateway
         finally:
             await runner.cleanup()
 
 
-async def _find_upstream(settings: Settings, resources: AsyncExitStack) -> Upstream:
-    if settings.upstream is None:
-        from thinkcap.gateway.upstreams.embedded import Embedded
-
-        return await asyncio.to_thread(Embedded.load, str(settings.model), settings.hints.markers)
-    client = Client(settings.upstream, settings.upstream_key, settings.stall_seconds)
-    resources.push_async_callback(client.close)
+async def _connect_patiently(client: AsyncClient) -> Driver:
     said = None
     while True:
         try:
-            return await connect(client, settings.hints)
-        except HttpError as error:
-            if error.status < 429 or error.param:  # Waiting will not mend it.
-                raise ModelError(str(error)) from None
+            driver = await client.connect()
+            await driver.upstream.warm_up()
+            return driver
+        except UpstreamError as error:
+            if error.status < 429 or error.settings:  # Waiting will not mend it.
+                raise
             if said != (said := str(error)):
-                log.info("waiting for %s: %s", client.url, error)
+                log.info("waiting for the upstream: %s", error)
             await asyncio.sleep(_RETRY_SECONDS)

@@ -1,13 +1,11 @@
 """An upstream that remembers one question, so that each setting pays only for what it alone makes the model write."""
 
-from collections.abc import Awaitable, Callable
-from math import inf
-
-from thinkcap.gateway.model import Model
-from thinkcap.gateway.request import Request
-from thinkcap.gateway.session import Call, Chunk, Prompt
-from thinkcap.gateway.upstreams.base import Job, Upstream
+from thinkcap.core import Candidate, Token
+from thinkcap.session.call import Call, Chunk, Prompt
+from thinkcap.session.model import Model
+from thinkcap.session.request import Request
 from thinkcap.tuning.results import Thought
+from thinkcap.upstreams.base import Job, Receive, Upstream
 
 
 class Branching(Upstream):
@@ -17,6 +15,7 @@ class Branching(Upstream):
 
     def __init__(self, upstream: Upstream, prompt: Prompt, thought: Thought) -> None:
         self._upstream, self._prompt, self._thought = upstream, prompt, thought
+        self.can = upstream.can
         self._answers: dict[tuple[object, ...], list[Chunk]] = {}
 
     async def model(self, name: str | None) -> Model:
@@ -24,7 +23,7 @@ class Branching(Upstream):
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
         # A template may print the time, and every branch must grow from the same prompt.
-        switched = request.thinking.budget == 0
+        switched = request.thinking.options.get("budget") == 0
         return await self._upstream.chat_prompt(model, request) if switched else self._prompt
 
     async def encode(self, model: Model, text: str) -> Prompt:
@@ -33,9 +32,9 @@ class Branching(Upstream):
     async def wait_after_cancel(self, seconds_per_token: float) -> None:
         await self._upstream.wait_after_cancel(seconds_per_token)
 
-    async def generate(self, job: Job, call: Call, receive: Callable[[Chunk], Awaitable[bool]]) -> bool:
-        key = tuple(call.prompt.ids), tuple(call.generated), call.ban, call.max_tokens, call.watched
-        if known := self._along_thought(call) or self._answers.get(key):
+    async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
+        key = tuple(call.prompt.ids), tuple(call.generated), call.ban, call.max_tokens, call.logprobs
+        if known := self._along_thought(job.model, call) or self._answers.get(key):
             for chunk in known:
                 if not await receive(chunk):
                     break
@@ -47,13 +46,13 @@ class Branching(Upstream):
             return await receive(chunk)
 
         ran_to_its_end = await self._upstream.generate(job, call, record)
-        assert job.machine
         # Inside a thought, an embedded engine steers itself by this setting, so its tokens would not serve another.
-        if chunks and chunks[-1].end and job.machine.parse_state(call.state).close_forced:
+        closed = call.steering and call.steering.machine.close_forced(call.steering.state)
+        if chunks and chunks[-1].end and closed:
             self._answers[key] = chunks
         return ran_to_its_end
 
-    def _along_thought(self, call: Call) -> list[Chunk]:
+    def _along_thought(self, model: Model, call: Call) -> list[Chunk]:
         thought, at = self._thought, len(call.generated)
         rest = thought.tokens[at : at + call.max_tokens]
         ends = len(rest) < call.max_tokens
@@ -61,7 +60,13 @@ class Branching(Upstream):
             return []
         if set(call.ban).intersection([*rest, thought.eos] if ends else rest):
             return []
-        if call.watched is not None and thought.gaps is None:
+        if call.logprobs is not None and thought.gaps is None:
             return []
-        gaps = [inf if gap is None else gap for gap in (thought.gaps or [])[at : at + len(rest)]]
-        return [Chunk(rest, thought.end if ends else "length", thought.eos if ends else None, gaps=gaps)]
+        tokens, end_marker = [*map(Token, rest)], model.format.table.end_first_id
+        for token, gap in zip(tokens, (thought.gaps or [])[at:], strict=False):
+            if gap is not None:  # Only the gap was stored, and it is all that a margin reads.
+                piece = model.format.files.vocabulary.piece(end_marker)
+                token.top_logprobs = Candidate(None, b"", 0), Candidate(end_marker, piece, -gap)
+        if not ends:
+            return [Chunk(tokens, "length")]
+        return [Chunk(tokens, thought.end, None if thought.eos is None else Token(thought.eos))]

@@ -1,24 +1,17 @@
 """The keyword options that every in-process adapter takes."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
-from difflib import get_close_matches
-from typing import Any, TypedDict
+from typing import Any
 
-from thinkcap.core import BudgetError, Policy
+from thinkcap.core import BudgetError, Feature, Keywords, Policy, pick_options, resolve, unsupported
 from thinkcap.formats.detect import Format, override
 from thinkcap.formats.hub import eos_set
 from thinkcap.formats.load import format_of
 from thinkcap.formats.probing import Block
 
 
-class Options(TypedDict, total=False):
-    answer_tokens: int | None
-    message: str | None
-    window: int | None
+class Options(Keywords, total=False):
     tools: bool | None
-    loop_rescue: bool
-    confidence_margin: float | None
     eos_token_ids: int | Iterable[int] | None
     start: str | None
     end: str | None
@@ -26,16 +19,15 @@ class Options(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
 
 
-_POLICY_NAMES = {field.name for field in fields(Policy)}
+_ENGINE_FEATURES = Feature.MESSAGE | Feature.RULE | Feature.SCORES
 
 
 def policy_from(budget: int | None, options: Options) -> Policy:
     """Also refuses a misspelt option, as a plain signature would."""
-    for name in options.keys() - Options.__optional_keys__:
-        guesses = get_close_matches(name, [*Options.__optional_keys__, "budget", "max_tokens"], n=1)
-        raise BudgetError(f"there is no option {name!r}" + "".join(f"; did you mean {guess!r}?" for guess in guesses))
-    chosen: dict[str, Any] = {name: value for name, value in options.items() if name in _POLICY_NAMES}
-    return Policy(budget, **chosen)
+    picked = pick_options({**options, "budget": budget}, others=(*Options.__optional_keys__, "max_tokens"))
+    if name := unsupported(picked, _ENGINE_FEATURES):
+        raise BudgetError(f"a logits processor cannot keep {name}; use thinkcap.Client, which can")
+    return resolve(picked, tools=options.get("tools"))
 
 
 def markers_from(options: Options) -> Block | None:

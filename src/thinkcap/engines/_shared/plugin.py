@@ -5,27 +5,34 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
-from functools import lru_cache
 from typing import Any
 
-from thinkcap.core import BudgetError, FormatError, Machine, ModelError, Policy, ThinkcapError, amount, whole_number
+from thinkcap.core import (
+    OPTIONS,
+    BudgetError,
+    Feature,
+    FormatError,
+    Machine,
+    ModelError,
+    Option,
+    Policy,
+    ThinkcapError,
+    near_miss,
+    resolve,
+    unsupported,
+    whole_number,
+)
 from thinkcap.formats.detect import override
 from thinkcap.formats.hub import eos_set
 from thinkcap.formats.load import format_of
 from thinkcap.formats.probing import Block
 
-BUDGET, ANSWER_TOKENS, WINDOW, TOOLS, LOOP_RESCUE, MARGIN = FIELDS = (
-    "thinking_budget",
-    "answer_tokens",
-    "thinking_window",
-    "thinking_tools",
-    "loop_rescue",
-    "confidence_margin",
-)
+BUDGET, TOOLS = OPTIONS["budget"].field, "thinking_tools"
+FIELDS = (*(option.field for option in OPTIONS.values()), TOOLS)
+PLUGIN_FEATURES = Feature.RULE | Feature.SCORES  # The wrap-up message is the operator's, for the whole server.
 
-_ANOTHER_BUDGET = re.compile(r"(think|reason).*budget|budget.*(think|reason|token)|max.?(think|reason)", re.IGNORECASE)
-_LONGEST_NAME = 48
+_TOOLS_FLAG = Option(TOOLS, bool, "Whether the prompt offers tools.")
+_ANOTHER_BUDGET = r"(think|reason).*budget|budget.*(think|reason|token)|max.?(think|reason)"
 
 
 @contextmanager
@@ -73,18 +80,28 @@ class Settings:
         """What to enforce on a request with these custom fields, or None to leave it alone."""
         for name in fields.keys() - FIELDS:
             refuse_near_miss(name)
-        budget = whole_number(BUDGET, fields.get(BUDGET), least=-1)
-        window = whole_number(WINDOW, fields.get(WINDOW), least=0)
-        tools, loop_rescue = _flag(fields, TOOLS), _flag(fields, LOOP_RESCUE) is not False
-        margin = amount(MARGIN, fields.get(MARGIN))
-        budget = next((each for each in (budget, self.default_budget, self.max_budget) if each is not None), None)
-        policy = Policy(budget, fields.get(ANSWER_TOKENS), None, window, tools, loop_rescue, margin)
+        options = {name: _value(option, fields.get(option.field)) for name, option in OPTIONS.items()}
+        if unkept := unsupported(options, PLUGIN_FEATURES):
+            raise BudgetError(
+                f"a plug-in cannot keep {OPTIONS[unkept].field}; put `thinkcap serve` in front of the server"
+            )
+        defaults = {"budget": self.max_budget if self.default_budget is None else self.default_budget}
+        tools = _value(_TOOLS_FLAG, fields.get(TOOLS))
+        policy = resolve(options, defaults, max_budget=self.max_budget, tools=tools)
+        if policy.budget is None and any(OPTIONS[name].is_asked(value) for name, value in options.items()):
+            raise BudgetError(f"thinkcap's other fields need a {BUDGET}; give -1 for no ceiling")
+        return None if policy.budget is None else policy
 
-        if budget is None:
-            if policy.answer_tokens or window is not None or margin or fields.get(LOOP_RESCUE):
-                raise BudgetError(f"thinkcap's other fields need a {BUDGET}; give -1 for no ceiling")
-            return None
-        return policy if self.max_budget is None else replace(policy, budget=min(policy.ceiling, self.max_budget))
+
+def request_fields(policy: Policy, budget: int | None) -> dict[str, Any]:
+    """The custom fields that ask a plug-in for this policy, with the budget that is in force."""
+    default = Policy()
+    changed = {
+        option.field: int(value) if isinstance(value, bool) else value
+        for name, option in OPTIONS.items()
+        if option.needs in PLUGIN_FEATURES and (value := getattr(policy, name)) != getattr(default, name)
+    }
+    return changed | {BUDGET: -1 if budget is None else budget, TOOLS: int(bool(policy.tools))}
 
 
 def request_machine(server: Machine, policy: Policy, constrained: bool = False) -> Machine:
@@ -94,7 +111,7 @@ def request_machine(server: Machine, policy: Policy, constrained: bool = False) 
 
 def is_explicit(fields: Mapping[str, Any]) -> bool:
     """Whether the request itself set a limit, and so must hear if that cannot be kept."""
-    return fields.get(BUDGET) is not None or fields.get(ANSWER_TOKENS) is not None
+    return fields.get(BUDGET) is not None or fields.get(OPTIONS["answer_tokens"].field) is not None
 
 
 def fits(machine: Machine, max_tokens: int) -> bool:
@@ -108,22 +125,13 @@ def fits(machine: Machine, max_tokens: int) -> bool:
 
 def refuse_near_miss(name: str) -> None:
     """Other plug-ins share the namespace, so a name that is not ours passes unless it was surely meant to be."""
-    if name.strip() == "think_seconds":
-        raise BudgetError("a plug-in keeps no clock; for think_seconds, put `thinkcap serve` in front of the server")
-    if len(name) <= _LONGEST_NAME and (meant := _meant_by(name)):
+    if meant := near_miss(name, (BUDGET,), _ANOTHER_BUDGET) or near_miss(name, FIELDS, _ANOTHER_BUDGET):
         raise BudgetError(f"there is no field {name!r}; did you mean {meant!r}?")
 
 
-@lru_cache(maxsize=1024)
-def _meant_by(name: str) -> str | None:
-    guesses = get_close_matches(name.strip().lower(), FIELDS, n=1, cutoff=0.85)
-    return guesses[0] if guesses else BUDGET if _ANOTHER_BUDGET.search(name) else None
-
-
-def _flag(fields: Mapping[str, Any], name: str) -> bool | None:
-    if (value := fields.get(name)) not in (None, False, True):
-        raise BudgetError(f"{name} must be true or false (1 or 0); got {value!r}")
-    return None if value is None else bool(value)
+def _value(option: Option, given: object) -> Any:
+    """vLLM's custom fields cannot be true or false, so 1 and 0 stand for them."""
+    return option.checked(option.field, bool(given) if option.kind is bool and given in (0, 1) else given)
 
 
 def _count_in(variable: str) -> int | None:

@@ -7,11 +7,11 @@ import msgspec
 
 from thinkcap.gateway.dialects.anthropic_request import read_request
 from thinkcap.gateway.dialects.anthropic_signature import signature
-from thinkcap.gateway.dialects.base import sse
+from thinkcap.gateway.dialects.base import report_json, sse
 from thinkcap.gateway.dialects.blocks import Block, BlockDialect
 from thinkcap.gateway.errors import HttpError
-from thinkcap.gateway.events import Begin, Content, Finish, Reasoning, ToolCall
-from thinkcap.gateway.request import Json
+from thinkcap.session.events import Begin, Content, Finish, Reasoning, ToolCall
+from thinkcap.session.request import Json
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
 _DELTAS = {
@@ -123,9 +123,9 @@ def _totals(finish: Finish) -> Json:
     usage = {
         "input_tokens": finish.prompt_tokens,
         "output_tokens": finish.completion_tokens,
-        "output_tokens_details": {"thinking_tokens": finish.report["reasoning_tokens"]},
+        "output_tokens_details": {"thinking_tokens": finish.report.reasoning_tokens},
     }
-    return {"usage": usage, "thinkcap": finish.report}
+    return {"usage": usage, "thinkcap": report_json(finish)}
 
 
 def _empty_block(block: Block) -> Json:

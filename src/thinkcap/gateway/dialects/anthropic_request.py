@@ -6,12 +6,13 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from thinkcap.gateway.dialects import chat_form
+from thinkcap.core import refusal
 from thinkcap.gateway.dialects.anthropic_signature import thought_in
-from thinkcap.gateway.dialects.base import read_as, split_fields
-from thinkcap.gateway.errors import refusal
-from thinkcap.gateway.request import Json, Request
+from thinkcap.gateway.dialects.base import split_fields
 from thinkcap.gateway.spellings import take_thinking
+from thinkcap.session import chat_form
+from thinkcap.session.chat_form import read_as
+from thinkcap.session.request import Json, Request
 
 # These choose where a request runs, or how it is cached and billed, and change no token.
 _MOOT = {"cache_control", "metadata", "service_tier", "inference_geo", "speed", "billing_policy", "diagnostics"}
@@ -154,7 +155,7 @@ def read_request(body: Json) -> Request:
         tool_choice=_tool_choice(choice) if choice else None,
         parallel_tool_calls=False if choice and choice.disable_parallel_tool_use else None,
         template_options=fields.chat_template_kwargs,
-        prompt_fields={"continue_final_message": True, "add_generation_prompt": False} if prefilled else {},
+        prompt_fields=chat_form.CONTINUE if prefilled else {},
         constraint=chat_form.schema_constraint(shape.schema) if shape else {},
         passed={name: value for name, value in rest.items() if name not in _MOOT},
     )

@@ -6,8 +6,9 @@ from typing import ClassVar, TypeVar
 import msgspec
 
 from thinkcap.gateway.errors import HttpError
-from thinkcap.gateway.events import Begin, Choice, Event
-from thinkcap.gateway.request import Json, Request
+from thinkcap.session.chat_form import read_as
+from thinkcap.session.events import Begin, Choice, Event, Finish
+from thinkcap.session.request import Json, Request
 
 Fields = TypeVar("Fields", bound=msgspec.Struct)
 
@@ -44,11 +45,13 @@ def sse(data: Json, event: str | None = None) -> bytes:
     return b"%sdata: %s\n\n" % (b"event: %s\n" % event.encode() if event else b"", msgspec.json.encode(data))
 
 
-def read_as(value: Json, kind: type[Fields], where: str = "the request") -> Fields:
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        raise HttpError(f"{where} is malformed: {error}") from None
+def report_json(finish: Finish, positions: bool = False) -> Json:
+    """`positions` are those of the forced tokens, for a reply that lists its tokens."""
+    if not positions:
+        return vars(finish.report)
+    known = finish.report.forced_tokens is not None
+    forced = [position for position, token in enumerate(finish.tokens) if token.forced]
+    return vars(finish.report) | {"forced_positions": forced if known else None}
 
 
 def split_fields(body: Json, kind: type[Fields]) -> tuple[Fields, Json]:

@@ -4,8 +4,8 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 
 from thinkcap.gateway.dialects.base import Dialect
-from thinkcap.gateway.events import Begin, Choice, Content, Event, Finish, Reasoning, ToolCall
-from thinkcap.gateway.request import Json
+from thinkcap.session.events import Begin, Choice, Content, Event, Finish, Reasoning, Sampled, ToolCall
+from thinkcap.session.request import Json
 
 Piece = Reasoning | Content | ToolCall
 
@@ -34,6 +34,7 @@ class BlockDialect(Dialect):
     def stream(self, event: Event) -> bytes:
         if isinstance(event, Begin):
             return self._stream_begin(event)
+        assert not isinstance(event, Sampled), "these dialects ask for no tokens"
         block, before = self._open, b""
         if isinstance(event, Finish):
             return (self._stream_close(block, event) if block else b"") + self._stream_finish(event)

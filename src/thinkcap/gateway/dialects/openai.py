@@ -2,17 +2,20 @@
 
 import secrets
 import time
+from collections import Counter, defaultdict
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from thinkcap.gateway.dialects import chat_form
-from thinkcap.gateway.dialects.base import Dialect, split_fields, sse
-from thinkcap.gateway.errors import HttpError, refusal
-from thinkcap.gateway.events import Begin, Choice, Content, Event, Finish, Reasoning, ToolCall
-from thinkcap.gateway.request import Json, Request
+from thinkcap.core import Token, refusal
+from thinkcap.gateway.dialects.base import Dialect, report_json, split_fields, sse
+from thinkcap.gateway.dialects.openai_logprobs import LogprobsWriter
+from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.spellings import take_thinking
+from thinkcap.session import chat_form
+from thinkcap.session.events import Begin, Choice, Content, Event, Finish, Reasoning, Sampled, ToolCall
+from thinkcap.session.request import Json, Request
 
 _PROMPT_FIELDS = {"add_generation_prompt", "continue_final_message", "add_special_tokens", "documents", "chat_template"}
 _CONSTRAINTS = {
@@ -23,6 +26,7 @@ _NO_CHANGE = {"response_format": {"type": "text"}, "best_of": 1, "modalities": [
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 _Limit = Annotated[int, Meta(ge=-1)] | None  # llama.cpp's clients send -1 for none.
+_Count = Annotated[int, Meta(ge=0)]
 _Ids = Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1)]
 
 
@@ -39,38 +43,22 @@ class _Common(Struct):
     stream: bool = False
     stream_options: _StreamOptions | None = None
     stop: str | list[str] = []
+    logprobs: bool | _Count = False  # A switch in a chat, and a number of candidates in a completion.
+    top_logprobs: _Count = 0
+    n_probs: _Count = 0  # llama.cpp's name for it.
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
-
-class _Named(Struct):
-    name: str
-
-
-class _Call(Struct):
-    function: _Named
-    id: str = ""
-
-
-class _Function(_Named):
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
-class _Tool(Struct):
-    function: _Function
-    type: Literal["function"] = "function"
-
-
-class _Message(Struct):
-    role: str
-    content: str | list[Json] | None = None
-    tool_calls: list[_Call] | None = None
+    @property
+    def candidates(self) -> int | None:
+        most = max(self.top_logprobs, self.n_probs, 0 if self.logprobs is True else self.logprobs)
+        return None if self.logprobs is False and not most else most
 
 
 class _ChatFields(_Common, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
-    tools: list[_Tool] = []
-    tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
+    messages: Annotated[list[chat_form.Message], Meta(min_length=1)]
+    tools: list[Json] = []
+    tool_choice: Literal["auto", "none", "required"] | chat_form.Tool | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json = {}
 
@@ -97,6 +85,8 @@ class _OpenAI(Dialect):
             stop=[fields.stop] if isinstance(fields.stop, str) else fields.stop,
             prompt_fields={name: rest.pop(name) for name in _PROMPT_FIELDS.intersection(rest)},
             constraint={name: rest.pop(name) for name in _CONSTRAINTS.intersection(rest)},
+            logprobs=fields.candidates,
+            token_ids=fields.return_token_ids,
             passed=rest,
             **own,
         )
@@ -104,11 +94,16 @@ class _OpenAI(Dialect):
         self._choice_count = fields.n * max(len(self.request.prompts), 1)
         self._finishes: list[Finish] = []
         self._head: Json = {}
+        self._tokens_by_id = fields.return_tokens_as_token_ids
+        self._unsent: dict[int, list[Token]] = defaultdict(list)  # Each choice's tokens go with its next chunk.
 
     def stream(self, event: Event) -> bytes:
         if isinstance(event, Begin):
             self._head = self._envelope(event, streamed=True)
-            return b"".join(self._chunk(choice, opening) for choice, opening in self._openings())
+            return b"".join(map(self._opening, range(self._choice_count)))
+        if isinstance(event, Sampled):
+            self._unsent[event.choice].append(event.token)
+            return b""
         if isinstance(event, Reasoning):
             return self._chunk(event.choice, self._delta(_reasoning(event.text)))
         if isinstance(event, Content):
@@ -116,16 +111,19 @@ class _OpenAI(Dialect):
         if isinstance(event, ToolCall):
             return self._chunk(event.choice, self._delta({"tool_calls": [{"index": event.index, **_call(event)}]}))
         self._finishes.append(event)
-        choice = {"index": event.choice, **self._delta({}), **self._ending(event)}
-        last = sse({**self._head, "choices": [choice], "thinkcap": event.report})
+        choice = {"index": event.choice, **self._delta({}), **self._ending(event, self._unsent.pop(event.choice, []))}
+        last = sse({**self._head, "choices": [choice], "thinkcap": self._report(event)})
         if self._sends_usage and len(self._finishes) == self._choice_count:
             return last + sse({**self._head, "choices": [], **self._totals(self._finishes)})
         return last
 
     def whole(self, begin: Begin, choices: list[Choice]) -> Json:
-        listed = [{"index": each.finish.choice, **self._body(each), **self._ending(each.finish)} for each in choices]
-        totals = self._totals([each.finish for each in choices])
-        return {**self._envelope(begin, streamed=False), "choices": listed, **totals}
+        envelope, finishes = self._envelope(begin, streamed=False), [each.finish for each in choices]
+        listed = [
+            {"index": end.choice, **self._body(each), **self._ending(end, end.tokens)}
+            for each, end in zip(choices, finishes, strict=True)
+        ]
+        return {**envelope, **self._with_prompt_ids(listed), **self._totals(finishes)}
 
     @staticmethod
     def error(error: HttpError) -> Json:
@@ -135,8 +133,15 @@ class _OpenAI(Dialect):
     def stream_error(self, error: HttpError) -> bytes:
         return sse(self.error(error))
 
-    def _openings(self) -> list[tuple[int, Json]]:
-        return []
+    def _opening(self, choice: int) -> bytes:
+        raise NotImplementedError
+
+    def _with_prompt_ids(self, choices: list[Json]) -> Json:
+        """The choices, with the prompt's ids where vLLM puts them if they are asked for."""
+        raise NotImplementedError
+
+    def _logprobs(self, choice: int, tokens: list[Token]) -> Json:
+        raise NotImplementedError
 
     def _delta(self, delta: Json) -> Json:
         raise NotImplementedError
@@ -145,15 +150,31 @@ class _OpenAI(Dialect):
         raise NotImplementedError
 
     def _envelope(self, begin: Begin, streamed: bool) -> Json:
+        self._begin = begin
+        self._writer = LogprobsWriter(begin.vocabulary, self.request.logprobs or 0, self._tokens_by_id)
         name = f"{self._id_prefix}-{secrets.token_hex(12)}"
         return {"id": name, "object": self._objects[streamed], "created": int(time.time()), "model": begin.model}
 
     def _chunk(self, choice: int, fields: Json) -> bytes:
+        if self._unsent:
+            fields |= self._token_fields(choice, self._unsent.pop(choice, []))
         return sse({**self._head, "choices": [{"index": choice, **fields, "finish_reason": None}]})
 
-    def _ending(self, finish: Finish) -> Json:
-        own_report = {"thinkcap": finish.report} if self._choice_count > 1 else {}
-        return {"logprobs": None, "finish_reason": finish.reason, **own_report}
+    def _token_fields(self, choice: int, tokens: list[Token]) -> Json:
+        fields: Json = {"token_ids": [token.id for token in tokens]} if self.request.token_ids else {}
+        return fields if self.request.logprobs is None else fields | {"logprobs": self._logprobs(choice, tokens)}
+
+    def _report(self, finish: Finish) -> Json:
+        return report_json(finish, positions=self.request.wants_tokens)
+
+    def _ending(self, finish: Finish, tokens: list[Token]) -> Json:
+        own_report = {"thinkcap": self._report(finish)} if self._choice_count > 1 else {}
+        return {
+            "logprobs": None,
+            **self._token_fields(finish.choice, tokens),
+            "finish_reason": finish.reason,
+            **own_report,
+        }
 
     def _totals(self, finishes: list[Finish]) -> Json:
         prompt = sum(finish.prompt_tokens for finish in finishes if finish.choice % self.request.n == 0)
@@ -162,11 +183,9 @@ class _OpenAI(Dialect):
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "completion_tokens_details": {
-                "reasoning_tokens": sum(each.report["reasoning_tokens"] for each in finishes)
-            },
+            "completion_tokens_details": {"reasoning_tokens": sum(each.report.reasoning_tokens for each in finishes)},
         }
-        return {"usage": usage, "thinkcap": min(finishes, key=lambda finish: finish.choice).report}
+        return {"usage": usage, "thinkcap": self._report(min(finishes, key=lambda finish: finish.choice))}
 
 
 class Chat(_OpenAI):
@@ -180,14 +199,23 @@ class Chat(_OpenAI):
             rest,
             thinking=thinking,
             messages=self.plain_body["messages"],
-            tools=[chat_form.tool(*msgspec.structs.astuple(tool.function)) for tool in fields.tools],
+            tools=chat_form.read_tools(fields.tools),
             tool_choice=self.plain_body.get("tool_choice"),
             parallel_tool_calls=fields.parallel_tool_calls,
             template_options=fields.chat_template_kwargs,
         )
 
-    def _openings(self) -> list[tuple[int, Json]]:
-        return [(choice, self._delta({"role": "assistant", "content": ""})) for choice in range(self._choice_count)]
+    def _opening(self, choice: int) -> bytes:
+        opening = {"index": choice, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        return sse(self._head | self._with_prompt_ids([opening]))
+
+    def _with_prompt_ids(self, choices: list[Json]) -> Json:
+        return {"choices": choices} | (
+            {"prompt_token_ids": self._begin.prompt_ids(0)} if self.request.token_ids else {}
+        )
+
+    def _logprobs(self, choice: int, tokens: list[Token]) -> Json:
+        return {"content": self._writer.chat(tokens)}
 
     def _delta(self, delta: Json) -> Json:
         return {"delta": delta}
@@ -213,8 +241,23 @@ class Completions(_OpenAI):
         if not all(prompts):
             raise refusal("prompt", "is empty")
         self._start(fields, rest, thinking=thinking, prompts=prompts)
-        for name in self.request.prompt_fields:
-            raise refusal(name, "does not apply to a raw prompt here; send token ids for exact control")
+        if unused := self.request.prompt_fields:
+            raise refusal(min(unused), "does not apply to a raw prompt here; send token ids for exact control")
+        self._offsets: Counter[int] = Counter()
+
+    def _opening(self, choice: int) -> bytes:
+        opening = {"index": choice, "text": "", "finish_reason": None}
+        return sse(self._head | self._with_prompt_ids([opening])) if self.request.token_ids else b""
+
+    def _with_prompt_ids(self, choices: list[Json]) -> Json:
+        for choice in choices if self.request.token_ids else ():
+            choice["prompt_token_ids"] = self._begin.prompt_ids(choice["index"] // self.request.n)
+        return {"choices": choices}
+
+    def _logprobs(self, choice: int, tokens: list[Token]) -> Json:
+        logprobs = self._writer.completions(tokens, self._offsets[choice])
+        self._offsets[choice] += sum(map(len, logprobs["tokens"]))
+        return logprobs
 
     def _delta(self, delta: Json) -> Json:
         return {"text": delta.pop("content", ""), **delta}

@@ -4,13 +4,13 @@ import secrets
 import time
 from itertools import count
 
-from thinkcap.gateway.dialects.base import sse
+from thinkcap.gateway.dialects.base import report_json, sse
 from thinkcap.gateway.dialects.blocks import Block, BlockDialect
 from thinkcap.gateway.dialects.openai import Chat
 from thinkcap.gateway.dialects.responses_request import read_request
 from thinkcap.gateway.errors import HttpError
-from thinkcap.gateway.events import Begin, Content, Finish, Reasoning, ToolCall
-from thinkcap.gateway.request import Json
+from thinkcap.session.events import Begin, Content, Finish, Reasoning, ToolCall
+from thinkcap.session.request import Json
 
 _ECHOED: Json = {
     **dict.fromkeys(("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")),
@@ -111,8 +111,8 @@ def _ending(finish: Finish) -> Json:
         "input_tokens": finish.prompt_tokens,
         "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
         "output_tokens": finish.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": finish.report["reasoning_tokens"]},
+        "output_tokens_details": {"reasoning_tokens": finish.report.reasoning_tokens},
         "total_tokens": finish.prompt_tokens + finish.completion_tokens,
     }
     details = {"reason": _UNFINISHED[finish.reason]} if finish.reason in _UNFINISHED else None
-    return {"status": _status(finish), "incomplete_details": details, "usage": usage, "thinkcap": finish.report}
+    return {"status": _status(finish), "incomplete_details": details, "usage": usage, "thinkcap": report_json(finish)}

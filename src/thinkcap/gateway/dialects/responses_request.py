@@ -5,11 +5,12 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
-from thinkcap.gateway.dialects import chat_form
-from thinkcap.gateway.dialects.base import read_as, split_fields
-from thinkcap.gateway.errors import refusal
-from thinkcap.gateway.request import Json, Request
+from thinkcap.core import refusal
+from thinkcap.gateway.dialects.base import split_fields
 from thinkcap.gateway.spellings import take_thinking
+from thinkcap.session import chat_form
+from thinkcap.session.chat_form import read_as
+from thinkcap.session.request import Json, Request
 
 NEEDS_STATE = "needs stored responses, and the gateway keeps none; send the whole history in input, with store false"
 

@@ -1,0 +1,141 @@
+"""The questions put to a server, one at a time, and the result."""
+
+import shlex
+from dataclasses import dataclass
+from typing import Literal
+
+from thinkcap.check import verdicts
+from thinkcap.check.replies import Reply, leave_markers_in
+from thinkcap.check.verdicts import TINY_BUDGET, FieldVerdict, Finding
+from thinkcap.core import ModelError, UpstreamError
+from thinkcap.session.request import Json
+from thinkcap.upstreams.http import Http, KeyRefusedError
+from thinkcap.upstreams.probe import recognise
+
+# Each is what some server documents. The gateway takes more, but every one here costs a request.
+FIELDS = (
+    *("thinking_budget", "thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"),
+    *("max_thinking_tokens", "thinking.budget_tokens", "reasoning.max_tokens", "nvext.max_thinking_tokens"),
+    *("chat_template_kwargs.thinking_budget", "custom_params.thinking_budget", "vllm_xargs.thinking_budget"),
+)
+PROMISES = ("answer_room", "no_stray_marker", "no_second_turn", "stop_in_answer_only")
+
+_QUESTION = "A farm has 35 heads and 94 legs, all of hens and rabbits. How many rabbits are there?"
+_FURTHER_QUESTIONS = ("Is 221 a prime number?", "What is 17 times 23?")
+_MAX_TOKENS, _CRAMPED_TOKENS = 40, 24
+_MID_SENTENCE_BUDGET, _FURTHER_TOKENS = 16, 64
+_REFUSALS = (400, 422)
+_STALL_SECONDS = 600
+_MODELS_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Result:
+    url: str
+    server: str | None
+    model: str
+    verdict: Literal["pass", "fail", "unknown"]
+    fields: dict[str, FieldVerdict]
+    promises: dict[str, Finding]
+    cure: str | None
+
+
+async def examine(url: str, model: str | None = None, key: str | None = None) -> Result:
+    http = Http(url, key, _STALL_SECONDS)
+    try:
+        kind, listing = await recognise(http)
+        examination = _Examination(http, model or _only_model(http.url, listing))
+        uncapped, fields = await examination.try_fields()
+        promises = await examination.try_promises(uncapped, fields)
+    except KeyRefusedError:
+        raise ModelError(f"{http.url} wants {'another' if key else 'a'} key; give it with --api-key") from None
+    except UpstreamError as error:
+        raise ModelError(f"{http.url}: {str(error).replace('the upstream', 'the server', 1)}") from None
+    finally:
+        await http.close()
+
+    verdict = _overall(fields, promises)
+    server = "thinkcap" if uncapped.from_gateway else kind.name if kind else None
+    curable = verdict == "fail" and kind and not uncapped.from_gateway
+    cure = shlex.join(["thinkcap", "serve", "--upstream", http.url]) if curable else None
+    return Result(http.url, server, examination.model, verdict, fields, promises, cure)
+
+
+class _Examination:
+    def __init__(self, http: Http, model: str) -> None:
+        self.model = model
+        self._http = http
+        self._markers_left_in = False
+        self._cuts: list[Reply] = []
+
+    async def try_fields(self) -> tuple[Reply, dict[str, FieldVerdict]]:
+        uncapped = await self._ask({})
+        capped = {field: await self._try(_spelled(field, TINY_BUDGET)) for field in FIELDS}
+        # Where the template opens the thought, only a capped reply gets as far as a marker.
+        self._markers_left_in = leave_markers_in([uncapped, *filter(None, capped.values())])
+        uncapped = self._read(uncapped)
+        capped = {field: reply and self._read(reply) for field, reply in capped.items()}
+        fields = {field: verdicts.judge_field(uncapped, reply) for field, reply in capped.items()}
+        # Every field that is honoured makes the same cut, so one of them stands for all.
+        self._cuts = [reply for field, reply in capped.items() if reply and fields[field] == "honoured"][:1]
+        return uncapped, fields
+
+    async def try_promises(self, uncapped: Reply, fields: dict[str, FieldVerdict]) -> dict[str, Finding]:
+        if reason := verdicts.why_untestable(uncapped):
+            return dict.fromkeys(PROMISES, Finding("unknown", reason))
+        ample: Json = {}  # A plug-in acts only on requests that name a budget.
+        if field := next((field for field, verdict in fields.items() if verdict == "honoured"), None):
+            ample = _spelled(field, _MAX_TOKENS)
+            for question in _FURTHER_QUESTIONS:
+                cut = await self._ask(_spelled(field, _MID_SENTENCE_BUDGET), question, _FURTHER_TOKENS)
+                self._cuts.append(self._read(cut))
+        cramped = await self._try(ample, _CRAMPED_TOKENS)
+        stop = verdicts.stop_string(uncapped)
+        stopped = await self._try({"stop": [stop]})
+        findings = (
+            verdicts.judge_room(uncapped, cramped and self._read(cramped), self._cuts),
+            verdicts.judge_markers(self._cuts),
+            verdicts.judge_turns(self._cuts),
+            verdicts.judge_stop(stop, stopped and self._read(stopped)),
+        )
+        return dict(zip(PROMISES, findings, strict=True))
+
+    async def _try(self, fields: Json, max_tokens: int = _MAX_TOKENS) -> Reply | None:
+        """None if the server refuses."""
+        try:
+            return await self._ask(fields, _QUESTION, max_tokens)
+        except UpstreamError as error:
+            if error.status not in _REFUSALS:
+                raise
+            return None
+
+    async def _ask(self, fields: Json, question: str = _QUESTION, max_tokens: int = _MAX_TOKENS) -> Reply:
+        messages = [{"role": "user", "content": question}]
+        body = {"model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": 0, **fields}
+        return Reply.read(await self._http.json("/v1/chat/completions", body))
+
+    def _read(self, reply: Reply) -> Reply:
+        return reply.split_at_markers() if self._markers_left_in or reply.begins_unparsed else reply
+
+
+def _spelled(field: str, budget: int) -> Json:
+    section, _, name = field.rpartition(".")
+    beside = {"type": "enabled"} if section == "thinking" else {}  # Anthropic's budget is not valid alone.
+    return {section: {name: budget, **beside}} if section else {name: budget}
+
+
+def _only_model(url: str, listing: list[Json]) -> str:
+    names = [str(card["id"]) for card in listing]
+    if not names:
+        raise ModelError(f"{url} lists no models at /v1/models; check the URL, or name one with --model")
+    if len(names) > 1:
+        shown = ", ".join(names[:_MODELS_NAMED]) + (", ..." if names[_MODELS_NAMED:] else "")
+        raise ModelError(f"{url} serves {len(names)} models; choose one with --model: {shown}")
+    return names[0]
+
+
+def _overall(fields: dict[str, FieldVerdict], promises: dict[str, Finding]) -> Literal["pass", "fail", "unknown"]:
+    seen = {*fields.values(), *(finding.verdict for finding in promises.values())}
+    if seen & {"ignored", "broken"} or set(fields.values()) == {"refused"}:
+        return "fail"
+    return "unknown" if "unknown" in seen else "pass"

@@ -1,0 +1,154 @@
+"""The one generation loop: it carries a session's calls to an upstream, and its events back."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Coroutine, Iterable
+from dataclasses import dataclass, field, replace
+
+from thinkcap.client.modes import check_chat_route, choose_cap, refuse_uncarried
+from thinkcap.client.reply import Reply, reply_from
+from thinkcap.core import BudgetError, Mode, UpstreamError, refusal
+from thinkcap.session.call import Chunk, Prompt
+from thinkcap.session.delegation import Delegation
+from thinkcap.session.early_closes import AnswerNow
+from thinkcap.session.events import Begin, Emit, Event
+from thinkcap.session.history import fit_history
+from thinkcap.session.model import Model
+from thinkcap.session.plan import Plan, make_plan, refuse_budget_on_plain_model
+from thinkcap.session.request import Json, Request
+from thinkcap.session.rules import Rules
+from thinkcap.session.session import Session, Status
+from thinkcap.session.tool_choice import as_prompted
+from thinkcap.upstreams.base import Cap, Job, Upstream
+
+
+@dataclass
+class Turn:
+    """A handle on one request while it runs."""
+
+    affinity: str = field(default_factory=lambda: secrets.token_hex(8))  # All its calls carry this, for a router.
+    sessions: list[Session] = field(default_factory=list)
+    delegated: bool = False
+    close: AnswerNow = field(default_factory=AnswerNow)
+
+    def answer_now(self) -> None:
+        if self.delegated:
+            raise BudgetError("this request went to the upstream's own cap, which cannot close a thought early")
+        self.close.requested = True
+
+
+@dataclass(frozen=True)
+class Driver:
+    upstream: Upstream
+    mode: Mode = "steer"
+
+    async def run(self, model: Model, request: Request, rules: Rules, emit: Emit, turn: Turn) -> None:
+        refuse_budget_on_plain_model(model, request)
+        refuse_uncarried(request)
+        request = _fitted(model, request)
+        if not model.reasons and self.upstream.can.chat:
+            check_chat_route(self.upstream, request)
+            await self._delegate(model, request, None, Cap(), emit, turn)
+            return
+        plan = make_plan(model, rules, request)
+        if request.max_tokens:
+            plan.max_tokens(prompt_tokens=0)  # Refuse what we can before any call, and before weights are fetched.
+        if cap := await choose_cap(self.upstream, plan, self.mode):
+            turn.delegated = True
+            await self._delegate(model, plan.request, plan, cap, emit, turn)
+            return
+        prompts = await self.prompts(plan)
+        choices = range(len(prompts) * request.n)
+        turn.sessions = [Session(plan, prompts[choice // request.n], choice, [turn.close]) for choice in choices]
+        await emit([Begin(model.name, model.format.files.vocabulary, prompts)])
+        await together(
+            self._steer(Job(model, plan.request, choice % request.n, turn.affinity), session, emit)
+            for choice, session in enumerate(turn.sessions)
+        )
+
+    async def reply(self, model: Model, request: Request, rules: Rules, turn: Turn) -> Reply:
+        events: list[Event] = []
+
+        async def collect(more: list[Event]) -> None:
+            events.extend(more)
+
+        await self.run(model, request, rules, collect, turn)
+        return reply_from(events)
+
+    async def count(self, model: Model, request: Request, rules: Rules) -> int:
+        """The length of the prompt that `run` would send."""
+        if request.has_media:
+            raise refusal("messages", "hold an image, whose tokens thinkcap cannot count; leave it out")
+        request = _fitted(model, request)
+        if model.reasons:
+            request = make_plan(model, rules, request).request
+        return (await self.upstream.chat_prompt(model, as_prompted(request))).tokens
+
+    async def prompts(self, plan: Plan) -> list[Prompt]:
+        if plan.request.messages:
+            return [await self.upstream.chat_prompt(plan.model, as_prompted(plan.request))]
+        size = len(plan.model.format.files.vocabulary.pieces)
+        if any(max(prompt) >= size for prompt in plan.request.prompts if isinstance(prompt, list)):
+            raise refusal("prompt", f"holds an id outside the model's {size} tokens")
+        return [await self.upstream.raw_prompt(plan.model, prompt) for prompt in plan.request.prompts]
+
+    async def _steer(self, job: Job, session: Session, emit: Emit) -> None:
+        arrivals = [0.0, 0.0]  # Of the last two chunks.
+
+        async def receive(chunk: Chunk) -> bool:
+            arrivals[:] = arrivals[1], time.monotonic()
+            session.receive(chunk, now=arrivals[1])
+            await emit(session.take_events())
+            return session.wants_more
+
+        ran_to_its_end = True
+        while call := session.next_call():
+            await emit(session.take_events())
+            if not ran_to_its_end:
+                await self.upstream.wait_after_cancel(arrivals[1] - arrivals[0])
+            try:
+                ran_to_its_end = await self.upstream.generate(job, call, receive)
+            except UpstreamError:
+                if session.status is not Status.SIDE_CALL:
+                    raise
+            session.end_call()
+        await emit(session.take_events())
+
+    async def _delegate(
+        self, model: Model, request: Request, plan: Plan | None, cap: Cap, emit: Emit, turn: Turn
+    ) -> None:
+        split = bool(plan) and not await self.upstream.parses_reasoning(model)
+        await emit([begin := Begin(model.name, model.format.files.vocabulary)])
+
+        async def one(choice: int) -> None:
+            delegation = Delegation(model, request, plan, choice, split, capped=bool(cap.fields))
+
+            async def receive(chunk: Json) -> bool:
+                if ids := chunk.get("prompt_token_ids"):
+                    begin.prompts = [Prompt(ids, len(ids))]
+                await emit(delegation.receive(chunk))
+                return not delegation.answer.over
+
+            await self.upstream.chat(Job(model, request, choice, turn.affinity), cap, receive)
+            await emit(delegation.finish())
+
+        await together(map(one, range(request.n)))
+
+
+def _fitted(model: Model, request: Request) -> Request:
+    return replace(request, messages=fit_history(request.messages, model.template_limits))
+
+
+async def together(work: Iterable[Coroutine[None, None, None]]) -> None:
+    """If one fails, or the caller leaves, none goes on."""
+    coroutines = [*work]
+    if len(coroutines) == 1:
+        return await coroutines[0]
+    tasks = [*map(asyncio.create_task, coroutines)]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

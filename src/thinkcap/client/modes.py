@@ -1,0 +1,59 @@
+"""Sets a request against what its upstream can do: picks the mode, and refuses what that mode cannot keep."""
+
+from thinkcap.core import OPTIONS, BudgetError, Feature, Mode, refusal, unsupported
+from thinkcap.session.plan import Plan
+from thinkcap.session.request import Request
+from thinkcap.session.tool_choice import why_not_steered
+from thinkcap.upstreams.base import Cap, Upstream
+
+# Events have no place for what these return, or they would undo the session's own stops and counts.
+_UNCARRIED = {
+    *("logprobs", "top_logprobs", "prompt_logprobs", "n_probs", "return_token_ids", "echo", "suffix", "audio"),
+    *("use_beam_search", "ignore_eos", "min_tokens", "include_stop_str_in_output", "no_stop_trim", "stop_regex"),
+    *("functions", "function_call", "truncate_prompt_tokens", "best_of", "n_cmpl"),
+}
+
+
+def refuse_uncarried(request: Request) -> None:
+    if names := [name for name in _UNCARRIED.intersection(request.passed) if request.passed[name]]:
+        raise refusal(min(names), "cannot be carried through thinkcap; leave it out, or ask the upstream directly")
+
+
+async def choose_cap(upstream: Upstream, plan: Plan, preferred: Mode) -> Cap | None:
+    """The upstream's own cap if the request is to be delegated, or None if it is to be steered."""
+    request, can = plan.request, upstream.can
+    hindrance = why_not_steered(plan.model, request)
+    if hindrance and not can.chat:
+        raise refusal("tools", f"cannot be served by {upstream.name}: {hindrance}")
+    if not (request.messages and (preferred == "delegate" or request.has_media or hindrance)):
+        features = ~Feature.NONE if can.logprobs else ~Feature.SCORES
+        _refuse_options(request, features, f"needs log-probabilities, which {upstream.name} does not stream")
+        _refuse_token_fields(request, upstream.name, logprobs=can.logprobs, token_ids=can.token_ids)
+        return None
+    try:
+        cap = await upstream.cap(plan)
+    except BudgetError as error:
+        if hindrance:
+            raise refusal("tools", f"need the upstream's chat route, because {hindrance}; but {error}") from None
+        raise
+    _refuse_options(request, cap.features, "needs steer mode, but this request goes to the upstream's own cap")
+    check_chat_route(upstream, request)
+    return cap
+
+
+def check_chat_route(upstream: Upstream, request: Request) -> None:
+    route = f"the chat route of {upstream.name}"
+    _refuse_token_fields(request, route, logprobs=True, token_ids=upstream.can.chat_token_ids)
+
+
+def _refuse_options(request: Request, features: Feature, why: str) -> None:
+    """Only the request's own. An operator's defaults hold where they can."""
+    if name := unsupported(request.thinking.options, features):
+        raise refusal(OPTIONS[name].field, f"{why}; leave it out")
+
+
+def _refuse_token_fields(request: Request, source: str, logprobs: bool, token_ids: bool) -> None:
+    if request.logprobs is not None and not logprobs:
+        raise refusal("logprobs", f"are not streamed by {source}; leave them out")
+    if request.token_ids and not token_ids:
+        raise refusal("return_token_ids", f"cannot be served, since {source} returns only text; leave it out")

@@ -1,0 +1,64 @@
+"""What a Client returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from thinkcap.core import Response, ToolCallError
+from thinkcap.session import chat_form, events
+from thinkcap.session.request import Json
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Reply(Response):
+    """`prompt_ids` is empty where the upstream takes only text, and `tokens` too where the request was delegated."""
+
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+    @property
+    def message(self) -> Json:
+        """The assistant's turn, to append to the messages of the next request."""
+        messages: list[Json] = [{"role": "assistant", "content": self.content}]
+        if self.reasoning:
+            chat_form.add_thought(messages, self.reasoning)
+        for call in self.tool_calls:
+            chat_form.add_call(messages, call.id, call.name, msgspec.json.encode(call.arguments).decode())
+        return messages[0]
+
+
+def reply_from(all_events: Sequence[events.Event]) -> Reply:
+    begin, [choice] = all_events[0], events.add_up(all_events)
+    assert isinstance(begin, events.Begin)
+    finish = choice.finish
+    return Reply(
+        choice.reasoning,
+        choice.content,
+        finish.reason,
+        finish.report,
+        prompt_ids=begin.prompt_ids(0),
+        tokens=finish.tokens,
+        tool_calls=[call for each in choice.tool_calls if (call := _tool_call(each, finish))],
+        prompt_tokens=finish.prompt_tokens,
+        completion_tokens=finish.completion_tokens,
+    )
+
+
+def _tool_call(call: events.ToolCall, finish: events.Finish) -> ToolCall | None:
+    """None for one that `max_tokens` cut short."""
+    try:
+        return ToolCall(call.id or "", call.name or "", msgspec.json.decode(call.arguments or "{}", type=dict))
+    except msgspec.DecodeError:
+        if finish.reason == "length":
+            return None
+        raise ToolCallError(f"the arguments of {call.name} are not a JSON object: {call.arguments!r:.500}") from None

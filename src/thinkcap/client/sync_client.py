@@ -1,0 +1,131 @@
+"""`AsyncClient` for code that is not async. It runs in a thread of its own, so it works inside a running loop too."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import Coroutine, Iterable
+from threading import Thread
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from thinkcap.client.async_client import AsyncClient, ClientKeywords
+from thinkcap.client.keywords import ChatKeywords, Messages
+from thinkcap.client.reply import Reply
+from thinkcap.client.stream import AsyncStream
+from thinkcap.core import Delta, Report, ThinkcapError
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+T = TypeVar("T")
+
+
+class Client:
+    """Asks a reasoning model under a thinking budget.
+
+    `source` is a server's URL, or a model to run in this process: a Hub id, a folder or a GGUF file. Budget options
+    given here hold for every request that does not name its own. Threads may share a client.
+    """
+
+    def __init__(self, source: str | os.PathLike[str], **keywords: "Unpack[ClientKeywords]") -> None:
+        self._client = AsyncClient(source, **keywords)
+        self._loop = asyncio.new_event_loop()
+        self._thread = Thread(target=_serve, args=(self._loop, self._client), name="thinkcap", daemon=True)
+        self._thread.start()
+        self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
+
+    def chat(self, prompt: Messages, **keywords: "Unpack[ChatKeywords]") -> Reply:
+        """One reply, to a question or to a list of messages in OpenAI's form."""
+        return self._wait(self._client.chat(prompt, **keywords))
+
+    def stream(self, prompt: Messages, **keywords: "Unpack[ChatKeywords]") -> "Stream":
+        """The same reply as it is written. Use it with `with`."""
+        return Stream(self, self._client.stream(prompt, **keywords))
+
+    def batch(
+        self,
+        prompts: Iterable[Messages],
+        *,
+        concurrency: int = 16,
+        progress: bool = True,
+        **keywords: "Unpack[ChatKeywords]",
+    ) -> list[Reply | ThinkcapError]:
+        """A reply for each prompt, in order. A prompt that fails has its error in its place."""
+        return self._wait(self._client.batch(prompts, concurrency=concurrency, progress=progress, **keywords))
+
+    def close(self) -> None:
+        self._stop()
+        self._thread.join()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        if not self._stop.alive:
+            work.close()
+            raise RuntimeError("the client is closed")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After a Ctrl-C, so that the model stops too.
+
+
+class Stream:
+    """Entering it sends the request, and leaving it cancels what is left. The model waits for a slow reader."""
+
+    def __init__(self, client: Client, stream: AsyncStream) -> None:
+        self._wait, self._stream = client._wait, stream
+
+    def answer_now(self) -> None:
+        """Close the thought at its next token. It does nothing once the answer has begun. Any thread may call it."""
+        self._stream.answer_now()
+
+    @property
+    def thinking(self) -> bool:
+        """Whether `answer_now` could still close a thought."""
+        return self._stream.thinking
+
+    @property
+    def report(self) -> Report | None:
+        """The report so far, or None if the request was delegated."""
+        return self._stream.report
+
+    def reply(self) -> Reply:
+        """The whole reply. It reads whatever is left of the stream."""
+        return self._wait(self._stream.reply())
+
+    def close(self) -> None:
+        self._wait(self._stream.aclose())
+
+    def __enter__(self) -> "Stream":
+        self._wait(self._stream.__aenter__())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> "Stream":
+        return self
+
+    def __next__(self) -> Delta:
+        try:
+            return self._wait(self._stream.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+
+def _serve(loop: asyncio.AbstractEventLoop, client: AsyncClient) -> None:
+    loop.run_forever()
+    loop.run_until_complete(_shut_down(client))
+    loop.close()
+
+
+async def _shut_down(client: AsyncClient) -> None:
+    unfinished = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in unfinished:
+        task.cancel()
+    await asyncio.gather(*unfinished, return_exceptions=True)
+    await client.aclose()

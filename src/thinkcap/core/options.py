@@ -1,0 +1,41 @@
+"""What is known of a budget option, from which its keyword, request field, flag and config key are all made."""
+
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import Any
+
+from thinkcap.core.errors import BudgetError
+from thinkcap.core.values import amount, whole_number
+
+
+class Feature(Flag):
+    """What an option needs of whatever enforces the budget. A server's own cap may have none of these."""
+
+    NONE = 0
+    MESSAGE = auto()  # It writes a request's own words before the close.
+    RULE = auto()  # It follows each token with thinkcap's rule.
+    SCORES = auto()  # It sees each step's most likely tokens.
+    CLOCK = auto()  # It times the thought.
+
+
+@dataclass(frozen=True)
+class Option:
+    field: str  # Its name in a request. The keyword, the flag and the config key are its name in `Policy`.
+    kind: type
+    help: str
+    needs: Feature = Feature.NONE
+    least: int = 0  # For a whole number.
+    off: object = None  # A value that asks for nothing, and so needs nothing.
+
+    def checked(self, name: str, value: object) -> Any:
+        """`name` is what the user called it."""
+        if self.kind is int:
+            return whole_number(name, value, self.least)
+        if self.kind is float:
+            return amount(name, value)
+        if value is not None and not isinstance(value, self.kind):
+            raise BudgetError(f"{name} must be {'text' if self.kind is str else 'true or false'}; got {value!r}")
+        return value
+
+    def is_asked(self, value: object) -> bool:
+        return value is not None and value != self.off

@@ -1,1 +1,0 @@
-"""Servers, and the engine in this process. Each translates calls and decides nothing."""

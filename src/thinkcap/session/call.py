@@ -1,0 +1,47 @@
+"""What a session asks of an upstream, and what it gets back."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from thinkcap.core import NO_HINT, Machine, State, Token
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """An upstream that takes only text has the text, and ids for its end alone."""
+
+    ids: list[int]
+    tokens: int
+    text: str = ""
+
+
+class Steering(NamedTuple):
+    """With this, an engine in this process applies the rule at each step, and need not stop at the cut."""
+
+    machine: Machine
+    state: State
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Call:
+    """Go on from the prompt and `generated`."""
+
+    prompt: Prompt
+    generated: list[int]
+    max_tokens: int
+    ban: tuple[int, ...] = ()
+    constrained: bool = False  # Apply the request's schema or grammar.
+    logprobs: int | None = None  # As in a request.
+    greedy: bool = False  # Leave out the request's sampling options, and take the best token.
+    steering: Steering | None = None
+
+
+class Chunk(NamedTuple):
+    """Tokens from the upstream. With `end`, the call is over; `eos` is the token that ended it, if known."""
+
+    tokens: list[Token]
+    end: Literal["stop", "length"] | None = None
+    eos: Token | None = None
+    hint: int = NO_HINT
+    prompt_tokens: int | None = None  # This call's, from an upstream that counts better than we can.

@@ -1,0 +1,78 @@
+"""One request's wishes, the operator's rules and the model's template, settled into what will be done."""
+
+from dataclasses import dataclass, replace
+
+from thinkcap.core import BudgetError, FormatError, Machine, fit_context, resolve
+from thinkcap.session.model import Model
+from thinkcap.session.request import Json, Request
+from thinkcap.session.rules import Rules
+
+_MAX_TOKENS_IF_UNKNOWN = 32768
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    request: Request  # With the template's switch and effort set.
+    machine: Machine
+
+    def max_tokens(self, prompt_tokens: int) -> int:
+        room = fit_context(self.request.max_tokens, prompt_tokens, self.model.context_tokens) or _MAX_TOKENS_IF_UNKNOWN
+        if self.request.thinking.names_a_limit or self.request.thinking.required:
+            self.machine.check(room)
+        return room
+
+    @property
+    def delegated_budget(self) -> int | None:
+        """The budget in force, as far as it is known without the prompt."""
+        return self.machine.report(self.machine.start([], self.request.max_tokens)).budget
+
+
+def refuse_budget_on_plain_model(model: Model, request: Request) -> None:
+    if not model.reasons and (request.thinking.has_budget or request.thinking.required):
+        raise FormatError(
+            f"{model.name} shows no reasoning markers, so a thinking budget cannot be enforced; "
+            "leave the budget out, or name its start and end markers",
+            settings=("start", "end"),
+        )
+
+
+def make_plan(model: Model, rules: Rules, request: Request) -> Plan:
+    thinking = request.thinking
+    policy = resolve(
+        {"budget": 0} if thinking.enabled is False else {},
+        thinking.options,
+        {"budget": rules.budget_for(thinking.effort)} if thinking.effort else {},
+        rules.options,
+        max_budget=rules.max_budget,
+        tools=bool(request.tools) and request.tool_choice != "none",
+    )
+    machine = Machine(model.format.table, policy)
+    off = policy.ceiling == 0 or not _can_think(machine, request.max_tokens)
+    return Plan(model, _switched(model, request, off), machine)
+
+
+def _can_think(machine: Machine, max_tokens: int | None) -> bool:
+    """Health checks and classifiers ask for a token or two, and should get them as an answer."""
+    try:
+        machine.check(max_tokens)
+    except BudgetError:
+        return max_tokens is None
+    return True
+
+
+def _switched(model: Model, request: Request, off: bool) -> Request:
+    if model.format.template is None or not request.messages:
+        return request
+    switch, thinking, messages = model.format.template.switch, request.thinking, request.messages
+    options: Json = {}
+    if off:
+        options |= switch.off or {}
+        if switch.off_word and isinstance(words := messages[-1].get("content"), str) and messages[-1]["role"] == "user":
+            messages = [*messages[:-1], {**messages[-1], "content": f"{words} {switch.off_word}"}]
+    else:
+        if thinking.enabled or thinking.effort or thinking.has_budget:
+            options |= switch.on
+        if effort := thinking.effort and model.nearest_effort(thinking.effort):
+            options["reasoning_effort"] = effort
+    return replace(request, messages=messages, template_options=request.template_options | options)

@@ -1,0 +1,21 @@
+"""An operator's or a Client's defaults, for whatever a request leaves message_left."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+DEFAULT_EFFORTS = {"minimal": 256, "low": 1024, "medium": 4096, "high": 16384, "xhigh": 32768, "max": -1}
+
+
+@dataclass(frozen=True)
+class Rules:
+    options: Mapping[str, Any] = field(default_factory=dict)  # By their names in `Policy`, checked.
+    max_budget: int | None = None
+    efforts: Mapping[str, int] = field(default_factory=dict)
+
+    def over(self, base: "Rules") -> "Rules":
+        max_budget = base.max_budget if self.max_budget is None else self.max_budget
+        return Rules({**base.options, **self.options}, max_budget, {**base.efforts, **self.efforts})
+
+    def budget_for(self, effort: str) -> int:
+        return self.efforts.get(effort, DEFAULT_EFFORTS[effort])

@@ -1,0 +1,1 @@
+"""What generates: a file for each kind of server, and `embedded` for the engines that run in this process."""

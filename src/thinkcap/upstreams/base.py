@@ -1,0 +1,132 @@
+"""What a client needs of an upstream."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from thinkcap.core import BudgetError, Feature, refusal
+from thinkcap.formats.detect import ModelFiles, detect
+from thinkcap.formats.probing import Block
+from thinkcap.session.call import Call, Chunk, Prompt
+from thinkcap.session.model import Model
+from thinkcap.session.plan import Plan
+from thinkcap.session.request import Json, Request
+
+# They label a request and change no token, so an upstream with no place for them need not refuse them.
+LABELS = {"user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}
+_SAMPLING = {
+    *("temperature", "top_p", "top_k", "min_p", "typical_p", "logit_bias"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "repeat_penalty"),
+}
+
+Receive = Callable[[Chunk], Awaitable[bool]]
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user knows better than the upstream."""
+
+    tokenizer: str | None = None
+    markers: Block | None = None
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What an upstream can do. `client.modes` sets each request against it."""
+
+    token_ids: bool = True  # It takes and returns the model's own ids, and not only text.
+    logprobs: bool = True  # With each step's best candidates.
+    chat: bool = True  # It has a chat route, to delegate to.
+    chat_token_ids: bool = False  # That route returns ids if asked.
+
+
+@dataclass(frozen=True)
+class Cap:
+    """How an upstream's own chat route keeps a budget: the fields to send, and what it does beyond the ceiling."""
+
+    fields: Json = field(default_factory=dict)
+    features: Feature = Feature.NONE
+
+
+@dataclass(frozen=True)
+class Job:
+    """What stays the same over all the calls of one choice."""
+
+    model: Model
+    request: Request
+    sibling: int  # Its number among the `n` choices of its prompt.
+    affinity: str
+
+    def passed(self, greedy: bool = False) -> Json:
+        """The request's fields that are the upstream's business, in a new dict."""
+        passed = dict(self.request.passed)
+        if greedy:
+            return {name: value for name, value in passed.items() if name not in _SAMPLING} | {"temperature": 0}
+        if isinstance(seed := passed.get("seed"), int) and seed >= 0 and self.sibling:
+            passed["seed"] = seed + self.sibling
+        return passed
+
+    def schema(self) -> Json | None:
+        """The JSON schema of `response_format`, for upstreams that spell it their own way."""
+        wanted = self.request.constraint.get("response_format")
+        if wanted is None:
+            return None
+        kind = wanted.get("type") if isinstance(wanted, dict) else None
+        holder = wanted.get("json_schema", wanted) if kind in ("json_object", "json_schema") else None
+        schema = holder.get("schema", {"type": "object"}) if isinstance(holder, dict) else None
+        if not isinstance(schema, dict):
+            raise refusal("response_format", "must be of type text, json_object, or json_schema with a schema")
+        return schema
+
+
+class Upstream(ABC):
+    name: str
+    can = Capabilities()
+
+    @abstractmethod
+    async def model(self, name: str | None) -> Model: ...
+
+    @abstractmethod
+    async def chat_prompt(self, model: Model, request: Request) -> Prompt: ...
+
+    @abstractmethod
+    async def encode(self, model: Model, text: str) -> Prompt: ...
+
+    async def raw_prompt(self, model: Model, prompt: str | list[int]) -> Prompt:
+        return await self.encode(model, prompt) if isinstance(prompt, str) else Prompt(prompt, len(prompt))
+
+    @abstractmethod
+    async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
+        """Cancel as soon as `receive` returns False. Returns whether the call ran to its own end."""
+
+    async def wait_after_cancel(self, seconds_per_token: float) -> None:  # noqa: B027
+        """Called between a cancelled call and the next."""
+
+    async def warm_up(self) -> None:  # noqa: B027
+        """Do now what the first request would otherwise wait for."""
+
+    async def cap(self, plan: Plan) -> Cap:
+        raise BudgetError(f"{self.name} has no thinking cap of its own, which images and delegate mode need")
+
+    async def parses_reasoning(self, model: Model) -> bool:
+        return True
+
+    async def chat(self, job: Job, cap: Cap, receive: Callable[[Json], Awaitable[bool]]) -> None:
+        raise NotImplementedError
+
+
+async def compile_model(name: str, files: ModelFiles, markers: Block | None, context_tokens: int | None) -> Model:
+    return await asyncio.to_thread(lambda: Model.compiled(name, detect(files, markers), context_tokens))
+
+
+def combine(own: Json, passed: Json) -> Json:
+    """A client's field never overwrites one of ours, and is never overwritten in silence."""
+    if clashes := [name for name in own.keys() & passed.keys() if own[name] != passed[name]]:
+        raise refusal(min(clashes), "is set by thinkcap itself; leave it out")
+    return passed | own
+
+
+def refuse_unknown(given: Json, known: set[str], why: str, prefix: str = "") -> None:
+    if unknown := given.keys() - known:
+        raise refusal(prefix + min(unknown), why)

@@ -1,0 +1,54 @@
+"""What the embedded upstream needs of an engine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from thinkcap.core import Directive
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """None leaves a setting to the model's own default. A temperature of 0 is greedy."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    bias: Callable[[int], Any] | None = None  # Given their width, a NumPy vector to add to the next scores.
+    observe: Callable[[Any], object] | None = None  # Given a NumPy copy of each step's scores, before they are steered.
+    resume: bool = False  # The prompt goes on from an earlier call, whose cache may serve it.
+
+
+class Runner(Protocol):
+    def encode(self, prompt: str) -> list[int]:
+        """The ids of a rendered prompt, with special tokens recognised and none added."""
+
+    def generate(
+        self,
+        prompt_ids: Sequence[int],
+        max_tokens: int,
+        sampling: Sampling,
+        directive: Callable[[], Directive],
+        accept: Callable[[int, int], bool],
+    ) -> None:
+        """Sample each token under `directive()`, and go on while `accept(token, hint)` returns True."""
+
+
+def load_runner(model: str) -> Runner:
+    """Load a model in the engine that its files call for."""
+    path = Path(model).expanduser()
+    if path.is_file():
+        from thinkcap.upstreams.embedded.llama_cpp import LlamaCppRunner
+
+        return LlamaCppRunner(path)
+    if (path / "genai_config.json").is_file():
+        from thinkcap.upstreams.embedded.onnxruntime_genai import OnnxRunner
+
+        return OnnxRunner(path)
+    from thinkcap.upstreams.embedded.transformers import TransformersRunner
+
+    return TransformersRunner(model)

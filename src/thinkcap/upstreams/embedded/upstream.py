@@ -1,0 +1,121 @@
+"""An engine in this process. It is masked step by step, so it keeps every promise in one call."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property
+from threading import Event
+from typing import Any
+
+import numpy
+
+from thinkcap.core import LEAVE_ALONE, Candidate, Directive, Token, fit_context
+from thinkcap.formats.detect import detect
+from thinkcap.formats.known import BLOCKS
+from thinkcap.formats.load import read_model
+from thinkcap.formats.probing import Block
+from thinkcap.session.call import Call, Chunk, Prompt
+from thinkcap.session.logprobs import best_first
+from thinkcap.session.model import Model
+from thinkcap.session.request import Request
+from thinkcap.upstreams.base import Capabilities, Job, Receive, Upstream
+from thinkcap.upstreams.embedded.runner import Runner, load_runner
+from thinkcap.upstreams.embedded.sampler import Sampler
+from thinkcap.upstreams.local_prompt import render
+
+
+class Embedded(Upstream):
+    """The weights are loaded at the first need, so that a request can be refused before they are fetched."""
+
+    name, can = "the embedded engine", Capabilities(chat=False)
+
+    def __init__(self, name: str, markers: Block | None) -> None:
+        files = read_model(name)
+        detected = detect(files, markers)
+        # Nothing is counted before a start marker, so any will do for a model that writes none.
+        steerable = detected if detected.markers else detect(files, BLOCKS[0])
+        self._model = replace(Model.compiled(name, steerable, files.context_tokens), reasons=bool(detected.markers))
+        self._engine = ThreadPoolExecutor(max_workers=1)  # Requests take turns.
+
+    @cached_property
+    def _runner(self) -> Runner:
+        return load_runner(self._model.name)
+
+    async def warm_up(self) -> None:
+        if "_runner" not in vars(self):
+            await asyncio.get_running_loop().run_in_executor(self._engine, lambda: self._runner)
+
+    async def model(self, name: str | None) -> Model:
+        return self._model
+
+    async def chat_prompt(self, model: Model, request: Request) -> Prompt:
+        return await self.encode(model, await asyncio.to_thread(render, model, request))
+
+    async def encode(self, model: Model, text: str) -> Prompt:
+        if "_runner" not in vars(self):
+            fit_context(None, model.format.files.vocabulary.fewest_tokens(text), model.context_tokens)
+        await self.warm_up()
+        ids = await asyncio.to_thread(self._runner.encode, text)
+        return Prompt(ids, len(ids))
+
+    async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
+        # The engine never waits for a slow reader, since others wait for the engine. `max_tokens` bounds the queue.
+        chunks: asyncio.Queue[Chunk | None] = asyncio.Queue()
+        loop, cancelled = asyncio.get_running_loop(), Event()
+        work = loop.run_in_executor(
+            self._engine,
+            self._run,
+            job,
+            call,
+            cancelled,
+            lambda chunk: loop.call_soon_threadsafe(chunks.put_nowait, chunk),
+        )
+        work.add_done_callback(lambda _: chunks.put_nowait(None))
+        try:
+            while chunk := await chunks.get():
+                if not await receive(chunk):
+                    return False
+            await work
+            return True
+        finally:
+            cancelled.set()
+            work.cancel()
+
+    def _run(self, job: Job, call: Call, cancelled: Event, send: Callable[[Chunk], object]) -> None:
+        sampler, steering = Sampler(job, call), call.steering
+        max_tokens = steering.max_tokens if steering else call.max_tokens
+        steps: list[Any] = []  # The latest step's scores.
+        sent = 0
+
+        def directive() -> Directive:
+            return steering.machine.directive(steering.state) if steering else LEAVE_ALONE
+
+        def accept(token: int, hint: int) -> bool:
+            nonlocal steering, sent
+            if cancelled.is_set():
+                return False
+            if steering:
+                steering = steering._replace(state=steering.machine.advance(steering.state, token, hint))
+            sampler.accept(token)
+            sent += 1
+            send(Chunk([self._scored(token, steps.pop(), call.logprobs) if steps else Token(token)], hint=hint))
+            return token not in job.model.format.eos_token_ids
+
+        sampling = replace(
+            sampler.sampling, observe=None if call.logprobs is None else steps.append, resume=bool(call.generated)
+        )
+        self._runner.generate(call.prompt.ids + call.generated, max_tokens, sampling, directive, accept)
+        if not cancelled.is_set():
+            send(Chunk([], "length" if sent == max_tokens else "stop"))
+
+    def _scored(self, token: int, scores: Any, candidates: int | None) -> Token:
+        """The end marker is always listed, so that a confidence margin is judged as on all the scores."""
+        shifted = scores.astype(numpy.float64) - scores.max()
+        logprobs = shifted - numpy.log(numpy.exp(shifted).sum())
+        if not candidates:
+            return Token(token, float(logprobs[token]))
+        found = self._model.format
+        listed = {*numpy.argpartition(logprobs, -candidates)[-candidates:].tolist(), found.table.end_first_id}
+        top = (Candidate(each, found.files.vocabulary.piece(each), float(logprobs[each])) for each in listed)
+        return Token(token, float(logprobs[token]), top_logprobs=best_first(top))

@@ -1,0 +1,193 @@
+"""HTTP to one upstream, with each way of failing turned into an error that a client may see."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, ClassVar
+from weakref import WeakSet
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from thinkcap.core import ModelError, UpstreamError
+from thinkcap.session.request import Json
+
+_CONNECT_SECONDS = 10
+_KEEP_ALIVE_SECONDS = 4  # Just under uvicorn's and llama.cpp's, so that we seldom reuse a connection that is closing.
+_LONGEST_LINE = 64 << 20
+_LONGEST_MESSAGE = 2000
+_FIELD_PREFIXES = (b"data:", b"error:")
+
+
+class NotJsonError(UpstreamError):
+    def __init__(self) -> None:
+        super().__init__("the upstream's reply is not JSON")
+
+
+class KeyRefusedError(UpstreamError):
+    def __init__(self) -> None:
+        super().__init__("the upstream wants a key, or refused the one given", settings=("upstream_key",))
+
+
+class _Pool(aiohttp.TCPConnector):
+    """Tells the task that takes a connection whether it has carried a request before."""
+
+    reused = ContextVar("reused", default=False)
+    _used: ClassVar[WeakSet[Any]] = WeakSet()
+
+    async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
+        self.reused.set(False)
+        connection = await super().connect(*arguments, **options)
+        self.reused.set(connection.protocol in self._used)
+        self._used.add(connection.protocol)
+        return connection
+
+
+def _was_stale(error: aiohttp.ClientConnectionError) -> bool:
+    """Whether a pooled connection died before any reply. Some servers promise keep-alive and then hang up."""
+    began_reply = isinstance(error, aiohttp.ServerDisconnectedError) and not isinstance(error.message, str)
+    return _Pool.reused.get() and not began_reply and not isinstance(error, asyncio.TimeoutError)
+
+
+class Http:
+    def __init__(self, url: str, key: str | None, stall_seconds: float) -> None:
+        base = base_url(url)
+        self.url = str(base.with_user(None)).rstrip("/")
+        self._secrets = [secret for secret in (key, base.password) if secret]
+        self._headers = {"Content-Type": "application/json"}
+        if key:
+            self._headers["Authorization"] = f"Bearer {key}"
+        elif login := aiohttp.BasicAuth.from_url(base):
+            self._headers["Authorization"] = login.encode()
+        self._stall_seconds = stall_seconds
+        session = partial(
+            aiohttp.ClientSession,
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=stall_seconds),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        self._pooled = session(connector=_Pool(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS))
+        self._unpooled = session(connector=aiohttp.TCPConnector(limit=0, force_close=True))
+
+    async def close(self) -> None:
+        await self._pooled.close()
+        await self._unpooled.close()
+
+    @asynccontextmanager
+    async def open(
+        self, method: str, path: str, data: bytes | None, headers: Mapping[str, str] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Leaving early closes the connection, which is how an upstream learns to stop."""
+        url, sent = URL(self.url + path, encoded=True), {**self._headers, **(headers or {})}
+        try:
+            try:
+                response = await self._pooled.request(method, url, data=data, headers=sent, allow_redirects=False)
+            except aiohttp.ClientConnectionError as error:
+                if not _was_stale(error):
+                    raise
+                response = await self._unpooled.request(method, url, data=data, headers=sent, allow_redirects=False)
+            async with response:
+                yield response
+        except asyncio.TimeoutError:
+            raise UpstreamError(f"the upstream sent nothing for {self._stall_seconds:g} seconds", 504) from None
+        except aiohttp.ClientConnectorError:
+            raise UpstreamError("the upstream cannot be reached; check that it is running, and its URL") from None
+        except aiohttp.ClientError:
+            raise UpstreamError("the upstream's reply broke off") from None
+
+    async def json(self, path: str, body: Json | None = None) -> Any:
+        """GET, or POST `body`."""
+        data = None if body is None else msgspec.json.encode(body)
+        async with self.open("GET" if body is None else "POST", path, data) as response:
+            await self._check(response)
+            return _decode(await response.read())
+
+    async def stream(
+        self, path: str, body: Json, affinity: str, receive: Callable[[list[Json]], Awaitable[bool]]
+    ) -> bool:
+        """Hand on the objects of each read, from server-sent events or JSON lines. Returns False if told to stop."""
+        headers = {"X-Session-Id": affinity, "X-SMG-Routing-Key": affinity}
+        async with self.open("POST", path, msgspec.json.encode(body), headers) as response:
+            await self._check(response)
+            lines = JsonLines()
+            while data := await response.content.readany():
+                objects = lines.feed(data)
+                failure = next((each for each in objects if each.get("error") or each.get("object") == "error"), None)
+                sound = objects if failure is None else objects[: objects.index(failure)]
+                if sound and not await receive(sound):
+                    return False
+                if failure:
+                    raise self._failure(_status_in(failure), failure)
+        return True
+
+    def redact(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "[key]")
+        return text
+
+    async def _check(self, response: aiohttp.ClientResponse) -> None:
+        if response.status == 200:
+            return
+        text = await response.text(errors="replace")
+        try:
+            reply = msgspec.json.decode(text)
+        except msgspec.DecodeError:
+            reply = text
+        raise self._failure(response.status, reply, response.headers.get("Retry-After"))
+
+    def _failure(self, status: int, reply: Any, retry_after: str | None = None) -> UpstreamError:
+        if status in (401, 403):  # Its reply may quote the key.
+            return KeyRefusedError()
+        while isinstance(reply, dict) and (inner := reply.get("error") or reply.get("message") or reply.get("detail")):
+            reply = inner
+        message = f"the upstream answered {status}: {self.redact(str(reply))[:_LONGEST_MESSAGE]}"
+        return UpstreamError(message, status if 400 <= status < 500 or status == 503 else 502, retry_after=retry_after)
+
+
+class JsonLines:
+    """The same objects come out wherever the bytes are split."""
+
+    def __init__(self) -> None:
+        self._rest = bytearray()
+
+    def feed(self, data: bytes) -> list[Json]:
+        head, newline, tail = data.rpartition(b"\n")
+        if not newline:
+            self._rest += data
+            if len(self._rest) > _LONGEST_LINE:
+                raise UpstreamError("the upstream sent an endless line")
+            return []
+        lines, self._rest = (self._rest + head if self._rest else head).split(b"\n"), bytearray(tail)
+        objects = []
+        for line in lines:
+            prefix, brace, rest = line.partition(b"{")
+            if brace and (not prefix or prefix.startswith(_FIELD_PREFIXES)):
+                decoded = _decode(brace + rest)
+                objects.append({"error": decoded} if prefix.startswith(b"error") else decoded)
+        return objects
+
+
+def base_url(url: str) -> URL:
+    """People give a server's address with or without its scheme, and with or without /v1."""
+    try:
+        parsed = URL(url if "://" in url else f"http://{url}")
+    except ValueError:
+        parsed = URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise ModelError("the server's URL must look like http://127.0.0.1:8080")
+    return parsed.with_path(parsed.path.rstrip("/").removesuffix("/v1"))
+
+
+def _decode(data: bytes | bytearray) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise NotJsonError from None
+
+
+def _status_in(failure: Json) -> int:
+    inner = failure.get("error")
+    code = (inner if isinstance(inner, dict) else failure).get("code")
+    return code if isinstance(code, int) else 502

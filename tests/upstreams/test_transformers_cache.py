@@ -1,0 +1,23 @@
+import numpy as np
+
+from thinkcap.core import LEAVE_ALONE
+from thinkcap.upstreams.embedded.runner import Sampling, load_runner
+
+from support.thinker import thinker_folder
+
+
+def test_a_call_that_goes_on_from_the_last_reads_only_what_is_new():
+    runner, read, scores = load_runner(str(thinker_folder())), [], []
+    runner._model.float().get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].shape[1]))
+
+    def generate(prompt, resume):
+        tokens, sampling = [], Sampling(temperature=0, observe=scores.append, resume=resume)
+        runner.generate(prompt, 3, sampling, lambda: LEAVE_ALONE, lambda token, hint: not tokens.append(token))
+        return tokens
+
+    prompt, close = runner.encode("Once upon a time there was"), runner.encode("\n</think>")
+    branch = prompt + generate(prompt, resume=False)[:1] + close
+    for resume in (True, False):
+        generate(branch, resume)
+    assert read[::3] == [len(prompt), len(close), len(branch)]
+    np.testing.assert_allclose(scores[3], scores[6], atol=0.01)
