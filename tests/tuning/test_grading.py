@@ -1,12 +1,28 @@
+import json
+import re
+import sys
+
 import pytest
 
+from thinkcap import ModelError
+from thinkcap.tuning import grading
 from thinkcap.tuning.errors import TuneError
 from thinkcap.tuning.grading import choose_grader
 from thinkcap.tuning.questions import Question
 from thinkcap.tuning.scores import Score, advise
 from thinkcap.tuning.settings import Setting
 
+from support.shared import shared_path
+
 grade = choose_grader("auto", [])
+
+
+@pytest.fixture
+def without_math_verify(monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    grading._has_math_verify.cache_clear()
+    yield
+    grading._has_math_verify.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -16,7 +32,23 @@ grade = choose_grader("auto", [])
         (r"So \boxed{\$70{,}000} in 2 years", "70,000", "2"),
         (r"\boxed{3 \times 6 = 18 \text{ eggs}}", "18.0", "3"),
         ("The answer is **-4**, since 3 - 7 is below 0.", "-4", "4"),
-        ("It takes 10-12", "12", "-12"),
+        ("It takes 10 to 12", "12", "10"),
+        ("After day 3, 18 are left (of the eggs)!", "18", "3"),
+        ("Answer: 18 (3 a day)", "18", "3"),
+        ("Steps:\n- 5 hens\n- 18 a day", "18", "-18"),
+        (r"So \[ x = 3 \times 6 = 18. \] Put it in \boxed{}.", "18", "6"),
+        (r"\boxed{15 \text{ cm}^2}", "15", "2"),
+        ("It drives 60 km/h, at $5/hour", "5", "60"),
+        (r"\boxed{90^\circ}", "90", "0"),
+        (r"\boxed{1\frac{4}{5}}", "1.8", "14/5"),
+        (r"\boxed{-\dfrac12}", "-0.5", "0.5"),
+        ("It is 3½", "3.5", "31/2"),
+        ('So:\n```json\n{"b": [1.0, null], "a": "€"}\n```', '{"a": "€", "b": [1, null]}', '{"a": "€", "b": [1]}'),
+        ('Not {"ok": 1} but {"ok": true}.', '{"ok": true}', '{"ok": 1}'),
+        ('{"a": {"b": 1}}', '{"a": {"b": 1}}', '{"b": 1}'),
+        ("[1,2]", "[1, 2]", "[2, 1]"),
+        ("2024-01-05", "2024-01-05", "2024-05-01"),
+        ("listen", "listen", "silent"),
         (r"\boxed{\frac{1}{2}}", "0.5", "2"),
         ("It costs $1,234.50.", "1234.5", "1234"),
         ("答案是２３只鸡，12只兔", "23", "12"),
@@ -29,8 +61,72 @@ grade = choose_grader("auto", [])
         (r"\boxed{\text{blue}}", "Blue", "text"),
     ],
 )
-def test_built_in_graders(given, right, wrong):
+def test_built_in_graders(given, right, wrong, without_math_verify):
     assert (grade(given, right), grade(given, wrong)) == (True, False)
+
+
+@pytest.mark.parametrize("frame", [r"With 7 of them, \boxed{{{}}}.", "The answer is ${}$, not 7.", "Of 7 we get {}."])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        *(
+            r"\sqrt{2}",
+            "sqrt(2)",
+            "√2",
+            "2^{10}",
+            "2**10",
+            "5²",
+            r"2\pi",
+            "2π",
+            "2x",
+            "2 + 3",
+            "10-12",
+            r"3 \times 10^8",
+        ),
+        *("(3, 5)", "3, 5, 8", "3:4", "x > 5", r"x \le 5", "52_8", r"\frac{\pi}{2}", r"\frac{1}{2^{\sqrt{3^{4}}}}"),
+    ],
+)
+def test_the_plain_grader_reads_no_number_out_of_an_expression(frame, formula):
+    parts = [*re.findall(r"\d+", formula), "7", "52"]
+    assert [part for part in parts if grading.by_number(frame.format(formula), part)] == []
+
+
+@pytest.mark.parametrize("name", ["auto", "math"])
+@pytest.mark.parametrize(
+    ("given", "right", "wrong"),
+    [
+        (r"\boxed{2^{10}}", "1024", "2"),
+        ("So we get 2^{10}.", "1024", "10"),
+        (r"\boxed{\sqrt{2}}", r"2^{1/2}", "2"),
+        (r"The answer is $\frac{1}{\sqrt 3}$.", r"\frac{\sqrt{3}}{3}", r"\sqrt{3}"),
+        (r"\boxed{(3, \pi/2)}", r"\left( 3, \frac{\pi}{2} \right)", r"\left( \frac{\pi}{2}, 3 \right)"),
+        (r"\boxed{9i + 6}", "6+9i", "9+6i"),
+    ],
+)
+def test_math_verify_compares_formulas_by_value(name, given, right, wrong):
+    grader = choose_grader(name, [])
+    assert (grader(given, right), grader(given, wrong)) == (True, False)
+
+
+def test_without_math_verify_the_user_is_told_once(without_math_verify, caplog):
+    assert grade(r"\boxed{\sqrt{2}}", r"\sqrt{2}") and not caplog.records
+    assert not grade(r"\boxed{2^{10}}", "1024") and not grade(r"\boxed{\sqrt2}", r"\sqrt{2}")
+    assert caplog.text.count("pip install '.[math]'") == 1
+    with pytest.raises(ModelError, match="math_verify is not installed"):
+        choose_grader("math", [])
+
+
+def test_each_solution_of_math_500_is_right_for_its_own_answer_alone(without_math_verify):
+    rows = [json.loads(line) for line in shared_path("data/math500/test.jsonl").read_text().splitlines()]
+    assert [row["answer"] for row in rows if not grade(row["solution"], row["answer"])] == []
+    roots = [row for row in rows if re.search(r"\\sqrt|\\pi|\\frac", row["answer"])]
+    assert len(roots) > 50
+    assert not any(grade(row["solution"], part) for row in roots for part in re.findall(r"\d+", row["answer"]))
+
+
+@pytest.mark.parametrize("given", ['{"a": 1', '{"b": {"a": 1}, oops}', "[" * 100_000], ids=["cut", "broken", "deep"])
+def test_broken_json_is_wrong(given):
+    assert not grade(given, '{"a": 1}')
 
 
 @pytest.mark.parametrize("given", ["none", "9" * 5000, "1/0"])

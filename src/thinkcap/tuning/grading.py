@@ -1,80 +1,154 @@
 """Whether a model's answer is the expected one."""
 
 import importlib
+import json
+import logging
 import re
 import runpy
 import sys
-import unicodedata
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from fractions import Fraction
+from functools import cache
+from importlib.util import find_spec
 from math import isclose
+from typing import Any
 
+from thinkcap.engines._shared.extras import how_to_install, require
+from thinkcap.tuning.answers import as_number, bare, boxed, conclusions, final_formula, final_json
 from thinkcap.tuning.errors import TuneError
 from thinkcap.tuning.questions import Question
 
 Grader = Callable[[str, str], bool]  # Given the model's answer and the expected one.
 
-_NUMBER = r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d{1,2}\b|/[1-9]\d*)?"
-_BOXED = re.compile(r"\\boxed\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
-_ANNOUNCED = re.compile(r"(?:####|\banswer[\s*]*(?:is\b|:)|答案[是为:])[\s*:]*(.+)", re.IGNORECASE)
 _LETTER = re.compile(r"(?<![\w'])(?!I [a-z]|I'|A (?!is\b)[a-z])[A-J](?![\w'])")
+# A LaTeX command, a power, a coefficient, an equation or a pair. To math-verify, a date is a subtraction.
+_FORMULA = re.compile(r"\\(?!text)[a-z]|\^|\b\d+[a-z]\b|\b[a-z] ?=|\(-?\d+, ?-?\d")
 
 
 def by_number(given: str, expected: str) -> bool:
-    """The boxed or announced number, or else the last one."""
-    for part in _conclusions(given):
-        if numbers := _numbers(part.rpartition("=")[2] if part is not given else part):
-            return isclose(numbers[-1 if part is given else 0], _numbers(expected)[0], rel_tol=1e-9)
-    return False
+    """The boxed or announced number, or else the last one. A number inside an expression is no answer."""
+    number, wanted = as_number(final_formula(given) or ""), as_number(expected)
+    return number is not None and wanted is not None and isclose(number, wanted, rel_tol=1e-9)
+
+
+def by_math(given: str, expected: str) -> bool:
+    """Whether math-verify finds the two equal. It is shown whole formulas, since in prose it picks out digits."""
+    from math_verify import LatexExtractionConfig, parse, verify
+
+    def read(text: str) -> Any:
+        return parse(text, [LatexExtractionConfig()])
+
+    def read_formula(formula: str | None) -> Any:
+        return read(rf"\boxed{{{formula.strip('$')}}}") if formula else []
+
+    wanted, box = read_formula(boxed(expected) or expected), boxed(given)
+    if box or _is_number(expected):
+        return bool(verify(wanted, read_formula(box or final_formula(given))))
+    return bool(verify(wanted, read(given) or read_formula(final_formula(given))))
 
 
 def by_choice(given: str, expected: str) -> bool:
     """The boxed or announced letter, or else the one that opens the answer, or else the last."""
-    for part in _conclusions(given):
-        bare = _plain(part).upper()
-        if letters := [bare] if len(bare) == 1 else _LETTER.findall(part):
+    for part in conclusions(given):
+        whole = bare(part).upper()
+        if letters := [whole] if len(whole) == 1 else _LETTER.findall(part):
             opens = part is not given or re.match(r"\W*[A-J][.):]", part)
-            return letters[0 if opens else -1] == _plain(expected).upper()
+            return letters[0 if opens else -1] == bare(expected).upper()
     return False
+
+
+def by_json(given: str, expected: str) -> bool:
+    """The answer's last JSON value, apart from layout and the order of keys."""
+    return _same_json(final_json(given), final_json(expected))
 
 
 def by_text(given: str, expected: str) -> bool:
     """The whole answer, or its boxed or announced part, apart from case, spacing and the marks around it."""
-    return _plain(expected) in map(_plain, _conclusions(given))
+    return bare(expected) in map(bare, conclusions(given))
+
+
+def by_form(given: str, expected: str) -> bool:
+    """By the grader that suits the expected answer. math-verify, if it is installed, judges what is a formula."""
+    if _is_number(expected):
+        formula = final_formula(given)
+        if formula is None or as_number(formula) is not None:
+            return by_number(given, expected)
+        return _has_math_verify() and by_math(given, expected)
+    if _is_choice(expected):
+        return by_choice(given, expected)
+    if by_text(given, expected):
+        return True
+    if _is_json(expected):
+        return by_json(given, expected)
+    return bool(_FORMULA.search(expected)) and _has_math_verify() and by_math(given, expected)
+
+
+@cache
+def _has_math_verify() -> bool:
+    if find_spec("math_verify"):
+        return True
+    logging.getLogger("thinkcap").warning(
+        "Some answers are formulas, which count as right only if they are spelled as expected. To compare their "
+        "values with math-verify, %s",
+        how_to_install("math"),
+    )
+    return False
+
+
+def _same_json(left: Any, right: Any) -> bool:
+    """As ==, to which true is 1."""
+    if isinstance(left, dict) and isinstance(right, dict):
+        return left.keys() == right.keys() and all(_same_json(left[key], right[key]) for key in left)
+    if isinstance(left, list) and isinstance(right, list):
+        return len(left) == len(right) and all(map(_same_json, left, right))
+    return bool(left == right) and isinstance(left, bool) == isinstance(right, bool)
 
 
 def _is_number(expected: str) -> bool:
-    return bool(re.fullmatch(rf"{_NUMBER}\s*%?", _numerals(expected).strip().lstrip("+")))
+    """Digits alone: an equation, or a number with a letter beside it, may be meant as it is."""
+    return (
+        not re.search(r"=|(?<![\\a-z])(?!e[-+]?\d)[a-z]", expected, re.IGNORECASE) and as_number(expected) is not None
+    )
 
 
 def _is_choice(expected: str) -> bool:
-    return bool(re.fullmatch("[a-j]", _plain(expected)))
+    return bool(re.fullmatch("[a-j]", bare(expected)))
 
 
-_BUILT_IN: dict[str, tuple[Grader, Callable[[str], bool]]] = {
-    "number": (by_number, _is_number),
-    "choice": (by_choice, _is_choice),
-    "text": (by_text, bool),
+def _is_json(expected: str) -> bool:
+    try:
+        return isinstance(json.loads(expected), dict | list)
+    except (RecursionError, ValueError):
+        return False
+
+
+# Each grader, the expected answers that it can judge, and their name.
+_BUILT_IN: dict[str, tuple[Grader, Callable[[str], bool], str]] = {
+    "number": (by_number, _is_number, "a number"),
+    "math": (by_math, bool, "a formula"),
+    "choice": (by_choice, _is_choice, "a choice"),
+    "json": (by_json, _is_json, "a JSON object or array"),
+    "text": (by_text, bool, "a text"),
 }
 
 
 def choose_grader(name: str, questions: Sequence[Question]) -> Grader:
     """`auto` grades each question by the form of its answer."""
     if name == "auto":
-        return lambda given, wanted: next(grade for grade, fits in _BUILT_IN.values() if fits(wanted))(given, wanted)
+        return by_form
     if name not in _BUILT_IN:
         return _users_own(name)
-    grader, fits = _BUILT_IN[name]
+    if name == "math":
+        require("math", "math_verify")
+    grader, fits, kind = _BUILT_IN[name]
     if misfit := next((question for question in questions if not fits(question.answer)), None):
-        raise TuneError(f"line {misfit.line}: the answer {misfit.answer[:60]!r} is not a {name}; use another --grade")
+        raise TuneError(f"line {misfit.line}: the answer {misfit.answer[:60]!r} is not {kind}; use another --grade")
     return grader
 
 
 def _users_own(name: str) -> Grader:
     source, _, function_name = name.rpartition(":")
     if not source:
-        raise TuneError(f"--grade takes auto, number, choice, text or FILE.py:FUNCTION; got {name!r}")
+        raise TuneError(f"--grade takes auto, {', '.join(_BUILT_IN)} or FILE.py:FUNCTION; got {name!r}")
     try:
         sys.path.append("")
         members = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
@@ -90,32 +164,3 @@ def _users_own(name: str) -> Grader:
             raise TuneError(f"the grader raised {error!r} where {expected[:60]!r} was expected") from None
 
     return grade
-
-
-def _conclusions(given: str) -> list[str]:
-    """Where to look for the result, in order."""
-    return [*_BOXED.findall(given)[-1:], *_ANNOUNCED.findall(given)[-1:], given]
-
-
-def _numerals(text: str) -> str:
-    """With the ways of typesetting a number undone."""
-    text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").replace("\u2044", "/").replace("{,}", ",")
-    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
-    return re.sub(r"\\[!,]|\\?[$€£¥]", "", text)
-
-
-def _numbers(text: str) -> list[Fraction]:
-    numbers = []
-    for spelled in re.findall(_NUMBER, _numerals(text)):
-        top, _, bottom = spelled.replace(",", "").partition("/")
-        with suppress(ValueError, OverflowError):  # A run of digits too long to be anyone's answer.
-            number = Fraction(top) / int(bottom or 1)
-            float(number)
-            numbers.append(number)
-    return numbers
-
-
-def _plain(text: str) -> str:
-    text = re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", unicodedata.normalize("NFKC", text))
-    words = " ".join(text.casefold().split())
-    return words.strip(" .。!*_`\"'“”()$") or words
