@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+OLDEST ?= .venv-oldest
 ENGINES ?= $(basename $(notdir $(wildcard tests/engines/setup/*.env)))
 
-.PHONY: demo test test-engines lint
+.PHONY: demo test test-oldest test-engines lint
 
 demo: $(VENV)/.ready
 	$(BIN)/thinkcap run "Is 221 a prime number?" \
@@ -13,6 +14,9 @@ demo: $(VENV)/.ready
 
 test: $(VENV)/.ready
 	$(BIN)/pytest
+
+test-oldest: $(OLDEST)/.ready
+	$(OLDEST)/bin/pytest
 
 # Each engine is built once, into its own cached environment. One failure does not hide the others.
 test-engines:
@@ -28,5 +32,15 @@ lint: $(VENV)/.ready
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) install --quiet "pip>=25.1"
-	$(PIP) install --quiet --constraint constraints.txt --editable ".[transformers]" --group dev
+	$(PIP) install --quiet --constraint constraints.txt --editable ".[transformers,math]" --group dev
+	touch $@
+
+# Each direct dependency is at its lower bound, except torch: old releases come only with gigabytes of CUDA.
+# pip installs it, since pip's configuration can point at a CPU build. The test tools may then move nothing.
+$(OLDEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --no-deps --no-compile --constraint constraints.txt torch uv==0.13.15
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct --editable ".[transformers,math]"
+	$(OLDEST)/bin/uv pip freeze --quiet --python $(OLDEST) --exclude-editable >$(OLDEST)/pins.txt
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/pins.txt --group dev
 	touch $@
