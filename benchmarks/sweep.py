@@ -73,7 +73,8 @@ async def main(file: Path, url: str, folder: Path) -> None:
         candidates = [Setting(-1), *(Setting(-1, margin=margin) for margin in MARGINS)]
         trial = await scores_of(sweep, candidates, questions[HELD_OUT])
         report(trial, folder / "margins.csv")
-        confident = advise(trial[1:], tolerance=0.02).chosen.setting
+        advice = advise(trial[1:], tolerance=0.02)
+        confident = (advice.chosen if advice else trial[1]).setting
 
         capped = [Setting(BUDGET), Setting(BUDGET, MESSAGE)]
         scores = await scores_of(sweep, [Setting(), Setting(-1), confident, *capped, Setting(0)], questions[SCORED])

@@ -33,7 +33,7 @@ def tune(
         list[str] | None, Option(help="A wrap-up message to try at each budget. Repeat it, or give '' for none.")
     ] = None,
     margins: Annotated[str, Option(help="Confidence margins to try, or '' for none.")] = "2,6",
-    grade: Annotated[str, Option(help="auto, number, choice, text, or FILE.py:FUNCTION.")] = "auto",
+    grade: Annotated[str, Option(help="auto, number, math, choice, json, text, or FILE.py:FUNCTION.")] = "auto",
     tolerance: Annotated[float, Option(help="The points of accuracy to give up for fewer tokens.")] = 2,
     question_column: Annotated[str | None, Option(help="If it is not recognised.")] = None,
     answer_column: Annotated[str | None, Option(help="If it is not recognised.")] = None,
@@ -95,7 +95,7 @@ def tune(
     where = ["--upstream", str(base_url(upstream).with_user(None))] if upstream else ["--model", source]
     given = {"--tokenizer": tokenizer, "--start": start, "--end": end, "--close": close}
     kept = [word for flag, value in given.items() if value is not None for word in (flag, value)]
-    command = shlex.join(["thinkcap", "serve", *where, *kept, *advice.chosen.setting.flags])
+    command = shlex.join(["thinkcap", "serve", *where, *kept, *advice.chosen.setting.flags]) if advice else None
     title = f"{Path(sweep.model.name).name} on {len(questions)} questions of {file.name}, max tokens {max_tokens}"
     _conclude(scores, advice, command, title, folder, as_json)
 
@@ -129,23 +129,34 @@ async def _run_with_progress(sweep: "Sweep", questions: Sequence["Question"], pa
         await sweep.run(questions, parallel, advance)
 
 
-def _conclude(scores: list["Score"], advice: "Advice", command: str, title: str, folder: Path, as_json: bool) -> None:
+def _conclude(
+    scores: list["Score"], advice: "Advice | None", command: str | None, title: str, folder: Path, as_json: bool
+) -> None:
     from thinkcap.tuning import chart, table
     from thinkcap.tuning.errors import TuneError
 
+    chosen = advice.chosen if advice else None
     try:
         table.write_csv(scores, folder / "table.csv")
-        chart.draw(scores, advice.chosen, title, folder / "chart.png")
+        chart.draw(scores, chosen, title, folder / "chart.png")
     except OSError as error:
         raise TuneError(f"cannot write {error.filename}: {error.strerror}; the answers are saved") from None
+    if advice is None:
+        print(
+            "No setting that thinkcap can serve got an answer right, so none is recommended. Grading may be at fault: "
+            f"compare the answers in {folder / 'results.jsonl'} with yours, and try another --grade.",
+            file=sys.stderr,
+        )
     if as_json:
-        verdict = {"recommended": advice.chosen.name, "command": command, "settled": advice.is_settled}
+        settled = bool(advice and advice.is_settled)
+        verdict = {"recommended": chosen and chosen.name, "command": command, "settled": settled}
         print(json.dumps({"scores": [*map(table.figures, scores)], **verdict}, ensure_ascii=False))
         return
     print(f"{table.as_text(scores)}\n")
-    print(f"The cheapest setting within {advice.tolerance * 100:g} points of the best is {advice.chosen.name}:")
-    print(f"\n    {command}\n")
-    if not advice.is_settled:
+    if advice:
+        print(f"The cheapest setting within {advice.tolerance * 100:g} points of the best is {advice.chosen.name}:")
+        print(f"\n    {command}\n")
+    if advice and not advice.is_settled:
         print(
             f"The sample of {len(advice.chosen.right)} is too small to tell: another setting may be up to "
             f"{advice.worst_loss * 100:.0f} points more accurate. Add questions and run this again."

@@ -68,9 +68,11 @@ class Advice:
         return self.worst_loss <= self.tolerance
 
 
-def advise(scores: Sequence[Score], tolerance: float) -> Advice:
-    """The cheapest setting that thinkcap can serve, within `tolerance` of the most accurate such."""
+def advise(scores: Sequence[Score], tolerance: float) -> Advice | None:
+    """The cheapest setting that thinkcap can serve, within `tolerance` of the most accurate such. None if all fail."""
     served = sorted((score for score in scores if score.setting.budget is not None), key=lambda each: each.mean_tokens)
     best = max(served, key=lambda score: score.accuracy)
+    if not best.accuracy:
+        return None
     chosen = next(score for score in served if score.accuracy >= best.accuracy - tolerance - 1e-9)
     return Advice(chosen, best, tolerance, max(score.lead_over(chosen)[1] for score in scores if score is not chosen))
