@@ -11,6 +11,7 @@ from support.gateway import in_thread, listen, site
 from support.script import Script, run_on
 from support.standin import StandIn
 from support.thinker import thinker_folder
+from support.tool_loop import TOOLS, hermes
 from support.toy import toy_tokenizer
 
 QUESTIONS = "question,answer\nShort?,42\nLong?,42\nEndless?,7\n"
@@ -97,6 +98,37 @@ def test_other_results_are_refused_and_kept(thinkcap, server, edit, cause):
     Path("quiz-tune/results.jsonl").write_text(text := edit(STORED.read_text()))
     assert cause in thinkcap(*server.command).err
     assert Path("quiz-tune/results.jsonl").read_text() == text
+
+
+def test_nothing_is_recommended_if_every_setting_scores_0(thinkcap, server):
+    Path("quiz.csv").write_text("question,answer\nShort?,forty-two\n")
+    status, out, err = thinkcap(*server.command)
+    assert (status, "thinkcap serve" in out, "Grading may be at fault" in err) == (0, False, True)
+    summary = json.loads(thinkcap(*server.command, "--json").out)
+    assert (summary["recommended"], summary["command"], summary["settled"]) == (None, None, False)
+
+
+def test_a_schema_and_tools_reach_the_model_under_every_setting(thinkcap, server):
+    call = {"name": "weather", "arguments": {"city": "Paris"}}
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Legs?"}]
+    rows = [
+        {"messages": chat, "schema": {"type": "object"}, "answer": {"legs": 4}},
+        {"question": "Rain?", "tools": TOOLS, "answer": call},
+    ]
+    Path("quiz.csv").write_text("\n".join(map(json.dumps, rows)))
+
+    def writes(prompt, body):
+        answer = '{"legs":4}' if "json_schema" in body else hermes("weather", city="Paris")
+        answer = f"{answer if 'weather' in prompt or 'json_schema' in body else 'four'}<|im_end|>"
+        if prompt.endswith("</think>\n\n"):
+            return Script(server.tokenizer, answer)
+        return Script(server.tokenizer, run_on(20) + CLOSE + answer, answer)
+
+    server.writes = writes
+    summary = json.loads(thinkcap(*server.command, "--max-tokens", 200, "--json").out)
+    assert {row["setting"]: row["right"] for row in summary["scores"] if row["right"] != 2} == {}
+    # Once for all the settings that never cut, once for each of the two that do, and once with thinking off.
+    assert sum("json_schema" in body for _, body, _ in server.calls) == 4
 
 
 def test_the_users_text_stays_text(thinkcap, server):

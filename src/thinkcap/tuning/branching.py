@@ -33,7 +33,7 @@ class Branching(Upstream):
         await self._upstream.wait_after_cancel(seconds_per_token)
 
     async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
-        key = tuple(call.prompt.ids), tuple(call.generated), call.ban, call.max_tokens, call.logprobs
+        key = tuple(call.prompt.ids), tuple(call.generated), call.ban, call.max_tokens, call.logprobs, call.constrained
         if known := self._along_thought(job.model, call) or self._answers.get(key):
             for chunk in known:
                 if not await receive(chunk):
@@ -48,7 +48,7 @@ class Branching(Upstream):
         ran_to_its_end = await self._upstream.generate(job, call, record)
         # Inside a thought, an embedded engine steers itself by this setting, so its tokens would not serve another.
         closed = call.steering and call.steering.machine.close_forced(call.steering.state)
-        if chunks and chunks[-1].end and closed:
+        if chunks and chunks[-1].end and (closed or call.constrained):
             self._answers[key] = chunks
         return ran_to_its_end
 
@@ -56,7 +56,7 @@ class Branching(Upstream):
         thought, at = self._thought, len(call.generated)
         rest = thought.tokens[at : at + call.max_tokens]
         ends = len(rest) < call.max_tokens
-        if call.prompt != self._prompt or call.generated != thought.tokens[:at]:
+        if call.constrained or call.prompt != self._prompt or call.generated != thought.tokens[:at]:
             return []
         if set(call.ban).intersection([*rest, thought.eos] if ends else rest):
             return []

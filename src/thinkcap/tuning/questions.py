@@ -1,20 +1,24 @@
 """The user's questions and their answers."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
+from thinkcap.session.request import Json
+from thinkcap.tuning.chat_rows import answer_in, messages_in, schema_in, tools_in
 from thinkcap.tuning.errors import TuneError
 from thinkcap.tuning.rows import Row, column_key, read_rows
 
-_QUESTION_NAMES = ("question", "questions", "problem", "prompt", "query", "input", "instruction", "q")
+_QUESTION_NAMES = ("question", "questions", "problem", "prompt", "query", "input", "instruction", "q", "messages")
 _ANSWER_NAMES = (
     *("answer", "answers", "finalanswer", "correctanswer", "expectedanswer", "answerkey", "expected", "expectedoutput"),
-    *("target", "gold", "groundtruth", "reference", "label", "solution", "output", "response", "a"),
+    *("target", "gold", "groundtruth", "reference", "label", "solution", "output", "response", "a", "ideal"),
 )
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,(\d{1,2}|\d{4,})|[-+]?0,\d+|[-+]?\d{1,3}(\.\d{3})+,\d+")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -22,14 +26,32 @@ _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 @dataclass(frozen=True)
 class Question:
-    text: str
-    answer: str
+    prompt: str | list[Json]  # The user's words, or a conversation.
+    answer: str  # A JSON object or array is written out.
     line: int
+    schema: Json | None = None
+    tools: list[Json] = field(default_factory=list)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the answer is free text."""
+        return not self.schema and not self.tools
+
+    @cached_property
     def key(self) -> str:
         """Results are filed under this, so questions can be added, reordered and given better answers."""
-        return hashlib.sha256(self.text.encode()).hexdigest()[:16]
+        if isinstance(self.prompt, str) and self.is_plain:
+            asked = self.prompt
+        else:
+            asked = json.dumps([self.prompt, self.schema, self.tools], ensure_ascii=False)
+        return hashlib.sha256(asked.encode()).hexdigest()[:16]
+
+    def messages(self, system: str | None = None) -> list[Json]:
+        """`system` serves a question that has no system message of its own."""
+        own = [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+        if system and own[0]["role"] not in ("system", "developer"):
+            return [{"role": "system", "content": system}, *own]
+        return own
 
 
 def read_questions(path: Path, question_column: str | None = None, answer_column: str | None = None) -> list[Question]:
@@ -55,33 +77,57 @@ def _first(wanted: Sequence[str], names: Iterable[str]) -> str | None:
 
 
 def _question(row: Row, asking: Sequence[str], answering: Sequence[str]) -> Question:
-    text, answer = _cell(row, "question", asking), _cell(row, "answer", answering)
-    if final := re.search(r"(?:^|\s)####(?!.*####)\s*(.+)\Z", answer):
-        answer = final[1]  # GSM8K's form: the working, and then the result.
-    elif row.decimal_comma and _EITHER_WAY.fullmatch(answer):
-        raise ValueError(f"{answer} could be thousands or a fraction; drop the mark, or add a fourth decimal")
-    if _DECIMAL_COMMA.fullmatch(answer) and row.decimal_comma:
-        answer = answer.replace(".", "").replace(",", ".")
-    if isinstance(choices := row.cells.get("choices", row.cells.get("options")), list):
-        text, answer = _with_choices(text, answer, [str(choice).strip() for choice in choices])
-    text.encode()  # JSON can spell half a character, which no model can be sent.
-    return Question(text, answer, row.line)
+    schema, tools, column = schema_in(row), tools_in(row), _column(row, "question", asking)
+    if schema and tools:
+        raise ValueError("a schema for the answer would rule out every call; give a row a schema or tools")
+    prompt: str | list[Json] = messages_in(row, column) or _text(row.cells[column], "question")
+    # A conversation that was saved for training ends with its answer.
+    reply = prompt.pop() if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" else None
+    if reply and not _first(answering, row.cells):
+        expected = answer_in(reply)
+    else:
+        expected = row.cells[_column(row, "answer", answering)]
+    answer = _expected(expected, row.decimal_comma, is_structured=bool(schema or tools))
+    if isinstance(prompt, str) and isinstance(choices := row.cells.get("choices", row.cells.get("options")), list):
+        prompt, answer = _with_choices(prompt, answer, [str(choice).strip() for choice in choices])
+    question = Question(prompt, answer, row.line, schema, tools)
+    _ = question.key  # It raises if JSON has spelled half a character, which no model can be sent.
+    return question
 
 
-def _cell(row: Row, role: str, wanted: Sequence[str]) -> str:
+def _column(row: Row, role: str, wanted: Sequence[str]) -> str:
     name = _first(wanted, row.cells)
     if name is None:
         found = ", ".join(row.cells) or "nothing"
         raise ValueError(f"there is no {role}, only {found}; add it, or name its column with --{role}-column")
-    value: Any = row.cells[name]
+    return name
+
+
+def _text(value: Any, role: str) -> str:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(value, dict | list):
-        raise ValueError(f"the {role} must be text or a number")
+        other = "a list of messages" if role == "question" else "a JSON object"
+        raise ValueError(f"the {role} must be text, a number or {other}")
     text = "" if value is None else str(value).strip()
     if not text:
         raise ValueError(f"the {role} is empty")
     return text
+
+
+def _expected(value: Any, decimal_comma: bool, is_structured: bool) -> str:
+    # With no schema or tools, a list of texts could as well be answers of which any will do.
+    is_array = isinstance(value, list) and (is_structured or any(isinstance(item, dict) for item in value))
+    if is_array or isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False)
+    answer = _text(value, "answer")
+    if final := re.search(r"(?:^|\s)####(?!.*####)\s*(.+)\Z", answer):
+        answer = final[1]  # GSM8K's form: the working, and then the result.
+    elif decimal_comma and _EITHER_WAY.fullmatch(answer):
+        raise ValueError(f"{answer} could be thousands or a fraction; drop the mark, or add a fourth decimal")
+    if decimal_comma and _DECIMAL_COMMA.fullmatch(answer):
+        return answer.replace(".", "").replace(",", ".")
+    return answer
 
 
 def _with_choices(text: str, answer: str, choices: list[str]) -> tuple[str, str]:

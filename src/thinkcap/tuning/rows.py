@@ -24,6 +24,16 @@ class Row(NamedTuple):
     decimal_comma: bool = False
 
 
+class _Decimal(float):
+    """A JSON number that prints as it was written, so that a choice of 1.50 is asked as 1.50."""
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = spelling
+
+    def __str__(self) -> str:
+        return self._spelling
+
+
 def column_key(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold()
 
@@ -47,13 +57,13 @@ def read_rows(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Ro
 
 def _json_rows(path: Path, text: str) -> Iterator[Row]:
     """Objects one after another, whether on lines of their own, spread over several, or in an array."""
-    decoder, at, line = json.JSONDecoder(strict=False, parse_float=str, parse_int=str), 0, 1
+    decoder, at, line = json.JSONDecoder(strict=False, parse_float=_Decimal), 0, 1
     while (gap := _BETWEEN_OBJECTS.match(text, at)) and gap.end() < len(text):
         line += gap[0].count("\n")
         try:
             value, at = decoder.raw_decode(text, gap.end())
-        except (json.JSONDecodeError, RecursionError) as error:
-            cause = getattr(error, "msg", "it is nested too deeply")
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "it is nested too deeply, or a number is too long")
             raise TuneError(f"{path}, line {line}: the entry that begins here is not valid JSON: {cause}") from None
         if not isinstance(value, dict):
             raise TuneError(f"{path}, line {line}: expected an object with a question and an answer")
@@ -84,6 +94,7 @@ def _csv_rows(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> 
 
 
 def _header(path: Path, lines: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]]:
+    """The delimiter is not guessed: it is the one under which a line names the columns."""
     for number, line in enumerate(islice(lines, _LINES_ABOVE_HEADER)):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line.rstrip(f"{delimiter}\n")], delimiter=delimiter, skipinitialspace=True))

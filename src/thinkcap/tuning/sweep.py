@@ -18,17 +18,23 @@ from thinkcap.core import (
     pick_options,
 )
 from thinkcap.session.call import Call, Chunk, Prompt
+from thinkcap.session.chat_form import schema_constraint
 from thinkcap.session.early_closes import TOP_LOGPROBS, end_marker_gap
+from thinkcap.session.history import fit_history
 from thinkcap.session.model import Model
 from thinkcap.session.plan import make_plan
 from thinkcap.session.request import Request, Thinking
 from thinkcap.session.rules import Rules
+from thinkcap.session.tool_choice import why_not_steered
 from thinkcap.tuning.branching import Branching
+from thinkcap.tuning.chat_rows import calls_as_text
 from thinkcap.tuning.errors import TuneError
 from thinkcap.tuning.questions import Question
 from thinkcap.tuning.results import Outcome, Results, Setup, Thought
 from thinkcap.tuning.settings import Setting
 from thinkcap.upstreams.base import Job, Upstream
+
+_LEFT_ALONE = {"answer_tokens": 1, "window": 0, "loop_rescue": False}  # No cut falls on a thought that ends in time.
 
 
 @dataclass(frozen=True)
@@ -59,27 +65,35 @@ class Sweep:
         await together(work() for _ in range(parallel))
 
     def request(self, question: Question, setting: Setting) -> Request:
-        system = [{"role": "system", "content": self.setup.system}] if self.setup.system else []
         sampling = {"temperature": self.setup.temperature, "seed": self.setup.seed}
         options = {"budget": setting.budget, "message": setting.message, "confidence_margin": setting.margin}
+        if setting.budget is None and not question.is_plain:
+            options |= _LEFT_ALONE
         return Request(
             self.model.name,
             Thinking(pick_options(options), enabled=True),
-            messages=[*system, {"role": "user", "content": question.text}],
+            messages=fit_history(question.messages(self.setup.system), self.model.template_limits),
             max_tokens=self.setup.max_tokens,
+            tools=question.tools,
+            constraint=schema_constraint(question.schema) if question.schema else {},
             passed={name: value for name, value in sampling.items() if value is not None},
         )
 
     async def _ask(self, question: Question, advance: Callable[[], object]) -> None:
         request = make_plan(self.model, Rules(), self.request(question, Setting())).request
+        if reason := why_not_steered(self.model, request):
+            raise RequestError(reason)
         prompt = await self.upstream.chat_prompt(self.model, request)
         if question.key not in self.results.thoughts:
             self.results.add(await self._think(question, request, prompt))
         thought = self.results.thoughts[question.key]
         driver = Driver(Branching(self.upstream, prompt, thought))
         for setting in self.missing(question):
-            unsteered = setting.budget is None
-            self.results.add(self._read(prompt, thought) if unsteered else await self._steer(driver, question, setting))
+            outcome = self._read(prompt, thought) if setting.budget is None else None
+            # Even with no budget, a server would hold the answer to its schema, or read the calls in it.
+            if outcome is None or (outcome.content.strip() and not question.is_plain):
+                outcome = await self._steer(driver, question, setting)
+            self.results.add(outcome)
             advance()
 
     async def _think(self, question: Question, request: Request, prompt: Prompt) -> Thought:
@@ -119,7 +133,7 @@ class Sweep:
         return Outcome(
             question.key,
             setting,
-            reply.content,
+            calls_as_text((call.name, call.arguments) for call in reply.tool_calls) or reply.content,
             reply.completion_tokens,
             report.reasoning_tokens,
             report.closed_by,
