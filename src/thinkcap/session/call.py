@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from thinkcap.core import NO_HINT, Machine, State, Token
 
+Timings = dict[str, float]  # As llama.cpp writes them: prompt_n, prompt_ms, predicted_n and so on.
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -45,3 +47,5 @@ class Chunk(NamedTuple):
     eos: Token | None = None
     hint: int = NO_HINT
     prompt_tokens: int | None = None  # This call's, from an upstream that counts better than we can.
+    cached_tokens: int | None = None  # How many of this call's prompt the upstream did not have to compute.
+    timings: Timings | None = None  # This call's, so far.

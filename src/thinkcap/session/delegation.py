@@ -16,6 +16,7 @@ from thinkcap.core import (
     UpstreamError,
 )
 from thinkcap.session.answer import Answer, new_call_id
+from thinkcap.session.call import Timings
 from thinkcap.session.events import Content, Event, Finish, Reasoning, Sampled, ToolCall
 from thinkcap.session.logprobs import read_step
 from thinkcap.session.model import Model
@@ -37,12 +38,14 @@ class Delegation:
         self._tokens: list[Token] = []
         self._streams_tokens = request.stream
         self._usage: Json = {}
+        self._timings: Timings | None = None
         # An upstream with no parser for the model's calls leaves them in the text.
         self.answer = Answer(request, model.calls, choice, self._said.append)
 
     def receive(self, chunk: Json) -> list[Event]:
         before, tokens_before = len(self._said), len(self._tokens)
         self._usage = chunk.get("usage") or self._usage
+        self._timings = chunk.get("timings") or self._timings
         for choice in [] if self.answer.over else chunk.get("choices") or []:
             self._read(choice.get("delta") or {})
             self._read_tokens(choice)
@@ -71,6 +74,8 @@ class Delegation:
             completion_tokens=self._usage.get("completion_tokens") or reasoning_tokens + self._count(Content),
             report=replace(self._report(reasoning_tokens), forced_tokens=None, mode="delegate"),
             tokens=self._tokens,
+            cached_tokens=(self._usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
+            timings=self._timings,
         )
         return [*self._said[before:], finish]
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from thinkcap.core import FinishReason, Report, Token, Vocabulary
-from thinkcap.session.call import Prompt
+from thinkcap.session.call import Prompt, Timings
 
 
 @dataclass(slots=True)
@@ -66,6 +66,8 @@ class Finish:
     completion_tokens: int
     report: Report
     tokens: list[Token]
+    cached_tokens: int | None = None  # Of the prompt, if the upstream says.
+    timings: Timings | None = None  # Over all the calls.
 
 
 Event = Begin | Sampled | Reasoning | Content | ToolCall | Finish

@@ -17,7 +17,7 @@ _USUAL_EFFORTS = ("low", "medium", "high")
 
 @dataclass(frozen=True)
 class Model:
-    name: str
+    name: str  # To send upstream and to echo.
     format: Format
     context_tokens: int | None
     reasons: bool
@@ -25,11 +25,14 @@ class Model:
     template_limits: TemplateLimits = field(default_factory=TemplateLimits)
     calls: CallFormat | None = None
     why_no_calls: str = "it has no chat template"
+    id: str = ""  # What its server lists it as, however the request spelled it.
+    aliases: tuple[str, ...] = ()  # Its other names there. An adapter's include those of its base.
 
     @classmethod
     def compiled(cls, name: str, detected: Format, context_tokens: int | None) -> "Model":
         """Does all the slow work, so that a thread can keep it off the event loop."""
-        model, template = cls(name, detected, context_tokens, reasons=detected.markers is not None), detected.template
+        model = cls(name, detected, context_tokens, reasons=detected.markers is not None, id=name)
+        template = detected.template
         if model.reasons:
             _ = detected.table
         if template is None:

@@ -36,6 +36,7 @@ from thinkcap.session.early_closes import EarlyClose, SideCall, early_closes
 from thinkcap.session.events import Event, Finish, Reasoning, Sampled
 from thinkcap.session.plan import Plan
 from thinkcap.session.tool_choice import banned_openers, call_opening
+from thinkcap.session.usage import Usage
 
 MOST_RETRIES = 4
 
@@ -81,7 +82,7 @@ class Session:
         self._side_call: tuple[SideCall, ClosedBy] | None = None
         self._tokens: list[Token] = []  # All that the next call goes on from.
         self._pending: list[Token] = []  # An open character or marker, which the next call may yet drop.
-        self._prompt_tokens: int | None = None
+        self._usage = Usage()
         self._retries = 0
 
     @property
@@ -123,6 +124,7 @@ class Session:
         if self._plan.request.constraint and self._phase in (Phase.AFTER, Phase.ANSWER):
             self._enter(Mode.CONSTRAINED)
         self._call, self.status = self._make_call(), Status.RECEIVING
+        self._usage.begin(self._call)
         return self._call
 
     def receive(self, chunk: Chunk, now: float = 0) -> None:
@@ -130,8 +132,7 @@ class Session:
         if self.status is Status.SIDE_CALL:
             self._receive_side(chunk)
             return
-        if chunk.prompt_tokens and self._prompt_tokens is None:
-            self._prompt_tokens = chunk.prompt_tokens - len(self._call.generated)
+        self._usage.add(chunk)
         for token in chunk.tokens:
             if self.status is Status.RECEIVING:
                 self._on_token(token, chunk.hint, now)
@@ -352,10 +353,12 @@ class Session:
             self._choice,
             reason=self._answer.finish(reason),
             stop_sequence=self._answer.stops.matched,
-            prompt_tokens=self._prompt_tokens or self._prompt.tokens,
+            prompt_tokens=self._usage.prompt_tokens or self._prompt.tokens,
             completion_tokens=len(self._tokens),
             report=replace(self.report(), eos_token_id=eos_token_id, forced_tokens=forced_tokens),
             tokens=self._tokens,
+            cached_tokens=self._usage.cached_within(self._prompt.tokens),
+            timings=self._usage.timings(),
         )
         self._events.append(finish)
 

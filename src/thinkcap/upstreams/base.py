@@ -87,6 +87,10 @@ class Upstream(ABC):
     @abstractmethod
     async def model(self, name: str | None) -> Model: ...
 
+    async def cards(self) -> list[Json]:
+        """Its models as /v1/models lists them now. Raises UpstreamError if it is not answering."""
+        return [{"id": (await self.model(None)).id, "object": "model", "created": 0, "owned_by": "thinkcap"}]
+
     @abstractmethod
     async def chat_prompt(self, model: Model, request: Request) -> Prompt: ...
 

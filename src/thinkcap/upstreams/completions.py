@@ -61,6 +61,7 @@ class _CompletionsServer(Server):
             "prompt": call.prompt.ids + call.generated,
             "max_tokens": call.max_tokens,
             "stream": True,
+            "stream_options": {"include_usage": True},
             **self._ids_fields,
             **(job.request.constraint if call.constrained else {}),
         }
@@ -190,7 +191,8 @@ class TrtllmServe(_CompletionsServer):
 
 def _read(vocabulary: Vocabulary, event: Json) -> Chunk:
     if not event.get("choices"):
-        return Chunk([])
+        details = (event.get("usage") or {}).get("prompt_tokens_details") or {}
+        return Chunk([], cached_tokens=details.get("cached_tokens"))
     choice = event["choices"][0]
     tokens, reason = [*map(Token, choice.get("token_ids") or ())], choice.get("finish_reason")
     if choice.get("text") and not tokens and not reason:

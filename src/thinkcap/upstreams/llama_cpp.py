@@ -60,7 +60,9 @@ class LlamaCpp(Server):
             "logit_bias": biases + [[token, False] for token in call.ban],
             "stream": True,
             "return_tokens": True,
+            "timings_per_token": True,  # A call that is cancelled never sees the last event.
         }
+        passed.pop("timings_per_token", None)
         if (constraint := _constraint(job)) and call.constrained:
             own |= constraint
         if call.logprobs is not None:
@@ -136,6 +138,10 @@ class _Reader:
         self._silent: list[Token] = []
 
     def read(self, event: Json) -> Chunk:
+        timings = event.get("timings") or {}
+        return self._tokens_of(event)._replace(timings=timings, cached_tokens=timings.get("cache_n"))
+
+    def _tokens_of(self, event: Json) -> Chunk:
         earlier, self._silent = self._silent, []
         if event.get("stop"):
             if event.get("stop_type") == "limit":

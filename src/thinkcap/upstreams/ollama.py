@@ -36,13 +36,15 @@ class Ollama(Server):
 
     async def model(self, name: str | None) -> Model:
         if not name:
-            raise refusal("model", "is needed, since Ollama serves several")
+            if len(cards := await self.cards()) != 1:
+                raise refusal("model", "is needed, since Ollama serves several")
+            name = str(cards[0]["id"])
         key = name.lower().removesuffix(":latest")
         if key not in self._models:
             async with self._loading:
                 if key not in self._models:
-                    self._models[key] = await compile_model(name, await self._files(name), self._hints.markers, None)
-        return self._models[key]
+                    self._models[key] = await compile_model(key, await self._files(name), self._hints.markers, None)
+        return replace(self._models[key], name=name)
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
         refuse_unknown(request.prompt_fields, {*CONTINUE}, "is unknown to Ollama; leave it out")

@@ -2,8 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
+from functools import reduce
 
-from thinkcap.core import Token
 from thinkcap.session.call import Chunk
 from thinkcap.session.request import Json, Request
 from thinkcap.upstreams.base import Cap, Hints, Job, Receive, Upstream, combine
@@ -19,6 +19,9 @@ class Server(Upstream):
     @abstractmethod
     async def load(self) -> None:
         """Learn what is needed before the first request."""
+
+    async def cards(self) -> list[Json]:
+        return read_cards(await self.http.json("/v1/models"))
 
     async def chat(self, job: Job, cap: Cap, receive: Callable[[Json], Awaitable[bool]]) -> None:
         request, passed = job.request, job.passed()
@@ -41,22 +44,37 @@ class Server(Upstream):
 
     async def _generate(self, job: Job, path: str, body: Json, read: Callable[[Json], Chunk], receive: Receive) -> bool:
         """The events that arrive together make one chunk."""
-        ended = False
+        last: Chunk | None = None
 
         async def receive_together(events: list[Json]) -> bool:
-            nonlocal ended
-            if ended:
-                return True
-            tokens: list[Token] = []
-            for chunk in map(read, events):
-                tokens += chunk.tokens
-                if ended := chunk.end is not None:
-                    break
-            wanted = await receive(chunk._replace(tokens=tokens))
-            return ended or wanted  # Reading a finished reply to its end keeps the connection for the next call.
+            nonlocal last
+            chunk = reduce(_joined, map(read, events), last or Chunk([]))
+            last = chunk if chunk.end else None  # The usage follows it, so it waits for the end of the stream.
+            return last is not None or await receive(chunk)
 
         await self.http.stream(path, body, job.affinity, receive_together)
-        return ended
+        if last:
+            await receive(last)
+        return last is not None
+
+
+def _joined(earlier: Chunk, later: Chunk) -> Chunk:
+    if not earlier.end:
+        earlier.tokens.extend(later.tokens)
+    ending = earlier if earlier.end else later
+    return Chunk(
+        earlier.tokens,
+        ending.end,
+        ending.eos,
+        prompt_tokens=later.prompt_tokens or earlier.prompt_tokens,
+        cached_tokens=earlier.cached_tokens if later.cached_tokens is None else later.cached_tokens,
+        timings=later.timings or earlier.timings,
+    )
+
+
+def read_cards(listing: object) -> list[Json]:
+    cards = listing.get("data") if isinstance(listing, dict) else None
+    return [card for card in cards if isinstance(card, dict) and "id" in card] if isinstance(cards, list) else []
 
 
 def chat_fields(model: str, request: Request) -> Json:
