@@ -11,10 +11,11 @@ import torch
 from thinkcap import BudgetError
 from thinkcap.engines.sglang.admission import TICKET
 
-from support.cases import ANSWER, cut
+from support.batches import device_for
+from support.cases import ANSWER, ENDLESS, cut
 from support.fakes.sglang import installed, server, stand_in
 from support.plugins import rambler
-from support.script import run_on
+from support.script import Script, run_on
 from support.shared import real_tokenizer
 from support.toy import encode, prompt_ids, toy_tokenizer
 
@@ -103,10 +104,46 @@ def test_a_retraction_that_drops_the_output_starts_afresh(sglang, admit, tokeniz
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_a_step_in_mid_thought_reads_nothing_back(sglang, admit, tokenizer, dtype):
-    request, logits = admit(sglang, 9), torch.zeros(2, len(tokenizer), dtype=dtype, device="meta")
-    rows = [{**request.params, "__uncommitted_output_ids__": path} for path in ([], encode(tokenizer, " so"))]
+def test_a_step_reads_nothing_back_even_at_an_end_marker_or_a_sentence_end(sglang, tokenizer, dtype):
+    fields = {"thinking_budget": 9, "confidence_margin": 2}
+    request = sglang.admit(prompt_ids(tokenizer), rambler(tokenizer), custom_params=fields)
+    paths = [[], encode(tokenizer, "."), encode(tokenizer, ".</think>")]
+    rows = [{**request.params, "__uncommitted_output_ids__": path} for path in paths]
+    logits = torch.zeros(len(rows), len(tokenizer), dtype=dtype, device="meta")
     assert sglang.load_processor("thinkcap")()(logits, rows) is logits  # A read of a meta tensor would raise.
+
+
+@pytest.mark.parametrize("backend", ["numpy", "torch", "triton"])
+def test_every_backend_follows_trees_of_drafts(tokenizer, admit, backend):
+    if device_for(backend).type != "cpu":
+        pytest.skip("the stand-in for SGLang keeps its logits on the host")
+    stops_early = Script(tokenizer, f" so we<|im_end|>{ENDLESS}", ANSWER)
+    with server(tokenizer, drafts=3, backend=backend) as sglang:
+        sglang.admit(prompt_ids(tokenizer), stops_early, custom_params={"thinking_budget": 50})
+        sglang.step()
+        requests = [admit(sglang, budget) for budget in (3, 2, 6, 1)]  # The cells grow while some are in use.
+        sglang.run()
+    assert stops_early.text == f" so we</think>\n\n{ANSWER}"
+    assert [request.script.text for request in requests] == [cut(3), cut(2), cut(6), cut(1)]
+
+
+def test_tokens_that_no_row_was_shown_are_read_from_the_request(sglang, admit, tokenizer):
+    request = admit(sglang, 6)
+    sglang.step()
+    for token in encode(tokenizer, run_on(4))[1:]:
+        request.script.accept(token)
+        request.pending.append(token)
+    sglang.run()
+    assert request.script.text == cut(6)
+
+
+def test_finished_requests_give_their_cells_back(sglang, admit):
+    processor, sizes = sglang.load_processor("thinkcap")(), []
+    for _ in range(6):
+        admit(sglang, 3)
+        sglang.run()
+        sizes.append(len(processor._batch._cells))
+    assert sizes[-1] == sizes[0]
 
 
 def test_a_prefill_server_that_grants_one_token_does_not_close_the_thought(sglang, admit):

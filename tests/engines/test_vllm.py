@@ -21,8 +21,8 @@ def tokenizer():
 @pytest.fixture(params=["numpy", "torch"])
 def start(request, tokenizer):
     def start(drafts=0, prefill_chunk=CONTEXT_TOKENS, slots=4, **settings):
-        with environment(**settings):
-            return Runner(tokenizer, drafts, prefill_chunk, slots, as_accelerator=request.param == "torch")
+        with environment(backend=request.param, **settings):
+            return Runner(tokenizer, drafts, prefill_chunk, slots)
 
     return start
 

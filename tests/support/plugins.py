@@ -8,7 +8,7 @@ from unittest import mock
 from .cases import ANSWER, ENDLESS
 from .script import Script
 
-_VARIABLES = ("budget", "max_budget", "message", "start", "end", "close")
+_VARIABLES = ("budget", "max_budget", "message", "start", "end", "close", "backend")
 
 
 def environment(**settings):

@@ -34,7 +34,7 @@ from thinkcap.core.policy import (
 from thinkcap.core.reading import IN_BLOCK, Phase
 from thinkcap.core.report import Candidate, ClosedBy, FinishReason, Mode, Report, Response, Token
 from thinkcap.core.steering import MAX_CHAR_TOKENS
-from thinkcap.core.stepper import LEFT_STRIDE, STATE_STRIDE, WINDOW_STRIDE, Cursor, Decision, Edge
+from thinkcap.core.stepper import Cursor, Stepper
 from thinkcap.core.table import Table
 from thinkcap.core.transcript import Delta, Transcript
 from thinkcap.core.values import UNLIMITED, amount, near_miss, whole_number
@@ -44,23 +44,18 @@ __all__ = [
     "CONFIDENT",
     "IN_BLOCK",
     "LEAVE_ALONE",
-    "LEFT_STRIDE",
     "MAX_CHAR_TOKENS",
     "NO_HINT",
     "OPTIONS",
-    "STATE_STRIDE",
     "UNLIMITED",
     "WANTED_EOS",
-    "WINDOW_STRIDE",
     "BudgetError",
     "Candidate",
     "ClosedBy",
     "ContextError",
     "Cursor",
-    "Decision",
     "Delta",
     "Directive",
-    "Edge",
     "Feature",
     "FinishReason",
     "FormatError",
@@ -78,6 +73,7 @@ __all__ = [
     "RequestError",
     "Response",
     "State",
+    "Stepper",
     "Table",
     "ThinkcapError",
     "Token",

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from thinkcap.core import UNLIMITED, BudgetError, Machine, MissingExtraError, Policy
-from thinkcap.engines._shared.batch import HOST, Batch, Rows, on_device
+from thinkcap.engines._shared.batch import Rows, make_batch
 from thinkcap.engines._shared.plugin import BUDGET, Settings, fits, is_explicit, request_machine, signed
 from thinkcap.formats.hub import declared_eos
 
@@ -33,12 +33,13 @@ class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
             self._machine = self._settings.compile(
                 cached_tokenizer_from_config(model), eos_token_ids, req_states.vocab_size
             )
+            self._most_drafts = drafts = vllm_config.num_speculative_tokens
+            self._batch = make_batch(self._machine, req_states.device, req_states.max_num_reqs, ring=drafts + 2)
+        self._warm_up(req_states.vocab_size, req_states.device)
 
         self._context_tokens = model.max_model_len
         self._requests = req_states
         self._arrivals: dict[int, tuple[Machine, int, bool]] = {}
-        backend = HOST if req_states.device.type == "cpu" else on_device(req_states.device)
-        self._batch = Batch(self._machine, req_states.max_num_reqs, vllm_config.num_speculative_tokens, backend)
 
     @classmethod
     def validate_params(cls, sampling_params: Any) -> None:
@@ -83,8 +84,16 @@ class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
         self._arrivals.clear()
 
     def apply(self, logits: torch.Tensor, ctx: Any) -> torch.Tensor:
-        self._batch.steer(logits, Rows(ctx.expanded_idx_mapping, ctx.input_ids, ctx.pos), ctx.idx_mapping_np)
+        if self._batch.has_any(request_slots := ctx.idx_mapping_np.tolist()):
+            depth = self._most_drafts and min(logits.shape[0] - len(request_slots), self._most_drafts)
+            self._batch.steer(logits, Rows(ctx.expanded_idx_mapping, ctx.input_ids, ctx.pos, depth))
         return logits
+
+    def _warm_up(self, width: int, device: torch.device) -> None:
+        """A padding row, of the types that vLLM uses, compiles the kernels before any request has to wait for that."""
+        padding = torch.full((1,), -1, dtype=torch.int32, device=device)
+        rows = Rows(padding, padding, torch.zeros(1, dtype=torch.int64, device=device), depth=0)
+        self._batch.steer(torch.zeros(1, width, dtype=torch.float32, device=device), rows)
 
 
 def _check_server(vllm_config: Any) -> None:

@@ -11,8 +11,6 @@ from unittest import mock
 import numpy as np
 import torch
 
-from thinkcap.engines._shared.batch import HOST, on_device
-
 from ..plugins import draft, fork, stand_in_modules
 from ..script import Script
 
@@ -60,7 +58,7 @@ class Request:
 
 
 class Runner:
-    def __init__(self, tokenizer, drafts=0, prefill_chunk=CONTEXT_TOKENS, slots=4, as_accelerator=False, **parallel):
+    def __init__(self, tokenizer, drafts=0, prefill_chunk=CONTEXT_TOKENS, slots=4, **parallel):
         self.requests = {}
         self._drafts, self._prefill_chunk, self._free = drafts, prefill_chunk, list(range(slots))
         self._states = SimpleNamespace(
@@ -77,8 +75,7 @@ class Runner:
         config = SimpleNamespace(
             model_config=model, parallel_config=SimpleNamespace(**parallel), num_speculative_tokens=drafts
         )
-        backend = on_device(self._states.device) if as_accelerator else HOST
-        with mock.patch.multiple(plugin(), cached_tokenizer_from_config=lambda _: tokenizer, HOST=backend):
+        with mock.patch.object(plugin(), "cached_tokenizer_from_config", lambda _: tokenizer):
             self.processor = plugin().ThinkingBudget(config, self._states)
 
     def admit(self, prompt, script, params):
