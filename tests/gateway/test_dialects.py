@@ -279,16 +279,13 @@ def test_messages_refuses_by_name(before, fields, cause):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id needs stored responses"),
         ({"conversation": "conv_1"}, "conversation needs stored responses"),
-        ({"store": True}, "store needs stored responses"),
         ({"background": True}, "background needs stored responses"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, r"input\.0 needs stored responses"),
         ({"input": [{"type": "function_call", "name": "clock"}]}, r"input\.0 is malformed"),
         ({"input": user({"type": "input_file", "file_id": "f"})}, r"input\.0\.content\.0 must be text"),
         ({"input": []}, "input"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
-        ({"truncation": "auto"}, "truncation"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
-        ({"text": {"verbosity": "low"}}, "verbosity"),
     ],
 )
 def test_responses_refuses_by_name(before, fields, cause):

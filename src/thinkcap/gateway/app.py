@@ -19,7 +19,7 @@ from thinkcap.gateway.config import Config
 from thinkcap.gateway.dialects import ROUTES
 from thinkcap.gateway.dialects.anthropic import CountTokens
 from thinkcap.gateway.dialects.base import Dialect
-from thinkcap.gateway.dialects.openai import Chat
+from thinkcap.gateway.dialects.chat import Chat
 from thinkcap.gateway.dialects.responses_request import NEEDS_STATE
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.metrics import Metrics

@@ -33,7 +33,10 @@ _SPELLINGS = {
     "display": ("thinking.display",),
     "message": ("thinking_message", "reasoning_budget_message"),
     # These choose among summaries and stored reasoning, and the gateway sends the whole of it.
-    "moot": ("reasoning.summary", "reasoning.generate_summary", "reasoning.context", "reasoning.mode"),
+    "moot": (
+        *("reasoning.summary", "reasoning.generate_summary", "reasoning.context", "reasoning.mode"),
+        "thinking.block_binding",
+    ),
 }
 _KIND_OF = {path: kind for kind, paths in _SPELLINGS.items() for path in paths}
 _SECTIONS = {"options", *(path[: dot.start()] for path in _KIND_OF for dot in re.finditer(r"\.", path))}

@@ -2,7 +2,8 @@
 
 from thinkcap.gateway.dialects.anthropic import CountTokens, Messages
 from thinkcap.gateway.dialects.base import Dialect
-from thinkcap.gateway.dialects.openai import Chat, Completions
+from thinkcap.gateway.dialects.chat import Chat
+from thinkcap.gateway.dialects.completions import Completions
 from thinkcap.gateway.dialects.responses import Responses
 
 ROUTES: dict[str, type[Dialect]] = {

@@ -1,6 +1,5 @@
 """Anthropic's Messages API."""
 
-import secrets
 from dataclasses import replace
 
 import msgspec
@@ -30,6 +29,7 @@ _ERROR_TYPES = {
 
 
 class Messages(BlockDialect):
+    id_prefix = "msg_"
     keep_alive = sse({"type": "ping"}, "ping")
 
     def __init__(self, body: Json) -> None:
@@ -47,7 +47,7 @@ class Messages(BlockDialect):
 
     def _whole(self, begin: Begin, blocks: list[Block], finish: Finish) -> Json:
         content = [each for block in blocks if (each := self._whole_block(block, finish))]
-        return _message(begin) | _ending(finish) | {"content": content, **_totals(finish)}
+        return _message(self.id, begin) | _ending(finish) | {"content": content, **_totals(finish)}
 
     def _whole_block(self, block: Block, finish: Finish) -> Json | None:
         if isinstance(block.first, Reasoning):
@@ -66,7 +66,7 @@ class Messages(BlockDialect):
         return signature(block.text if self._hides_thought else "")
 
     def _stream_begin(self, begin: Begin) -> bytes:
-        return _event("message_start", message=_message(begin))
+        return _event("message_start", message=_message(self.id, begin))
 
     def _stream_open(self, block: Block) -> bytes:
         return _event("content_block_start", index=block.number, content_block=_empty_block(block))
@@ -100,9 +100,9 @@ def _event(kind: str, **fields: object) -> bytes:
     return sse({"type": kind, **fields}, kind)
 
 
-def _message(begin: Begin) -> Json:
+def _message(message_id: str, begin: Begin) -> Json:
     return {
-        "id": f"msg_{secrets.token_hex(12)}",
+        "id": message_id,
         "type": "message",
         "role": "assistant",
         "model": begin.model,

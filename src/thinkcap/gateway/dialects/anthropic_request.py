@@ -9,13 +9,12 @@ from msgspec import Meta, Struct
 from thinkcap.core import refusal
 from thinkcap.gateway.dialects.anthropic_signature import thought_in
 from thinkcap.gateway.dialects.base import split_fields
+from thinkcap.gateway.dialects.hints import without_hints
 from thinkcap.gateway.spellings import take_thinking
 from thinkcap.session import chat_form
 from thinkcap.session.chat_form import read_as
 from thinkcap.session.request import Json, Request
 
-# These choose where a request runs, or how it is cached and billed, and change no token.
-_MOOT = {"cache_control", "metadata", "service_tier", "inference_geo", "speed", "billing_policy", "diagnostics"}
 _HOSTED = {"container", "mcp_servers", "compaction", "thread", "resumption", "fallbacks"}
 
 
@@ -157,7 +156,7 @@ def read_request(body: Json) -> Request:
         template_options=fields.chat_template_kwargs,
         prompt_fields=chat_form.CONTINUE if prefilled else {},
         constraint=chat_form.schema_constraint(shape.schema) if shape else {},
-        passed={name: value for name, value in rest.items() if name not in _MOOT},
+        passed=without_hints(rest, "metadata", "service_tier"),
     )
 
 

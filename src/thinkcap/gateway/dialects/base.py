@@ -1,6 +1,8 @@
 """What a dialect must do."""
 
+import secrets
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import ClassVar, TypeVar
 
 import msgspec
@@ -19,11 +21,17 @@ class Dialect(ABC):
     request: Request
     # For the dialects that upstreams speak too: the body without its thinking fields, to pass on to a plain model.
     plain_body: Json | None = None
+    id_prefix: ClassVar[str]
     ends_stream: ClassVar[bytes] = b""
     keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
 
     @abstractmethod
     def __init__(self, body: Json) -> None: ...
+
+    @cached_property
+    def id(self) -> str:
+        """The response's id, as its client sees it."""
+        return self.id_prefix + secrets.token_hex(12)
 
     @abstractmethod
     def stream(self, event: Event) -> bytes:

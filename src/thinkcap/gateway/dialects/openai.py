@@ -1,95 +1,27 @@
-"""OpenAI's Chat Completions and Completions."""
+"""Writes the reply that OpenAI's Chat Completions and Completions share: chunks, choices, usage and errors."""
 
-import secrets
 import time
-from collections import Counter, defaultdict
-from typing import Annotated, Any, ClassVar, Literal
+from abc import abstractmethod
+from collections import defaultdict
+from typing import ClassVar
 
-import msgspec
-from msgspec import Meta, Struct
-
-from thinkcap.core import Token, refusal
-from thinkcap.gateway.dialects.base import Dialect, report_json, split_fields, sse
+from thinkcap.core import Token
+from thinkcap.gateway.dialects.base import Dialect, report_json, sse
 from thinkcap.gateway.dialects.openai_logprobs import LogprobsWriter
+from thinkcap.gateway.dialects.openai_request import CommonFields
 from thinkcap.gateway.errors import HttpError
-from thinkcap.gateway.spellings import take_thinking
-from thinkcap.session import chat_form
 from thinkcap.session.events import Begin, Choice, Content, Event, Finish, Reasoning, Sampled, ToolCall
 from thinkcap.session.request import Json, Request
 
-_PROMPT_FIELDS = {"add_generation_prompt", "continue_final_message", "add_special_tokens", "documents", "chat_template"}
-_CONSTRAINTS = {
-    *("response_format", "json_schema", "grammar", "regex", "ebnf", "structured_outputs"),
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-}
-_NO_CHANGE = {"response_format": {"type": "text"}, "best_of": 1, "modalities": ["text"]}
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
-_Limit = Annotated[int, Meta(ge=-1)] | None  # llama.cpp's clients send -1 for none.
-_Count = Annotated[int, Meta(ge=0)]
-_Ids = Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1)]
 
-
-class _StreamOptions(Struct):
-    include_usage: bool | None = None
-
-
-class _Common(Struct):
-    model: str | None = None
-    max_tokens: _Limit = None
-    max_completion_tokens: _Limit = None
-    n_predict: _Limit = None
-    n: Annotated[int, Meta(ge=1)] = 1
-    stream: bool = False
-    stream_options: _StreamOptions | None = None
-    stop: str | list[str] = []
-    logprobs: bool | _Count = False  # A switch in a chat, and a number of candidates in a completion.
-    top_logprobs: _Count = 0
-    n_probs: _Count = 0  # llama.cpp's name for it.
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
-
-    @property
-    def candidates(self) -> int | None:
-        most = max(self.top_logprobs, self.n_probs, 0 if self.logprobs is True else self.logprobs)
-        return None if self.logprobs is False and not most else most
-
-
-class _ChatFields(_Common, kw_only=True):
-    messages: Annotated[list[chat_form.Message], Meta(min_length=1)]
-    tools: list[Json] = []
-    tool_choice: Literal["auto", "none", "required"] | chat_form.Tool | None = None
-    parallel_tool_calls: bool | None = None
-    chat_template_kwargs: Json = {}
-
-
-class _CompletionFields(_Common, kw_only=True):
-    prompt: str | Annotated[list[Any], Meta(min_length=1)]
-
-
-class _OpenAI(Dialect):
+class OpenAIDialect(Dialect):
     ends_stream = b"data: [DONE]\n\n"
-    _id_prefix: ClassVar[str]
     _objects: ClassVar[tuple[str, str]]  # Whole, and streamed.
 
-    def _start(self, fields: _Common, rest: Json, **own: Any) -> None:
-        limits = {fields.max_tokens, fields.max_completion_tokens, fields.n_predict} - {None, -1}
-        if len(limits) > 1 or 0 in limits:
-            raise refusal("max_tokens", "must be at least 1, and agree with max_completion_tokens")
-        rest = {name: value for name, value in rest.items() if value != _NO_CHANGE.get(name)}
-        self.request = Request(
-            model=fields.model,
-            max_tokens=limits.pop() if limits else None,
-            n=fields.n,
-            stream=fields.stream,
-            stop=[fields.stop] if isinstance(fields.stop, str) else fields.stop,
-            prompt_fields={name: rest.pop(name) for name in _PROMPT_FIELDS.intersection(rest)},
-            constraint={name: rest.pop(name) for name in _CONSTRAINTS.intersection(rest)},
-            logprobs=fields.candidates,
-            token_ids=fields.return_token_ids,
-            passed=rest,
-            **own,
-        )
+    def _start(self, request: Request, fields: CommonFields) -> None:
+        self.request = request
         self._sends_usage = bool(fields.stream_options and fields.stream_options.include_usage)
         self._choice_count = fields.n * max(len(self.request.prompts), 1)
         self._finishes: list[Finish] = []
@@ -105,11 +37,11 @@ class _OpenAI(Dialect):
             self._unsent[event.choice].append(event.token)
             return b""
         if isinstance(event, Reasoning):
-            return self._chunk(event.choice, self._delta(_reasoning(event.text)))
+            return self._chunk(event.choice, self._delta(reasoning_fields(event.text)))
         if isinstance(event, Content):
             return self._chunk(event.choice, self._delta({"content": event.text}))
         if isinstance(event, ToolCall):
-            return self._chunk(event.choice, self._delta({"tool_calls": [{"index": event.index, **_call(event)}]}))
+            return self._chunk(event.choice, self._delta({"tool_calls": [{"index": event.index, **call_json(event)}]}))
         self._finishes.append(event)
         choice = {"index": event.choice, **self._delta({}), **self._ending(event, self._unsent.pop(event.choice, []))}
         last = sse({**self._head, "choices": [choice], "thinkcap": self._report(event)})
@@ -133,27 +65,26 @@ class _OpenAI(Dialect):
     def stream_error(self, error: HttpError) -> bytes:
         return sse(self.error(error))
 
-    def _opening(self, choice: int) -> bytes:
-        raise NotImplementedError
+    @abstractmethod
+    def _opening(self, choice: int) -> bytes: ...
 
+    @abstractmethod
     def _with_prompt_ids(self, choices: list[Json]) -> Json:
         """The choices, with the prompt's ids where vLLM puts them if they are asked for."""
-        raise NotImplementedError
 
-    def _logprobs(self, choice: int, tokens: list[Token]) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _logprobs(self, choice: int, tokens: list[Token]) -> Json: ...
 
-    def _delta(self, delta: Json) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _delta(self, delta: Json) -> Json: ...
 
-    def _body(self, choice: Choice) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _body(self, choice: Choice) -> Json: ...
 
     def _envelope(self, begin: Begin, streamed: bool) -> Json:
         self._begin = begin
         self._writer = LogprobsWriter(begin.vocabulary, self.request.logprobs or 0, self._tokens_by_id)
-        name = f"{self._id_prefix}-{secrets.token_hex(12)}"
-        return {"id": name, "object": self._objects[streamed], "created": int(time.time()), "model": begin.model}
+        return {"id": self.id, "object": self._objects[streamed], "created": int(time.time()), "model": begin.model}
 
     def _chunk(self, choice: int, fields: Json) -> bytes:
         if self._unsent:
@@ -188,90 +119,12 @@ class _OpenAI(Dialect):
         return {"usage": usage, "thinkcap": self._report(min(finishes, key=lambda finish: finish.choice))}
 
 
-class Chat(_OpenAI):
-    _id_prefix, _objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
-
-    def __init__(self, body: Json) -> None:
-        thinking, self.plain_body = take_thinking(body)
-        fields, rest = split_fields(self.plain_body, _ChatFields)
-        self._start(
-            fields,
-            rest,
-            thinking=thinking,
-            messages=self.plain_body["messages"],
-            tools=chat_form.read_tools(fields.tools),
-            tool_choice=self.plain_body.get("tool_choice"),
-            parallel_tool_calls=fields.parallel_tool_calls,
-            template_options=fields.chat_template_kwargs,
-        )
-
-    def _opening(self, choice: int) -> bytes:
-        opening = {"index": choice, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-        return sse(self._head | self._with_prompt_ids([opening]))
-
-    def _with_prompt_ids(self, choices: list[Json]) -> Json:
-        return {"choices": choices} | (
-            {"prompt_token_ids": self._begin.prompt_ids(0)} if self.request.token_ids else {}
-        )
-
-    def _logprobs(self, choice: int, tokens: list[Token]) -> Json:
-        return {"content": self._writer.chat(tokens)}
-
-    def _delta(self, delta: Json) -> Json:
-        return {"delta": delta}
-
-    def _body(self, choice: Choice) -> Json:
-        message = {"role": "assistant", "content": choice.content, **_reasoning(choice.reasoning or None)}
-        if choice.tool_calls:
-            message |= {"content": choice.content or None, "tool_calls": [*map(_call, choice.tool_calls)]}
-        return {"message": message}
-
-
-class Completions(_OpenAI):
-    _id_prefix, _objects = "cmpl", ("text_completion", "text_completion")
-
-    def __init__(self, body: Json) -> None:
-        thinking, self.plain_body = take_thinking(body)
-        fields, rest = split_fields(self.plain_body, _CompletionFields)
-        one = isinstance(fields.prompt, str) or isinstance(fields.prompt[0], int)
-        try:
-            prompts = msgspec.convert([fields.prompt] if one else fields.prompt, list[str | _Ids])
-        except msgspec.ValidationError:
-            raise refusal("prompt", "must be text, a list of token ids, or a list of either") from None
-        if not all(prompts):
-            raise refusal("prompt", "is empty")
-        self._start(fields, rest, thinking=thinking, prompts=prompts)
-        if unused := self.request.prompt_fields:
-            raise refusal(min(unused), "does not apply to a raw prompt here; send token ids for exact control")
-        self._offsets: Counter[int] = Counter()
-
-    def _opening(self, choice: int) -> bytes:
-        opening = {"index": choice, "text": "", "finish_reason": None}
-        return sse(self._head | self._with_prompt_ids([opening])) if self.request.token_ids else b""
-
-    def _with_prompt_ids(self, choices: list[Json]) -> Json:
-        for choice in choices if self.request.token_ids else ():
-            choice["prompt_token_ids"] = self._begin.prompt_ids(choice["index"] // self.request.n)
-        return {"choices": choices}
-
-    def _logprobs(self, choice: int, tokens: list[Token]) -> Json:
-        logprobs = self._writer.completions(tokens, self._offsets[choice])
-        self._offsets[choice] += sum(map(len, logprobs["tokens"]))
-        return logprobs
-
-    def _delta(self, delta: Json) -> Json:
-        return {"text": delta.pop("content", ""), **delta}
-
-    def _body(self, choice: Choice) -> Json:
-        return {"text": choice.content, **_reasoning(choice.reasoning or None)}
-
-
-def _reasoning(text: str | None) -> Json:
+def reasoning_fields(text: str | None) -> Json:
     """Clients disagree on the name."""
     return {"reasoning_content": text, "reasoning": text}
 
 
-def _call(call: ToolCall) -> Json:
+def call_json(call: ToolCall) -> Json:
     if call.name is None:
         return {"function": {"arguments": call.arguments}}
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

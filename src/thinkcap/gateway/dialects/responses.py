@@ -1,12 +1,11 @@
 """OpenAI's Responses API, without stored state."""
 
-import secrets
 import time
 from itertools import count
 
 from thinkcap.gateway.dialects.base import report_json, sse
 from thinkcap.gateway.dialects.blocks import Block, BlockDialect
-from thinkcap.gateway.dialects.openai import Chat
+from thinkcap.gateway.dialects.openai import OpenAIDialect
 from thinkcap.gateway.dialects.responses_request import read_request
 from thinkcap.gateway.errors import HttpError
 from thinkcap.session.events import Begin, Content, Finish, Reasoning, ToolCall
@@ -24,18 +23,19 @@ _STREAMS = {Reasoning: "reasoning_text", Content: "output_text", ToolCall: "func
 
 
 class Responses(BlockDialect):
-    error = staticmethod(Chat.error)
+    id_prefix = "resp_"
+    error = staticmethod(OpenAIDialect.error)
 
     def __init__(self, body: Json) -> None:
         self.request, self._names = read_request(body)
-        self._key = secrets.token_hex(12)
         self._response: Json = {
-            "id": f"resp_{self._key}",
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
             "output": [],
             "store": False,
+            "truncation": "disabled",
             **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
             **{name: usual if body.get(name) is None else body[name] for name, usual in _ECHOED.items()},
         }
@@ -89,7 +89,7 @@ class Responses(BlockDialect):
         return head | {"type": "message", "role": "assistant", "content": [text]}
 
     def _id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[type(block.first)]}_{self._key}{block.number}"
+        return f"{_ID_PREFIXES[type(block.first)]}_{self.id.removeprefix(self.id_prefix)}{block.number}"
 
     def _about(self, block: Block, kind: str, **fields: object) -> bytes:
         if not isinstance(block.first, ToolCall):

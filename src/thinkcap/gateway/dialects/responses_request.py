@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from thinkcap.core import refusal
 from thinkcap.gateway.dialects.base import split_fields
+from thinkcap.gateway.dialects.hints import without_hints
 from thinkcap.gateway.spellings import take_thinking
 from thinkcap.session import chat_form
 from thinkcap.session.chat_form import read_as
@@ -14,13 +15,8 @@ from thinkcap.session.request import Json, Request
 
 NEEDS_STATE = "needs stored responses, and the gateway keeps none; send the whole history in input, with store false"
 
-_STATEFUL = {"previous_response_id", "conversation", "prompt", "store", "background", "background_options"}
-_HOSTED = {"context_management", "moderation", "image"}
-# These label or cache a request, pad its stream, or limit hosted tools, and change no token.
-_MOOT = {
-    *("metadata", "client_metadata", "stream_options", "max_tool_calls"),
-    *("prompt_cache_options", "prompt_cache_retention", "storage_routing"),
-}
+_STATEFUL = {"previous_response_id", "conversation", "prompt", "background"}
+_HOSTED = {"context_management", "moderation"}
 
 
 class _Part(Struct):
@@ -75,7 +71,6 @@ class _Format(Struct):
 
 class _TextOptions(Struct):
     format: _Format | None = None
-    verbosity: Literal["medium"] | None = None
 
 
 class _Fields(Struct):
@@ -89,7 +84,6 @@ class _Fields(Struct):
     parallel_tool_calls: bool | None = None
     text: _TextOptions | None = None
     include: list[str] = []
-    truncation: str = "disabled"
     chat_template_kwargs: Json = {}
 
 
@@ -104,11 +98,8 @@ def read_request(body: Json) -> Read:
     for name in sorted((_STATEFUL | _HOSTED).intersection(rest)):
         if rest.pop(name):
             raise refusal(name, NEEDS_STATE if name in _STATEFUL else "needs OpenAI's own servers; leave it out")
-    if fields.truncation != "disabled":
-        raise refusal("truncation", "must be disabled; shorten the history in the client")
-    # Reasoning is sent in the clear, which serves the client as well.
-    for wanted in set(fields.include) - {"reasoning.encrypted_content"}:
-        raise refusal("include", f"names {wanted}, which the gateway cannot return; leave it out")
+    if "message.output_text.logprobs" in fields.include:
+        raise refusal("include", "names logprobs, which the gateway cannot return; leave it out")
 
     messages = [{"role": "system", "content": fields.instructions}] if fields.instructions else []
     items = [{"role": "user", "content": fields.input}] if isinstance(fields.input, str) else fields.input
@@ -128,7 +119,7 @@ def read_request(body: Json) -> Read:
         parallel_tool_calls=fields.parallel_tool_calls,
         template_options=fields.chat_template_kwargs,
         constraint=_constraint(fields.text.format if fields.text else None),
-        passed={name: value for name, value in rest.items() if name not in _MOOT},
+        passed=without_hints(rest, "metadata", "store", "truncation"),  # The reply says that neither was done.
     )
     return Read(request, {_flat(space, f.name): {"namespace": space, "name": f.name} for space, f in tools if space})
 
