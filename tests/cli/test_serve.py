@@ -47,11 +47,11 @@ def test_waits_for_its_upstream_shares_metrics_among_workers_and_drains():
     with process("--upstream", f"127.0.0.1:{port}/v1/", "--workers", "2", THINKCAP_BUDGET="4") as (serving, url):
         eventually(lambda: health(url) == 503, seconds=120)
         with in_thread(site(upstream.application(), socket.create_server(("127.0.0.1", port)))):
-            ready = (line for line in serving.stderr if "serving llama.cpp" in line)
+            ready = (line for line in serving.stderr if "listening on" in line)
             assert next(ready) and next(ready)
             for _ in range(6):
                 assert Running(url, None).chat().thinkcap["reasoning_tokens"] == 4
-            assert "thinkcap_reasoning_tokens_sum 24.0" in fetch(f"{url}/metrics")[1]
+            assert 'thinkcap_reasoning_tokens_sum{model="toy"} 24.0' in fetch(f"{url}/metrics")[1]
 
             upstream.interfere = hold
             stream = Running(url, None).chat(stream=True)

@@ -118,8 +118,10 @@ def test_metrics():
         running.chat()
         families = text_string_to_metric_families(fetch(running, "/metrics")[1])
     values = {(sample.name, *sample.labels.values()): sample.value for each in families for sample in each.samples}
-    assert values["thinkcap_reasoning_tokens_sum",] == 6
-    assert values["thinkcap_closes_total", "budget"] == values["thinkcap_closes_total", "eos"] == 1
-    assert values["thinkcap_empty_answers_total",] == 1
-    assert values["thinkcap_added_latency_seconds_count",] == 2
-    assert values["thinkcap_requests_total", "/chat/completions", "200"] == 2
+    assert values["thinkcap_reasoning_tokens_sum", "toy"] == 6
+    assert values["thinkcap_closes_total", "budget", "toy"] == values["thinkcap_closes_total", "eos", "toy"] == 1
+    assert values["thinkcap_empty_answers_total", "toy"] == 1
+    assert values["thinkcap_added_latency_seconds_count", "toy"] == 2
+    assert values["thinkcap_cut_pause_seconds_count", "toy"] == 2
+    assert values["thinkcap_upstream_calls_total", "toy"] == len(running.upstream.calls)
+    assert values["thinkcap_requests_total", "toy", "/chat/completions", "200"] == 2

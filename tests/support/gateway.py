@@ -12,8 +12,9 @@ import openai
 from aiohttp import web
 
 from thinkcap.gateway.app import Gateway
-from thinkcap.gateway.config import Config
-from thinkcap.gateway.worker import Settings, serving
+from thinkcap.gateway.config import Config, Source
+from thinkcap.gateway.settings import Settings
+from thinkcap.gateway.worker import Ports, serving
 
 from .standin import MODEL, StandIn
 from .toy import toy_tokenizer
@@ -62,6 +63,10 @@ class Running:
     def __post_init__(self):
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="key", max_retries=0)
 
+    @property
+    def driver(self):
+        return self.gateway.backends.all[0].driver
+
     def chat(self, messages=QUESTION, stream=False, **fields):
         """The fields go into the body as they are, whether OpenAI knows them or not."""
         return self.client.chat.completions.create(
@@ -71,11 +76,14 @@ class Running:
 
 @contextmanager
 def gateway(config=None, model_name=MODEL, upstream=None, model=None, **flags):
-    """The flags are `thinkcap serve`'s."""
+    """The flags are `thinkcap serve`'s. `upstream` is a URL, or a list of them."""
     listener, url = listen()
     client = {keyword: flags.pop(flag) for flag, keyword in _CLIENT_FLAGS.items() if flag in flags}
-    settings = Settings(config or Config(), upstream or str(model), client, **{"drain_seconds": 1, **flags})
-    with in_thread(serving(settings, listener)) as started:
+    config, locations = config or Config(), upstream if isinstance(upstream, list) else [upstream or model]
+    sources = [Source(str(each), client) for each in locations if each] + config.sources
+    settings = Settings(config, sources, **{"drain_seconds": 1, **flags})
+    with in_thread(serving(settings, Ports(listener))) as started:
+        eventually(lambda: all(backend.tried.is_set() for backend in started.backends.all))
         running = Running(url, started, model=model_name)
         with running.client:
             yield running

@@ -31,6 +31,8 @@ class Turn:
     sessions: list[Session] = field(default_factory=list)
     delegated: bool = False
     close: AnswerNow = field(default_factory=AnswerNow)
+    calls: int = 0  # Generating calls made so far.
+    pauses: list[float] = field(default_factory=list)  # Seconds from a thought's last chunk to the first after its cut.
 
     def answer_now(self) -> None:
         if self.delegated:
@@ -63,7 +65,7 @@ class Driver:
         turn.sessions = [Session(plan, prompts[choice // request.n], choice, [turn.close]) for choice in choices]
         await emit([Begin(model.name, model.format.files.vocabulary, prompts)])
         await together(
-            self._steer(Job(model, plan.request, choice % request.n, turn.affinity), session, emit)
+            self._steer(Job(model, plan.request, choice % request.n, turn.affinity), session, emit, turn)
             for choice, session in enumerate(turn.sessions)
         )
 
@@ -93,26 +95,34 @@ class Driver:
             raise refusal("prompt", f"holds an id outside the model's {size} tokens")
         return [await self.upstream.raw_prompt(plan.model, prompt) for prompt in plan.request.prompts]
 
-    async def _steer(self, job: Job, session: Session, emit: Emit) -> None:
+    async def _steer(self, job: Job, session: Session, emit: Emit, turn: Turn) -> None:
         arrivals = [0.0, 0.0]  # Of the last two chunks.
+        cut_at = 0.0
 
         async def receive(chunk: Chunk) -> bool:
+            nonlocal cut_at
             arrivals[:] = arrivals[1], time.monotonic()
+            if cut_at:
+                turn.pauses.append(arrivals[1] - cut_at)
+                cut_at = 0
             session.receive(chunk, now=arrivals[1])
             await emit(session.take_events())
             return session.wants_more
 
-        ran_to_its_end = True
+        ran_to_its_end, was_thinking = True, False
         while call := session.next_call():
             await emit(session.take_events())
             if not ran_to_its_end:
                 await self.upstream.wait_after_cancel(arrivals[1] - arrivals[0])
+            turn.calls += 1
+            cut_at = arrivals[1] if was_thinking and not session.may_think else 0
             try:
                 ran_to_its_end = await self.upstream.generate(job, call, receive)
             except UpstreamError:
                 if session.status is not Status.SIDE_CALL:
                     raise
             session.end_call()
+            was_thinking = session.may_think
         await emit(session.take_events())
 
     async def _delegate(
@@ -122,6 +132,7 @@ class Driver:
         await emit([begin := Begin(model.name, model.format.files.vocabulary)])
 
         async def one(choice: int) -> None:
+            turn.calls += 1
             delegation = Delegation(model, request, plan, choice, split, capped=bool(cap.fields))
 
             async def receive(chunk: Json) -> bool:

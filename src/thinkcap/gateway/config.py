@@ -1,17 +1,48 @@
-"""The operator's rules for budgets, from flags, the environment and a TOML file."""
+"""The operator's upstreams and rules for budgets, from flags, the environment and a TOML file."""
 
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from thinkcap.core import BudgetError, pick_options
+from thinkcap.client.async_client import ClientKeywords
+from thinkcap.core import BudgetError, Mode, pick_options
 from thinkcap.formats.saved_text import decode_saved
+from thinkcap.gateway.names import ByName
 from thinkcap.session.request import EFFORTS, Json
 from thinkcap.session.rules import Rules
 
 _Budget = Annotated[int, Meta(ge=-1)]
+
+
+@dataclass(frozen=True)
+class Source:
+    """An upstream, as the arguments of its client."""
+
+    location: str  # A URL, or a model to run here.
+    keywords: ClientKeywords = field(default_factory=ClientKeywords, repr=False)
+
+
+class _Upstream(Struct, forbid_unknown_fields=True):
+    url: str
+    key: str | None = None
+    key_env: str | None = None
+    tokenizer: str | None = None
+    mode: Mode | None = None
+    start: str | None = None
+    end: str | None = None
+    close: str | None = None
+
+    def source(self) -> Source:
+        key = os.environ.get(self.key_env) if self.key_env else self.key
+        if self.key_env and (self.key or not key):
+            raise BudgetError(f"key_env names {self.key_env}, which must be set, and key must then be left out")
+        named = {name: getattr(self, name) for name in ("tokenizer", "mode", "start", "end", "close")}
+        keywords: Any = {name: value for name, value in named.items() if value is not None} | {"api_key": key}
+        return Source(self.url if "://" in self.url else f"http://{self.url}", keywords)
 
 
 class _Table(Struct):
@@ -24,6 +55,7 @@ class _Table(Struct):
 class _File(_Table):
     version: Literal[1] = 1
     models: dict[str, Json] = {}
+    upstreams: list[_Upstream] = []
 
 
 class Config:
@@ -32,17 +64,21 @@ class Config:
     def __init__(self, path: Path | None = None, **flags: Any) -> None:
         try:
             top = msgspec.toml.decode(decode_saved(path.read_bytes())) if path else {}
-            general = _rules(top, _File)
-            models = {name: _rules(table, _Table) for name, table in top.get("models", {}).items()}
+            general, file = _rules(top, _File), msgspec.convert(top, _File)
+            models = {name: _rules(table, _Table) for name, table in file.models.items()}
+            self.sources = [upstream.source() for upstream in file.upstreams]
         except (OSError, ValueError, msgspec.DecodeError) as error:
             raise BudgetError(f"cannot use {path}: {error}") from None
         self._general = _rules(flags, _Table).over(general)
-        self._models = {name: rules.over(self._general) for name, rules in models.items()}
+        self._models = ByName({name: rules.over(self._general) for name, rules in models.items()})
 
-    def rules(self, model: str) -> Rules:
-        # Ollama takes a name with or without its default tag.
-        bare = model.removesuffix(":latest")
-        return self._models.get(model) or self._models.get(bare) or self._models.get(f"{bare}:latest") or self._general
+    def rules(self, *names: str) -> Rules:
+        """For a model with these names, its own first."""
+        return next(filter(None, map(self._models.get, names)), self._general)
+
+    @property
+    def has_ceiling(self) -> bool:
+        return any(rules.max_budget not in (None, -1) for rules in (self._general, *self._models.values))
 
 
 def _rules(given: Json, kind: type[_Table]) -> Rules:

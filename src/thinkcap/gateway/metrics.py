@@ -1,12 +1,15 @@
 """What the gateway counts, for Prometheus."""
 
 import os
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
-from thinkcap.session.events import Finish
+from thinkcap.gateway.reply import Reply
+from thinkcap.gateway.visit import Visit
 
 SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+MOST_MODELS = 256  # Further names share one label, since some servers answer to any.
 
 _TOKEN_BUCKETS = (0, *(4**power for power in range(2, 9)))
 _SECOND_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
@@ -15,28 +18,36 @@ _SECOND_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1
 class Metrics:
     def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
-        self.requests = Counter("thinkcap_requests", "Requests, by outcome.", ["route", "status"], registry=registry)
+        self._models: set[str] = set()
         self.open_requests = Gauge(
             "thinkcap_open_requests", "Requests being served.", registry=registry, multiprocess_mode="livesum"
         )
-        self.added_latency = Histogram(
-            "thinkcap_added_latency_seconds",
-            "From a request's arrival to its first generating call.",
-            buckets=_SECOND_BUCKETS,
-            registry=registry,
+        counter = partial(Counter, labelnames=["model"], namespace="thinkcap", registry=registry)
+        histogram = partial(Histogram, labelnames=["model"], namespace="thinkcap", registry=registry)
+        self._requests = counter("requests", "Requests, by outcome.", labelnames=["route", "status", "model"])
+        self._closes = counter("closes", "Thoughts closed, by cause.", labelnames=["cause", "model"])
+        self._empty_answers = counter("empty_answers", "Choices with no text or call.")
+        self._truncated_answers = counter("truncated_answers", "Choices that ran out of tokens.")
+        self._upstream_calls = counter("upstream_calls", "Generating calls to an upstream.")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished choices.")
+        self._cached_tokens = counter("cached_tokens", "Those that the upstream found in its prefix cache.")
+        self._reasoning_tokens = histogram("reasoning_tokens", "Reasoning tokens in a choice.", buckets=_TOKEN_BUCKETS)
+        self._added_latency = histogram(
+            "added_latency_seconds", "From a request's arrival to its first generating call.", buckets=_SECOND_BUCKETS
         )
-        self._reasoning_tokens = Histogram(
-            "thinkcap_reasoning_tokens", "Reasoning tokens in a choice.", buckets=_TOKEN_BUCKETS, registry=registry
+        self._cut_pause = histogram(
+            "cut_pause_seconds", "From a thought's last token to the first after its cut.", buckets=_SECOND_BUCKETS
         )
-        self._closes = Counter("thinkcap_closes", "Thoughts closed, by cause.", ["cause"], registry=registry)
-        self._empty_answers = Counter("thinkcap_empty_answers", "Choices with no text or call.", registry=registry)
 
-    def count(self, finish: Finish, answered: bool) -> None:
-        self._reasoning_tokens.observe(finish.report.reasoning_tokens)
-        if cause := finish.report.closed_by:
-            self._closes.labels(cause).inc()
-        if not answered:
-            self._empty_answers.inc()
+    def count(self, visit: Visit) -> None:
+        model = self._label(visit)
+        self._requests.labels(visit.route if visit.generates else "other", visit.status, model).inc()
+        if visit.reply and visit.reply.began:
+            self._added_latency.labels(model).observe(visit.reply.began - visit.arrived)
+            self._upstream_calls.labels(model).inc(visit.turn.calls)
+            for seconds in visit.turn.pauses:
+                self._cut_pause.labels(model).observe(seconds)
+            self._count_choices(visit.reply, model)
 
     def page(self) -> bytes:
         if SHARED_FOLDER_VARIABLE not in os.environ:
@@ -44,3 +55,19 @@ class Metrics:
         of_all_workers = CollectorRegistry()
         multiprocess.MultiProcessCollector(of_all_workers)  # type: ignore[no-untyped-call]
         return generate_latest(of_all_workers)
+
+    def _label(self, visit: Visit) -> str:
+        """A name counts as a model's once it has been served."""
+        if visit.model and visit.reply and visit.reply.finishes and len(self._models) < MOST_MODELS:
+            self._models.add(visit.model)
+        return visit.model if visit.model and visit.model in self._models else "other"
+
+    def _count_choices(self, reply: Reply, model: str) -> None:
+        for finish in reply.finishes:
+            self._reasoning_tokens.labels(model).observe(finish.report.reasoning_tokens)
+            if cause := finish.report.closed_by:
+                self._closes.labels(cause, model).inc()
+            self._empty_answers.labels(model).inc(finish.choice not in reply.answered)
+            self._truncated_answers.labels(model).inc(finish.reason == "length")
+            self._prompt_tokens.labels(model).inc(finish.prompt_tokens)
+            self._cached_tokens.labels(model).inc(finish.cached_tokens or 0)

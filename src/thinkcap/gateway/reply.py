@@ -8,7 +8,6 @@ from aiohttp import web
 
 from thinkcap.gateway.dialects.base import Dialect
 from thinkcap.gateway.errors import HttpError
-from thinkcap.gateway.metrics import Metrics
 from thinkcap.session.events import Begin, Content, Event, Finish, Reasoning, ToolCall, add_up
 from thinkcap.session.request import Json
 
@@ -30,11 +29,12 @@ def error_response(dialect: type[Dialect], error: HttpError) -> web.Response:
 
 
 class Reply:
-    def __init__(self, http: web.Request, dialect: Dialect, metrics: Metrics, arrived: float) -> None:
+    def __init__(self, http: web.Request, dialect: Dialect) -> None:
         self.finishes: list[Finish] = []
-        self._http, self._dialect, self._metrics, self._arrived = http, dialect, metrics, arrived
+        self.answered: set[int] = set()  # The choices that have any text or call.
+        self.began: float | None = None  # When the first generating call was about to be made.
+        self._http, self._dialect = http, dialect
         self._events: list[Event] = []  # All of a whole reply, or what a stream has not yet sent.
-        self._answered: set[int] = set()
         self._stream: web.StreamResponse | None = None
         self._silent_since: float | None = None
         self._streams, self._shows_reasoning = dialect.request.stream, dialect.request.thinking.shown
@@ -46,13 +46,11 @@ class Reply:
                 if not self._shows_reasoning:
                     continue
             elif isinstance(event, Content | ToolCall):
-                self._answered.add(event.choice)
+                self.answered.add(event.choice)
             elif isinstance(event, Begin):
-                self._begin = event
-                self._metrics.added_latency.observe(time.monotonic() - self._arrived)
+                self._begin, self.began = event, time.monotonic()
             elif isinstance(event, Finish):
                 self.finishes.append(event)
-                self._metrics.count(event, event.choice in self._answered)
             self._events.append(event)
         # The status waits for the upstream's first token, so that its refusal can still be an HTTP error.
         if self._streams and events and not isinstance(events[0], Begin):

@@ -1,4 +1,4 @@
-"""Opens the port, and runs one worker or several on it."""
+"""Opens the port, and keeps one worker or several running on it."""
 
 import multiprocessing
 import os
@@ -6,13 +6,23 @@ import signal
 import socket
 import sys
 import tempfile
-from contextlib import suppress
+import time
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from threading import Thread
+
+from prometheus_client.multiprocess import mark_process_dead
 
 from thinkcap.core import ThinkcapError
 from thinkcap.gateway.errors import with_flags
+from thinkcap.gateway.logs import log, log_as_json
 from thinkcap.gateway.metrics import SHARED_FOLDER_VARIABLE
-from thinkcap.gateway.worker import Settings, work
+from thinkcap.gateway.settings import Settings
+from thinkcap.gateway.worker import Ports, work
+
+_CANNOT_START = 3  # A worker's exit status when the operator must mend something.
+_RESTART_SECONDS = 0.5
 
 
 def serve(settings: Settings, host: str, port: int, workers: int) -> int:
@@ -24,42 +34,92 @@ def serve(settings: Settings, host: str, port: int, workers: int) -> int:
         raise ThinkcapError(
             f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port"
         ) from None
-    with listener:
+    with listener, ExitStack() as stack:
+        log_as_json()
+        _warn_of_open_routes(settings)
         if workers == 1:
-            work(settings, listener)
+            work(settings, Ports(listener))
             return 0
-        with tempfile.TemporaryDirectory(prefix="thinkcap-metrics-") as folder:
-            os.environ[SHARED_FOLDER_VARIABLE] = folder
-            return _supervise(settings, listener, workers)
+        os.environ[SHARED_FOLDER_VARIABLE] = stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="thinkcap-metrics-")
+        )
+        own = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(workers)]
+        ports = [Ports(listener, mine, [each.getsockname()[1] for each in own if each is not mine]) for mine in own]
+        return _Supervisor(settings, ports).run()
 
 
-def _supervise(settings: Settings, listener: socket.socket, workers: int) -> int:
-    """If one worker ends, all do: whatever restarts the gateway then sees the fault."""
-    spawn = multiprocessing.get_context("spawn")
-    processes = [spawn.Process(target=_work_quietly, args=(settings, listener)) for _ in range(workers)]
-    for process in processes:
+class _Supervisor:
+    def __init__(self, settings: Settings, ports: list[Ports]) -> None:
+        self._settings, self._ports = settings, ports
+        self._workers: dict[BaseProcess, tuple[Ports, bool]] = {}  # With whether it is a replacement.
+
+    def run(self) -> int:
+        """A worker that dies is replaced. If the first ones cannot start, neither can the gateway."""
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            for ports in self._ports:
+                self._start(ports, joins_late=False)
+            while self._replace_the_dead():
+                pass
+            return 1
+        except KeyboardInterrupt:
+            return 0
+        finally:
+            self._stop()
+
+    def _start(self, ports: Ports, joins_late: bool) -> None:
+        spawn = multiprocessing.get_context("spawn")
+        process = spawn.Process(target=_work_supervised, args=(self._settings, ports, joins_late))
         process.start()
-    listener.close()
+        self._workers[process] = ports, joins_late
 
-    def stop(*_: object) -> None:
-        for process in processes:
+    def _replace_the_dead(self) -> bool:
+        ended = wait([process.sentinel for process in self._workers])
+        time.sleep(_RESTART_SECONDS)  # A worker that dies at once must not be started in a tight loop.
+        for process in [each for each in self._workers if each.sentinel in ended]:
+            process.join()
+            ports, joined_late = self._workers.pop(process)
+            if process.exitcode == _CANNOT_START and not joined_late:
+                return False
+            log.error("worker %d ended with status %d; starting another", process.pid, process.exitcode)
+            mark_process_dead(process.pid)  # type: ignore[no-untyped-call]
+            self._start(ports, joins_late=True)
+        return True
+
+    def _stop(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
+        self._ports[0].shared.close()  # Or new clients would queue for workers that no longer accept them.
+        for process in self._workers:
             process.terminate()
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, stop)
-    wait([process.sentinel for process in processes])
-    stop()
-    for process in processes:
-        process.join()
-    return int(any(process.exitcode not in (0, -signal.SIGTERM) for process in processes))
+        for process in self._workers:
+            process.join()
 
 
-def _work_quietly(settings: Settings, listener: socket.socket) -> None:
+def _work_supervised(settings: Settings, ports: Ports, joins_late: bool) -> None:
+    Thread(target=_leave_with_the_supervisor, daemon=True).start()
     try:
         with suppress(KeyboardInterrupt):
-            work(settings, listener)
+            work(settings, ports, joins_late)
     except ThinkcapError as error:
-        sys.exit(f"thinkcap: {with_flags(error)}")
+        log.error("cannot start: %s", with_flags(error))
+        sys.exit(_CANNOT_START)
+
+
+def _leave_with_the_supervisor() -> None:
+    if supervisor := multiprocessing.parent_process():
+        supervisor.join()
+        log.error("the supervisor is gone")
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _warn_of_open_routes(settings: Settings) -> None:
+    before_a_server = any("://" in source.location for source in settings.sources)
+    if before_a_server and settings.config.has_ceiling and (routes := settings.pass_through.unbudgeted):
+        log.warning(
+            "--max-budget does not reach a server's own routes, such as %s; close them with --pass-through none",
+            " and ".join(routes[:2]),
+        )
 
 
 def _allow_many_connections() -> None:

@@ -1,64 +1,63 @@
-"""One process of the gateway, from finding its upstream to draining."""
+"""One process of the gateway, from finding its upstreams to draining."""
 
 import asyncio
 import ctypes
 import gc
-import logging
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from aiohttp import web
 
-from thinkcap.client.async_client import AsyncClient, ClientKeywords
-from thinkcap.client.driver import Driver
-from thinkcap.core import UpstreamError
-from thinkcap.gateway.app import Gateway, log
-from thinkcap.gateway.config import Config
+from thinkcap.gateway.app import Gateway
+from thinkcap.gateway.connections import KEEP_ALIVE_SECONDS
+from thinkcap.gateway.logs import log, log_as_json
+from thinkcap.gateway.settings import Settings
 
-_RETRY_SECONDS = 0.5
+_LAST_WORDS_SECONDS = 1  # After the drain, for errors to reach their clients.
+_CATCH_UP_SECONDS = 30
+_SWITCH_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
-class Settings:
-    config: Config
-    source: str  # The upstream's URL, or a model to run here.
-    client: ClientKeywords = field(default_factory=ClientKeywords, repr=False)
-    api_key: str | None = field(default=None, repr=False)
-    max_concurrency: int = 4096
-    drain_seconds: float = 30
+class Ports:
+    shared: socket.socket
+    own: socket.socket | None = None  # On loopback, for the other workers.
+    peers: Sequence[int] = ()
 
 
-def work(settings: Settings, listener: socket.socket) -> None:
+def work(settings: Settings, ports: Ports, joins_late: bool = False) -> None:
     """Serve until SIGTERM or SIGINT."""
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    log.setLevel(logging.INFO)
-    if "://" in settings.source:
+    log_as_json()
+    if all("://" in source.location for source in settings.sources):
         # transformers imports torch wherever it finds it, which would more than double this process.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    sys.setswitchinterval(_SWITCH_SECONDS)  # Beside a busy thread, the loop waits this long after each system call.
     try:
         from uvloop import run
     except ImportError:  # Windows has none.
         from asyncio import run  # type: ignore[assignment]
-    run(_until_signalled(settings, listener))
+    run(_until_signalled(settings, ports, joins_late))
 
 
-async def _until_signalled(settings: Settings, listener: socket.socket) -> None:
+async def _until_signalled(settings: Settings, ports: Ports, joins_late: bool) -> None:
     loop, signalled = asyncio.get_running_loop(), asyncio.Event()
-    async with serving(settings, listener):
-        _shed_start_up()
+    async with serving(settings, ports, joins_late) as gateway:
         for number in (signal.SIGTERM, signal.SIGINT):
             with suppress(NotImplementedError):
                 loop.add_signal_handler(number, signalled.set)
+        shedding = asyncio.create_task(_shed_start_up(gateway))
         await signalled.wait()
+        shedding.cancel()
         log.info("draining for up to %g seconds", settings.drain_seconds)
 
 
-def _shed_start_up() -> None:
+async def _shed_start_up(gateway: Gateway) -> None:
     """Loading a tokenizer leaves some 90 MB free but resident, and objects that each full collection would scan."""
+    await gateway.backends.until_all_were_tried(_CATCH_UP_SECONDS)
     gc.collect()
     gc.freeze()
     with suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
@@ -66,33 +65,32 @@ def _shed_start_up() -> None:
 
 
 @asynccontextmanager
-async def serving(settings: Settings, listener: socket.socket) -> AsyncIterator[Gateway]:
-    """Listens at once, so that /health can say "starting", and yields when the upstream is ready."""
-    gateway = Gateway(settings.config, settings.api_key, settings.max_concurrency)
-    # aiohttp waits this long twice before it cancels.
-    patience = settings.drain_seconds / 2
-    runner = web.AppRunner(gateway.application(), handler_cancellation=True, access_log=None, shutdown_timeout=patience)
-    async with AsyncClient(settings.source, **settings.client) as client:
+async def serving(settings: Settings, ports: Ports, joins_late: bool = False) -> AsyncIterator[Gateway]:
+    """Listens at once, so that /health can say "starting", and yields when an upstream is ready.
+
+    A worker that `joins_late` first catches up, since the others can serve the requests that it would refuse.
+    """
+    gateway = Gateway(settings, ports.peers)
+    runner = web.AppRunner(
+        gateway.application(),
+        handler_cancellation=True,
+        access_log=None,
+        auto_decompress=False,
+        keepalive_timeout=KEEP_ALIVE_SECONDS,
+        shutdown_timeout=_LAST_WORDS_SECONDS,
+    )
+    async with gateway.backends.connecting():
         await runner.setup()
+        assert runner.server
+        watching = asyncio.create_task(gateway.connections.watch(runner.server))
         try:
-            await web.SockSite(runner, listener, backlog=settings.max_concurrency).start()
-            gateway.driver = driver = await _connect_patiently(client)
-            log.info("serving %s on http://%s:%d/v1", driver.upstream.name, *listener.getsockname()[:2])
+            if joins_late:
+                await gateway.backends.until_all_were_tried(_CATCH_UP_SECONDS)
+            for listener in filter(None, (ports.shared, ports.own)):
+                await web.SockSite(runner, listener, backlog=max(settings.max_concurrency, 128)).start()
+            await gateway.backends.until_one_is_connected()
+            log.info("listening on http://%s:%d/v1", *ports.shared.getsockname()[:2])
             yield gateway
         finally:
             await runner.cleanup()
-
-
-async def _connect_patiently(client: AsyncClient) -> Driver:
-    said = None
-    while True:
-        try:
-            driver = await client.connect()
-            await driver.upstream.warm_up()
-            return driver
-        except UpstreamError as error:
-            if error.status < 429 or error.settings:  # Waiting will not mend it.
-                raise
-            if said != (said := str(error)):
-                log.info("waiting for the upstream: %s", error)
-            await asyncio.sleep(_RETRY_SECONDS)
+            watching.cancel()

@@ -54,7 +54,9 @@ def _was_stale(error: aiohttp.ClientConnectionError) -> bool:
 
 class Http:
     def __init__(self, url: str, key: str | None, stall_seconds: float) -> None:
-        base = base_url(url)
+        base, key = base_url(url), key and key.strip()  # A key that was read from a file often ends in a newline.
+        if key and not (key.isascii() and key.isprintable()):
+            raise ModelError("the server's key holds a character that no header can carry", settings=("upstream_key",))
         self.url = str(base.with_user(None)).rstrip("/")
         self._secrets = [secret for secret in (key, base.password) if secret]
         self._headers = {"Content-Type": "application/json"}
@@ -77,10 +79,17 @@ class Http:
 
     @asynccontextmanager
     async def open(
-        self, method: str, path: str, data: bytes | None, headers: Mapping[str, str] | None = None
+        self,
+        method: str,
+        path: str,
+        data: bytes | None,
+        headers: Mapping[str, str] | None = None,
+        with_key: bool = True,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Leaving early closes the connection, which is how an upstream learns to stop."""
         url, sent = URL(self.url + path, encoded=True), {**self._headers, **(headers or {})}
+        if not with_key:
+            sent.pop("Authorization", None)
         try:
             try:
                 response = await self._pooled.request(method, url, data=data, headers=sent, allow_redirects=False)

@@ -16,7 +16,7 @@ from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
-from thinkcap.gateway import app
+from thinkcap.gateway.body import Bodies, decode
 from thinkcap.gateway.config import Config
 
 from support.cases import ENDLESS
@@ -66,16 +66,17 @@ def main(agent, program):
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         sys.exit("Run this in a network namespace of its own; see --help.")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    requests, read_json = [], app.read_json
+    requests, read = [], Bodies.read
 
-    async def record(http):
-        requests.append({"path": http.path_qs, "body": await read_json(http)})
-        return requests[-1]["body"]
+    async def record(bodies, http):
+        if data := await read(bodies, http):
+            requests.append({"path": http.path_qs, "body": decode(data)})
+        return data
 
     config = Config(max_budget=BUDGET)
     with (
         gateway_before("vllm", config=config, prepare=lambda up: setattr(up, "context_tokens", 1 << 20)) as running,
-        patch.object(app, "read_json", record),
+        patch.object(Bodies, "read", record),
         tempfile.TemporaryDirectory() as home,
     ):
         running.upstream.writes = lambda prompt, body: Script(

@@ -1,0 +1,104 @@
+"""What the gateway does with a request that it has let in."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+from aiohttp import web
+
+from thinkcap.client.driver import Driver
+from thinkcap.core import refusal
+from thinkcap.gateway.access import refuse_dot_segments
+from thinkcap.gateway.backends import Backend, Backends
+from thinkcap.gateway.body import Bodies, decode
+from thinkcap.gateway.dialects.anthropic import CountTokens
+from thinkcap.gateway.dialects.base import Dialect
+from thinkcap.gateway.dialects.responses_request import NEEDS_STATE
+from thinkcap.gateway.errors import HttpError
+from thinkcap.gateway.proxy import pass_through
+from thinkcap.gateway.reply import Reply, json_response
+from thinkcap.gateway.settings import Settings
+from thinkcap.gateway.visit import Visit
+from thinkcap.session.plan import refuse_budget_on_plain_model
+
+LONGEST_NAME = 1024
+MOST_SENT = 256 << 20  # Bytes that one request may have the gateway send, since each choice is a call of its own.
+_STORED_ROUTES = ("/responses/", "/conversations")
+_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,1024})\r\n')
+
+
+class Routes:
+    def __init__(self, settings: Settings, backends: Backends, bodies: Bodies) -> None:
+        self._settings, self._backends, self._bodies = settings, backends, bodies
+
+    async def generate(self, visit: Visit, take_body: Callable[[], bytes]) -> web.StreamResponse:
+        dialect = await self._bodies.open(visit.http, take_body(), partial(_read_request, visit.dialect))
+        request = dialect.request
+        backend, driver = await self._reach(visit, request.model)
+        model = await driver.upstream.model(request.model)
+        visit.model, rules = model.id, self._settings.config.rules(model.id, *model.aliases)
+        if isinstance(dialect, CountTokens):
+            return json_response(dialect.count(await driver.count(model, request, rules)))
+        refuse_budget_on_plain_model(model, request)
+        if not model.reasons and dialect.plain_body and backend.http:
+            data = msgspec.json.encode(dialect.plain_body)
+            return await pass_through(backend.http, visit.http, data, f"/v1{visit.route}", with_key=True)
+        visit.response_id = dialect.id
+        reply = visit.reply = Reply(visit.http, dialect)
+        await driver.run(model, request, rules, reply.emit, visit.turn)
+        return await reply.end()
+
+    async def other(self, visit: Visit, take_body: Callable[[], bytes]) -> web.StreamResponse:
+        """It goes to the server of the model that it names."""
+        http, route, several = visit.http, visit.route, len(self._backends.all) > 1
+        refuse_dot_segments(route)
+        if route.startswith(_STORED_ROUTES):
+            raise HttpError(f"{http.path[:200]} {NEEDS_STATE}")
+        with_key = self._settings.pass_through.lends_key(http.method, route)
+        if route == "/models" and http.method == "GET" and (several or not self._backends.all[0].http):
+            await self._backends.refresh()
+            return json_response({"object": "list", "data": self._backends.cards()})
+        data, name = await self._bodies.open(http, take_body(), lambda data: (data, several and _model_in(http, data)))
+        backend, _ = await self._reach(visit, name or None)
+        if backend.http is None:
+            raise HttpError(f"the embedded engine has no route {http.method} {http.path[:200]}", 404)
+        return await pass_through(backend.http, http, data, http.rel_url.raw_path_qs, with_key)
+
+    async def _reach(self, visit: Visit, model: str | None) -> tuple[Backend, Driver]:
+        if model and len(model) > LONGEST_NAME:
+            raise refusal("model", f"may hold {LONGEST_NAME} characters")
+        visit.model = model
+        backend = await self._backends.serving(model)
+        visit.upstream = backend.name
+        if backend.driver is None:
+            raise HttpError("the gateway is waiting for its upstream", 503, retry_after="1")
+        return backend, backend.driver
+
+
+def _read_request(kind: type[Dialect], data: bytes) -> Dialect:
+    body = decode(data)
+    body.pop("reasoning_control", None)  # llama.cpp's clients must ask for what is always on here.
+    dialect = kind(body)
+    request = dialect.request
+    if (choices := request.n * max(len(request.prompts), 1)) > 1:
+        shared = len(msgspec.json.encode((request.passed, request.constraint)))
+        if request.n * (len(data) - shared) + choices * shared > MOST_SENT:
+            raise HttpError(f"the choices would take over {MOST_SENT >> 20} MiB to send; ask for fewer at once", 413)
+    return dialect
+
+
+class _Named(msgspec.Struct):
+    model: str | None = None
+
+
+def _model_in(http: web.Request, data: bytes) -> str | None:
+    """Servers take it in JSON, in a form, in the query, or in the path of a model's own card."""
+    if http.content_type == "multipart/form-data":
+        field = _FORM_MODEL.search(data)
+        return field[1].decode(errors="replace") if field else None
+    try:
+        named = msgspec.json.decode(data, type=_Named).model
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        named = None
+    return named or http.query.get("model") or (http.method == "GET" and http.path.partition("/models/")[2]) or None
