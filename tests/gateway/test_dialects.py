@@ -285,7 +285,6 @@ def test_messages_refuses_by_name(before, fields, cause):
         ({"input": user({"type": "input_file", "file_id": "f"})}, r"input\.0\.content\.0 must be text"),
         ({"input": []}, "input"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
-        ({"include": ["message.output_text.logprobs"]}, "include"),
     ],
 )
 def test_responses_refuses_by_name(before, fields, cause):

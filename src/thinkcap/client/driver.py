@@ -7,6 +7,7 @@ from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass, field, replace
 
 from thinkcap.client.modes import check_chat_route, choose_cap, refuse_uncarried
+from thinkcap.client.prompts import chat_prompt
 from thinkcap.client.reply import Reply, reply_from
 from thinkcap.core import BudgetError, Mode, UpstreamError, refusal
 from thinkcap.session.call import Chunk, Prompt
@@ -15,6 +16,7 @@ from thinkcap.session.early_closes import AnswerNow
 from thinkcap.session.events import Begin, Emit, Event
 from thinkcap.session.history import fit_history
 from thinkcap.session.model import Model
+from thinkcap.session.open_thought import open_thought
 from thinkcap.session.plan import Plan, make_plan, refuse_budget_on_plain_model
 from thinkcap.session.request import Json, Request
 from thinkcap.session.rules import Rules
@@ -56,7 +58,7 @@ class Driver:
         plan = make_plan(model, rules, request)
         if request.max_tokens:
             plan.max_tokens(prompt_tokens=0)  # Refuse what we can before any call, and before weights are fetched.
-        if cap := await choose_cap(self.upstream, plan, self.mode):
+        if cap := await choose_cap(self.upstream, plan, "steer" if open_thought(request) else self.mode):
             turn.delegated = True
             await self._delegate(model, plan.request, plan, cap, emit, turn)
             return
@@ -84,12 +86,12 @@ class Driver:
             raise refusal("messages", "hold an image, whose tokens thinkcap cannot count; leave it out")
         request = _fitted(model, request)
         if model.reasons:
-            request = make_plan(model, rules, request).request
+            return (await chat_prompt(self.upstream, make_plan(model, rules, request))).tokens
         return (await self.upstream.chat_prompt(model, as_prompted(request))).tokens
 
     async def prompts(self, plan: Plan) -> list[Prompt]:
         if plan.request.messages:
-            return [await self.upstream.chat_prompt(plan.model, as_prompted(plan.request))]
+            return [await chat_prompt(self.upstream, plan)]
         size = len(plan.model.format.files.vocabulary.pieces)
         if any(max(prompt) >= size for prompt in plan.request.prompts if isinstance(prompt, list)):
             raise refusal("prompt", f"holds an id outside the model's {size} tokens")

@@ -1,12 +1,12 @@
 """A chat in the form of `Request`, which is OpenAI's: checks on it, and its pieces for those who spell it otherwise."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from thinkcap.core import RequestError
+from thinkcap.core import RequestError, refusal
 from thinkcap.session.request import Json
 
 T = TypeVar("T")
@@ -14,16 +14,8 @@ T = TypeVar("T")
 CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 
 
-class _Named(Struct):
+class _Function(Struct):
     name: str
-
-
-class _Call(Struct):
-    function: _Named
-    id: str = ""
-
-
-class _Function(_Named):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -37,7 +29,7 @@ class Tool(Struct):
 class Message(Struct):
     role: str
     content: str | list[Json] | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[Json] | None = None  # Whatever a model once wrote; `history` mends them.
 
 
 Messages: Any = Annotated[list[Message], Meta(min_length=1)]
@@ -51,8 +43,11 @@ def read_as(value: object, kind: type[T], where: str = "the request") -> T:
 
 
 def read_tools(tools: Sequence[Json]) -> list[Json]:
-    functions = (read_as(each, Tool, f"tools[{number}]").function for number, each in enumerate(tools))
-    return [tool(*msgspec.structs.astuple(function)) for function in functions]
+    return [read_tool(each, f"tools[{number}]") for number, each in enumerate(tools)]
+
+
+def read_tool(given: Json, where: str) -> Json:
+    return tool(*msgspec.structs.astuple(read_as(given, Tool, where).function))
 
 
 def text_part(text: str) -> Json:
@@ -74,6 +69,14 @@ def named_choice(name: str) -> Json:
     return {"type": "function", "function": {"name": name}}
 
 
+def allowed(tools: list[Json], names: Iterable[str]) -> list[Json]:
+    """A model that may not call a tool is not told of it."""
+    wanted = set(names)
+    if unknown := wanted - {each["function"]["name"] for each in tools}:
+        raise refusal("tool_choice", f"allows {min(unknown)!r:.100}, which is not in tools; add it there")
+    return [each for each in tools if each["function"]["name"] in wanted]
+
+
 def result(call_id: str, content: str | list[Json]) -> Json:
     return {"role": "tool", "tool_call_id": call_id, "content": content}
 
@@ -83,15 +86,14 @@ def schema_constraint(schema: Json, name: str = "answer") -> Json:
 
 
 def add_thought(messages: list[Json], text: str) -> None:
-    turn = _assistant_turn(messages)
-    turn["reasoning_content"] = "\n".join(filter(None, (turn.get("reasoning_content"), text)))
+    _assistant_turn(messages).setdefault("reasoning_content", []).append(text)  # `history` joins them.
 
 
 def add_text(messages: list[Json], parts: list[Json]) -> None:
     _assistant_turn(messages)["content"] += parts
 
 
-def add_call(messages: list[Json], call_id: str, name: str, arguments: str) -> None:
+def add_call(messages: list[Json], call_id: str, name: str, arguments: object) -> None:
     call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
     _assistant_turn(messages).setdefault("tool_calls", []).append(call)
 

@@ -1,7 +1,7 @@
 """Puts a client's messages into the form that the model's template expects, so that it drops none of them."""
 
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -14,35 +14,36 @@ _THOUGHT_NAMES = (
     *("reasoning_content", "reasoning", "thinking", "reasoning_text"),
     *("reasoning_details", "thinking_blocks"),  # OpenRouter's and LiteLLM's lists.
 )
+_DEEPEST_ARGUMENTS = 100  # Templates write them by recursion.
+LONGEST_NAME = 256  # Of a tool, where it is repeated for each of its results.
 
 
 def fit_history(messages: list[Json], template_limits: TemplateLimits) -> list[Json]:
-    fitted: list[Json] = []
+    runs: list[list[Json]] = []  # Each becomes one message.
+    may_repeat = {"system": template_limits.later_system, "user": template_limits.repeated_user}
     tool_named: dict[str, str] = {}
     for message in map(_plain, messages):
-        role = message["role"]
+        role, last_role = message["role"], runs[-1][0]["role"] if runs else None
         if role == "assistant":
             tool_named |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
             message = _assistant_turn(message, template_limits)
         elif role == "tool" and (name := tool_named.get(str(message.get("tool_call_id")))):
-            message.setdefault("name", name)
-        elif role == "system" and fitted and fitted[-1]["role"] != "system" and not template_limits.later_system:
+            message.setdefault("name", name[:LONGEST_NAME])
+        elif role == "system" and last_role not in (None, "system") and not template_limits.later_system:
             role = message["role"] = "user"
-        repeats = bool(fitted) and fitted[-1]["role"] == role
-        if repeats and not {"system": template_limits.later_system, "user": template_limits.repeated_user}.get(
-            role, True
-        ):
-            fitted[-1]["content"] = _joined(fitted[-1]["content"], message["content"])
+        if role == last_role and not may_repeat.get(role, True):
+            runs[-1].append(message)
         else:
-            fitted.append(message)
+            runs.append([message])
+    fitted = [run[0] | {"content": _joined(*(each["content"] for each in run))} for run in runs]
     return fitted if template_limits.parallel_calls else [*_one_call_a_turn(fitted)]
 
 
 def with_parsed_arguments(call: Json) -> Json:
     function = call["function"]
-    with suppress(TypeError, msgspec.DecodeError):
-        return call | {"function": function | {"arguments": msgspec.json.decode(function["arguments"])}}
-    return call
+    if not isinstance(function["arguments"], str):
+        return call
+    return call | {"function": function | {"arguments": msgspec.json.decode(function["arguments"])}}
 
 
 def _plain(message: Json) -> Json:
@@ -63,8 +64,27 @@ def _plain(message: Json) -> Json:
 
 def _plain_call(call: Json) -> Json:
     """Clients add fields of their own, which a template that prints the whole call would show the model."""
-    function = {"name": call["function"]["name"], "arguments": call["function"].get("arguments") or "{}"}
-    return {"id": call.get("id", ""), "type": "function", "function": function}
+    given = call["function"] if isinstance(call.get("function"), dict) else {}
+    function = {"name": str(given.get("name") or "unnamed"), "arguments": _sound_arguments(given.get("arguments"))}
+    return {"id": str(call.get("id") or ""), "type": "function", "function": function}
+
+
+def _sound_arguments(given: Any) -> str:
+    """A JSON object, which servers and templates insist on. Anything else is kept in one, for the model to see."""
+    text = given if isinstance(given, str) else "" if given is None else msgspec.json.encode(given).decode()
+    if not text.strip():
+        return "{}"
+    try:
+        if _is_shallow(msgspec.json.decode(text, type=dict)):
+            return text
+    except (msgspec.DecodeError, RecursionError):
+        pass
+    return msgspec.json.encode({"invalid_arguments": text}).decode()
+
+
+def _is_shallow(value: Any, levels: int = _DEEPEST_ARGUMENTS) -> bool:
+    inner = (each for each in (value.values() if type(value) is dict else value) if type(each) in (dict, list))
+    return levels > 0 and all(_is_shallow(each, levels - 1) for each in inner)
 
 
 def _text_in(value: Any) -> str:
@@ -79,7 +99,7 @@ def _assistant_turn(message: Json, template_limits: TemplateLimits) -> Json:
     thought, calls = message.pop("reasoning_content", ""), message.get("tool_calls")
     if calls and template_limits.call_tags:
         functions = [with_parsed_arguments(call)["function"] for call in message.pop("tool_calls")]
-        message["content"] = _joined(message["content"], write_calls(template_limits.call_tags, functions), "\n")
+        message["content"] = _joined(message["content"], write_calls(template_limits.call_tags, functions), gap="\n")
     elif calls and not template_limits.text_beside_call:
         thought, message["content"] = _joined(thought, _text_in(message["content"])), ""
     if not thought and not template_limits.needs_thought:
@@ -89,29 +109,48 @@ def _assistant_turn(message: Json, template_limits: TemplateLimits) -> Json:
     return message | dict.fromkeys(names, thought)
 
 
-def _joined(first: Any, second: Any, gap: str = "\n\n") -> Any:
-    if isinstance(first, str) and isinstance(second, str):
-        return gap.join(filter(None, (first, second)))
-    parts = ([{"type": "text", "text": each}] if isinstance(each, str) else each for each in (first, second))
+def _joined(*contents: Any, gap: str = "\n\n") -> Any:
+    if all(isinstance(each, str) for each in contents):
+        return gap.join(filter(None, contents))
+    parts = ([{"type": "text", "text": each}] if isinstance(each, str) else each for each in contents)
     return [part for listed in parts for part in listed]
 
 
 def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
     """Each call comes just before its own result. The first keeps the turn's thought and text."""
     turn: Json = {}
-    waiting: list[Json] = []
+    waiting = OpenCalls([])
     for message in messages:
         if message["role"] == "tool" and waiting:
-            call = next((each for each in waiting if each["id"] == message.get("tool_call_id")), waiting[0])
-            waiting.remove(call)
-            yield turn | {"tool_calls": [call]}
+            yield turn | {"tool_calls": [waiting.take(str(message.get("tool_call_id")))]}
             turn = {"role": "assistant", "content": ""}
         elif waiting:
-            yield turn | {"tool_calls": waiting}
-            waiting = []
+            yield turn | {"tool_calls": waiting.take_all()}
         if len(message.get("tool_calls", ())) > 1:
-            turn, waiting = message, [*message["tool_calls"]]
+            turn, waiting = message, OpenCalls([(call["id"], call) for call in message["tool_calls"]])
         else:
             yield message
     if waiting:
-        yield turn | {"tool_calls": waiting}
+        yield turn | {"tool_calls": waiting.take_all()}
+
+
+class OpenCalls:
+    """A turn's calls that have no result yet, each under the key by which a result names it."""
+
+    def __init__(self, keyed: list[tuple[str, Json]]) -> None:
+        self._calls = OrderedDict(enumerate(keyed))
+        self._places: dict[str, deque[int]] = defaultdict(deque)
+        for place, (key, _) in self._calls.items():
+            self._places[key].append(place)
+
+    def __bool__(self) -> bool:
+        return bool(self._calls)
+
+    def take(self, key: str) -> Json:
+        """The first call with this key, or else the first of all."""
+        if not self._places[key]:
+            key, _ = next(iter(self._calls.values()))
+        return self._calls.pop(self._places[key].popleft())[1]
+
+    def take_all(self) -> list[Json]:
+        return [self.take(key) for key, _ in [*self._calls.values()]]

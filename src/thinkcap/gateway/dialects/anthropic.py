@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-import msgspec
-
 from thinkcap.gateway.dialects.anthropic_request import read_request
-from thinkcap.gateway.dialects.anthropic_signature import signature
-from thinkcap.gateway.dialects.base import report_json, sse
+from thinkcap.gateway.dialects.base import own_fields, sse, thought_tokens
 from thinkcap.gateway.dialects.blocks import Block, BlockDialect
+from thinkcap.gateway.dialects.encoded_thought import encode_thought
+from thinkcap.gateway.dialects.whole_calls import parsed_arguments
 from thinkcap.gateway.errors import HttpError
 from thinkcap.session.events import Begin, Content, Finish, Reasoning, ToolCall
 from thinkcap.session.request import Json
@@ -55,15 +54,11 @@ class Messages(BlockDialect):
             return _empty_block(block) | {"thinking": shown, "signature": self._signature(block)}
         if isinstance(block.first, Content):
             return _empty_block(block) | {"text": block.text}
-        try:
-            return _empty_block(block) | {"input": msgspec.json.decode(block.text or "{}", type=dict)}
-        except msgspec.DecodeError:  # An upstream's own parser hands over whatever the model wrote.
-            if finish.reason == "length":
-                return None
-            raise HttpError("the model wrote a tool call whose arguments are not an object; try again", 502) from None
+        arguments = parsed_arguments(block.text, finish)
+        return None if arguments is None else _empty_block(block) | {"input": arguments}
 
     def _signature(self, block: Block) -> str:
-        return signature(block.text if self._hides_thought else "")
+        return encode_thought(block.text if self._hides_thought else "")
 
     def _stream_begin(self, begin: Begin) -> bytes:
         return _event("message_start", message=_message(self.id, begin))
@@ -120,12 +115,15 @@ def _ending(finish: Finish) -> Json:
 
 
 def _totals(finish: Finish) -> Json:
+    """Anthropic's `input_tokens` are only those that were not cached."""
     usage = {
-        "input_tokens": finish.prompt_tokens,
+        "input_tokens": finish.prompt_tokens - (finish.cached_tokens or 0),
         "output_tokens": finish.completion_tokens,
-        "output_tokens_details": {"thinking_tokens": finish.report.reasoning_tokens},
+        "output_tokens_details": {"thinking_tokens": thought_tokens(finish)},
     }
-    return {"usage": usage, "thinkcap": report_json(finish)}
+    if finish.cached_tokens is not None:
+        usage["cache_read_input_tokens"] = finish.cached_tokens
+    return {"usage": usage, **own_fields(finish)}
 
 
 def _empty_block(block: Block) -> Json:

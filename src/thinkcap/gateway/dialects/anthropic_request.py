@@ -1,14 +1,14 @@
 """Reads a request to Anthropic's Messages API."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from thinkcap.core import refusal
-from thinkcap.gateway.dialects.anthropic_signature import thought_in
 from thinkcap.gateway.dialects.base import split_fields
+from thinkcap.gateway.dialects.encoded_thought import decode_thought
 from thinkcap.gateway.dialects.hints import without_hints
 from thinkcap.gateway.spellings import take_thinking
 from thinkcap.session import chat_form
@@ -42,7 +42,7 @@ class _Attachment(Struct):
 class _ToolUse(Struct):
     id: str
     name: str
-    input: Json
+    input: Any = None
 
 
 class _ToolResult(Struct):
@@ -165,10 +165,10 @@ def _add_assistant(messages: list[Json], message: _Message, place: str) -> None:
     for where, block in _blocks(message.content, place):
         if block.get("type") == "thinking":
             thought = read_as(block, _Thought, where)
-            chat_form.add_thought(messages, thought.thinking or thought_in(thought.signature))
+            chat_form.add_thought(messages, thought.thinking or decode_thought(thought.signature))
         elif block.get("type") == "tool_use":
             use = read_as(block, _ToolUse, where)
-            chat_form.add_call(messages, use.id, use.name, msgspec.json.encode(use.input).decode())
+            chat_form.add_call(messages, use.id, use.name, use.input)
         elif block.get("type") != "redacted_thinking":  # Only the model that wrote that could read it.
             chat_form.add_text(messages, [_part(block, where)])
 

@@ -53,13 +53,23 @@ def sse(data: Json, event: str | None = None) -> bytes:
     return b"%sdata: %s\n\n" % (b"event: %s\n" % event.encode() if event else b"", msgspec.json.encode(data))
 
 
-def report_json(finish: Finish, positions: bool = False) -> Json:
-    """`positions` are those of the forced tokens, for a reply that lists its tokens."""
-    if not positions:
-        return vars(finish.report)
-    known = finish.report.forced_tokens is not None
-    forced = [position for position, token in enumerate(finish.tokens) if token.forced]
-    return vars(finish.report) | {"forced_positions": forced if known else None}
+def own_fields(finish: Finish, positions: bool = False) -> Json:
+    """What a reply has beyond its API: the report, and llama.cpp's timings.
+
+    `positions` adds those of the forced tokens, for a reply that lists its tokens.
+    """
+    report = vars(finish.report)
+    if positions:
+        forced = [position for position, token in enumerate(finish.tokens) if token.forced]
+        report = report | {"forced_positions": None if finish.report.forced_tokens is None else forced}
+    return {"thinkcap": report} | ({"timings": finish.timings} if finish.timings else {})
+
+
+def thought_tokens(finish: Finish) -> int:
+    """Those of the completion. The report also counts a thought that came in the prompt."""
+    if finish.report.mode == "delegate":
+        return finish.report.reasoning_tokens
+    return sum(token.thinking for token in finish.tokens)
 
 
 def split_fields(body: Json, kind: type[Fields]) -> tuple[Fields, Json]:

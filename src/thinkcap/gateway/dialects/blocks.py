@@ -34,7 +34,7 @@ class BlockDialect(Dialect):
     def stream(self, event: Event) -> bytes:
         if isinstance(event, Begin):
             return self._stream_begin(event)
-        assert not isinstance(event, Sampled), "these dialects ask for no tokens"
+        assert not isinstance(event, Sampled), "a dialect that asks for tokens takes them itself"
         block, before = self._open, b""
         if isinstance(event, Finish):
             return (self._stream_close(block, event) if block else b"") + self._stream_finish(event)

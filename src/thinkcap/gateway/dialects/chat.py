@@ -1,25 +1,16 @@
 """OpenAI's Chat Completions."""
 
-from typing import Annotated, Literal
-
-from msgspec import Meta
+from collections import defaultdict
 
 from thinkcap.core import Token
-from thinkcap.gateway.dialects.base import split_fields, sse
-from thinkcap.gateway.dialects.openai import OpenAIDialect, call_json, reasoning_fields
-from thinkcap.gateway.dialects.openai_request import CommonFields, read_common
+from thinkcap.gateway.dialects.base import sse
+from thinkcap.gateway.dialects.chat_request import read_request
+from thinkcap.gateway.dialects.custom_tools import input_in
+from thinkcap.gateway.dialects.openai import OpenAIDialect, reasoning_fields
+from thinkcap.gateway.dialects.whole_calls import HeldCalls
 from thinkcap.gateway.spellings import take_thinking
-from thinkcap.session import chat_form
-from thinkcap.session.events import Choice
+from thinkcap.session.events import Choice, Event, Finish, ToolCall
 from thinkcap.session.request import Json
-
-
-class _ChatFields(CommonFields, kw_only=True):
-    messages: Annotated[list[chat_form.Message], Meta(min_length=1)]
-    tools: list[Json] | None = None
-    tool_choice: Literal["auto", "none", "required"] | chat_form.Tool | None = None
-    parallel_tool_calls: bool | None = None
-    chat_template_kwargs: Json | None = None
 
 
 class Chat(OpenAIDialect):
@@ -27,18 +18,28 @@ class Chat(OpenAIDialect):
 
     def __init__(self, body: Json) -> None:
         thinking, self.plain_body = take_thinking(body)
-        fields, rest = split_fields(self.plain_body, _ChatFields)
-        request = read_common(
-            fields,
-            rest,
-            thinking=thinking,
-            messages=self.plain_body["messages"],
-            tools=chat_form.read_tools(fields.tools or []),
-            tool_choice=self.plain_body.get("tool_choice"),
-            parallel_tool_calls=fields.parallel_tool_calls,
-            template_options=fields.chat_template_kwargs or {},
-        )
+        request, fields, self._custom_names = read_request(thinking, self.plain_body)
         self._start(request, fields)
+        self._held: dict[int, HeldCalls] = defaultdict(HeldCalls)  # Each choice's calls to custom tools.
+
+    def stream(self, event: Event) -> bytes:
+        if isinstance(event, ToolCall):
+            if event.name in self._custom_names or event in self._held[event.choice]:
+                self._held[event.choice].add(event)
+                return b""
+            return self._call_chunk(event)
+        held = self._held[event.choice].whole() if isinstance(event, Finish) else []
+        return b"".join(map(self._call_chunk, held)) + super().stream(event)
+
+    def _call_chunk(self, call: ToolCall) -> bytes:
+        return self._chunk(call.choice, self._delta({"tool_calls": [{"index": call.index, **self._call(call)}]}))
+
+    def _call(self, call: ToolCall) -> Json:
+        if call.name is None:
+            return {"function": {"arguments": call.arguments}}
+        if call.name in self._custom_names:
+            return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": input_in(call.arguments)}}
+        return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
     def _opening(self, choice: int) -> bytes:
         opening = {"index": choice, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
@@ -58,5 +59,5 @@ class Chat(OpenAIDialect):
     def _body(self, choice: Choice) -> Json:
         message = {"role": "assistant", "content": choice.content, **reasoning_fields(choice.reasoning or None)}
         if choice.tool_calls:
-            message |= {"content": choice.content or None, "tool_calls": [*map(call_json, choice.tool_calls)]}
+            message |= {"content": choice.content or None, "tool_calls": [*map(self._call, choice.tool_calls)]}
         return {"message": message}

@@ -6,11 +6,11 @@ from collections import defaultdict
 from typing import ClassVar
 
 from thinkcap.core import Token
-from thinkcap.gateway.dialects.base import Dialect, report_json, sse
+from thinkcap.gateway.dialects.base import Dialect, own_fields, sse, thought_tokens
 from thinkcap.gateway.dialects.openai_logprobs import LogprobsWriter
 from thinkcap.gateway.dialects.openai_request import CommonFields
 from thinkcap.gateway.errors import HttpError
-from thinkcap.session.events import Begin, Choice, Content, Event, Finish, Reasoning, Sampled, ToolCall
+from thinkcap.session.events import Begin, Choice, Content, Event, Finish, Reasoning, Sampled
 from thinkcap.session.request import Json, Request
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -40,11 +40,10 @@ class OpenAIDialect(Dialect):
             return self._chunk(event.choice, self._delta(reasoning_fields(event.text)))
         if isinstance(event, Content):
             return self._chunk(event.choice, self._delta({"content": event.text}))
-        if isinstance(event, ToolCall):
-            return self._chunk(event.choice, self._delta({"tool_calls": [{"index": event.index, **call_json(event)}]}))
+        assert isinstance(event, Finish), "only a chat has calls"
         self._finishes.append(event)
         choice = {"index": event.choice, **self._delta({}), **self._ending(event, self._unsent.pop(event.choice, []))}
-        last = sse({**self._head, "choices": [choice], "thinkcap": self._report(event)})
+        last = sse({**self._head, "choices": [choice], **self._own_fields(event)})
         if self._sends_usage and len(self._finishes) == self._choice_count:
             return last + sse({**self._head, "choices": [], **self._totals(self._finishes)})
         return last
@@ -95,11 +94,11 @@ class OpenAIDialect(Dialect):
         fields: Json = {"token_ids": [token.id for token in tokens]} if self.request.token_ids else {}
         return fields if self.request.logprobs is None else fields | {"logprobs": self._logprobs(choice, tokens)}
 
-    def _report(self, finish: Finish) -> Json:
-        return report_json(finish, positions=self.request.wants_tokens)
+    def _own_fields(self, finish: Finish) -> Json:
+        return own_fields(finish, positions=self.request.wants_tokens)
 
     def _ending(self, finish: Finish, tokens: list[Token]) -> Json:
-        own_report = {"thinkcap": self._report(finish)} if self._choice_count > 1 else {}
+        own_report = self._own_fields(finish) if self._choice_count > 1 else {}
         return {
             "logprobs": None,
             **self._token_fields(finish.choice, tokens),
@@ -108,23 +107,20 @@ class OpenAIDialect(Dialect):
         }
 
     def _totals(self, finishes: list[Finish]) -> Json:
-        prompt = sum(finish.prompt_tokens for finish in finishes if finish.choice % self.request.n == 0)
+        firsts = [finish for finish in finishes if finish.choice % self.request.n == 0]  # Of each prompt.
+        prompt = sum(finish.prompt_tokens for finish in firsts)
         completion = sum(finish.completion_tokens for finish in finishes)
         usage = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "completion_tokens_details": {"reasoning_tokens": sum(each.report.reasoning_tokens for each in finishes)},
+            "completion_tokens_details": {"reasoning_tokens": sum(map(thought_tokens, finishes))},
         }
-        return {"usage": usage, "thinkcap": self._report(min(finishes, key=lambda finish: finish.choice))}
+        if cached := [finish.cached_tokens for finish in firsts if finish.cached_tokens is not None]:
+            usage["prompt_tokens_details"] = {"cached_tokens": sum(cached)}
+        return {"usage": usage, **self._own_fields(min(finishes, key=lambda finish: finish.choice))}
 
 
 def reasoning_fields(text: str | None) -> Json:
     """Clients disagree on the name."""
     return {"reasoning_content": text, "reasoning": text}
-
-
-def call_json(call: ToolCall) -> Json:
-    if call.name is None:
-        return {"function": {"arguments": call.arguments}}
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

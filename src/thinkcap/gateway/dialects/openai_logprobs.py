@@ -1,5 +1,6 @@
-"""Tokens in OpenAI's two forms of `logprobs`."""
+"""Tokens in OpenAI's forms of `logprobs`. Ollama uses the chat's."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -21,6 +22,10 @@ class LogprobsWriter:
             for token in tokens
         ]
 
+    def scored(self, tokens: Sequence[Token]) -> list[Json]:
+        """For APIs that allow no null. llama.cpp scores only the last token of a character."""
+        return [entry for entry in self.chat(tokens) if entry["logprob"] is not None]
+
     def completions(self, tokens: Sequence[Token], offset: int) -> Json:
         """`offset` is the length of the tokens before these."""
         entries = self.chat(tokens)
@@ -35,6 +40,37 @@ class LogprobsWriter:
     def _entry(self, token: int | None, piece: bytes, logprob: float | None) -> Json:
         name = f"token_id:{token}" if self.by_id and token is not None else piece.decode(errors="replace")
         return {"token": name, "logprob": logprob, "bytes": [*piece]} | ({} if token is None else {"id": token})
+
+
+class AnswerTokens:
+    """Picks out the tokens that spell the answer's text, from among those of the thought, the markers and the calls."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._waiting: deque[Token] = deque()
+        self._text = bytearray()  # What has been shown, and has no token yet.
+        self._begun = False
+
+    def add(self, token: Token) -> None:
+        if not token.thinking and not token.forced:
+            self._waiting.append(token)
+
+    def spelling(self, text: str) -> list[Token]:
+        """The tokens that this much more of the text completes."""
+        self._text += text.encode()
+        tokens = []
+        while self._waiting and self._text:
+            piece = self._vocabulary.piece(self._waiting[0].id)
+            if not self._begun and not self._text.startswith(piece):
+                piece = piece.lstrip()  # An answer is shown without its leading space.
+            if len(piece) > len(self._text) and piece.startswith(self._text):
+                break
+            token = self._waiting.popleft()
+            if piece and self._text.startswith(piece):
+                del self._text[: len(piece)]
+                self._begun = True
+                tokens.append(token)
+        return tokens
 
 
 def _logprob(token: Token) -> float | None:

@@ -1,0 +1,24 @@
+"""A chat's prompt, as its upstream renders it."""
+
+import asyncio
+from itertools import dropwhile
+
+from thinkcap.session.call import Prompt
+from thinkcap.session.open_thought import before_thought, open_thought, thought_text
+from thinkcap.session.plan import Plan
+from thinkcap.session.tool_choice import as_prompted
+from thinkcap.upstreams.base import Upstream
+
+
+async def chat_prompt(upstream: Upstream, plan: Plan) -> Prompt:
+    if not open_thought(plan.request):
+        return await upstream.chat_prompt(plan.model, as_prompted(plan.request))
+    prompt = await upstream.chat_prompt(plan.model, as_prompted(before_thought(plan)))
+    text, vocabulary = thought_text(plan, prompt.ids), plan.model.format.files.vocabulary
+    if prompt.text:
+        ids = await asyncio.to_thread(vocabulary.encode, text.encode())
+    else:
+        # The upstream has the real tokenizer, but takes the text for a whole prompt and may put a BOS before it.
+        spelled, data = await upstream.encode(plan.model, text), text.encode()
+        ids = [*dropwhile(lambda n: n in vocabulary.special and not data.startswith(vocabulary.piece(n)), spelled.ids)]
+    return Prompt(prompt.ids + ids, prompt.tokens + len(ids), prompt.text and prompt.text + text)

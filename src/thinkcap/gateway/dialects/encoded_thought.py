@@ -1,0 +1,22 @@
+"""A thought in a field that clients send back unread: Anthropic's `signature` and OpenAI's `encrypted_content`.
+
+It is only base64, so it is neither secret nor signed.
+"""
+
+from base64 import b64decode, b64encode
+
+_PREFIX = b"thinkcap:"
+
+
+def encode_thought(thought: str) -> str:
+    """Never empty, since clients drop a thought whose field is."""
+    return b64encode(_PREFIX + thought.encode()).decode()
+
+
+def decode_thought(encoded: str) -> str:
+    """Nothing, if another server wrote it."""
+    try:
+        data = b64decode(encoded)
+        return data.removeprefix(_PREFIX).decode() if data.startswith(_PREFIX) else ""
+    except ValueError:
+        return ""
