@@ -41,6 +41,9 @@ def test_unclosed_block_is_reasoning_only():
             "forced_tokens": 0,
             "eos_token_id": None,
             "closed_by": None,
+            "mode": None,
+            "trials": 0,
+            "trial_tokens": 0,
         },
     }
 

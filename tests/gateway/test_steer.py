@@ -66,6 +66,8 @@ def test_two_calls_one_prompt_and_a_report(before, kind):
         "eos_token_id": None if kind == "ollama" else tokenizer.eos_token_id,
         "closed_by": "budget",
         "mode": "steer",
+        "trials": 0,
+        "trial_tokens": 0,
     }
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), 10)
     assert reply.usage.completion_tokens_details.reasoning_tokens == 5

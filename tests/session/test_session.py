@@ -166,7 +166,8 @@ def test_a_side_call_leaves_no_trace_but_its_verdict(reply, then):
     for text in reply:
         played.send(text)
     played.session.end_call()
-    assert played.next_call() == "<think>\n so we" + then
+    assert played.next_call() == "<think>\n so we" + (then or " add")
     played.send(("" if then else CLOSE) + ANSWER)
     choice = played.result()
-    assert (choice.reasoning, choice.finish.report.closed_by) == ("so we", "confidence" if then else "model")
+    closed = ("so we", "confidence") if then else ("so we add", "model")
+    assert (choice.reasoning, choice.finish.report.closed_by) == closed

@@ -19,5 +19,6 @@ def test_a_call_that_goes_on_from_the_last_reads_only_what_is_new():
     branch = prompt + generate(prompt, resume=False)[:1] + close
     for resume in (True, False):
         generate(branch, resume)
+        assert runner.cached_tokens == len(branch) - read[-3]
     assert read[::3] == [len(prompt), len(close), len(branch)]
     np.testing.assert_allclose(scores[3], scores[6], atol=0.01)

@@ -58,6 +58,5 @@ def _summary(reply: Reply) -> str:
     if report.mode == "delegate":
         return f"thought {report.reasoning_tokens} tokens, {ending}"
     closed = f"closed by {report.closed_by}" if report.closed_by else "no block closed"
-    return (
-        f"thought {report.reasoning_tokens}/{report.budget} tokens, {closed}, {report.forced_tokens} forced, {ending}"
-    )
+    spent = f"{report.forced_tokens} forced" + (f", {report.trial_tokens} in trials" if report.trials else "")
+    return f"thought {report.reasoning_tokens}/{report.budget} tokens, {closed}, {spent}, {ending}"

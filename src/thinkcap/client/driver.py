@@ -1,6 +1,7 @@
 """The one generation loop: it carries a session's calls to an upstream, and its events back."""
 
 import asyncio
+import logging
 import secrets
 import time
 from collections.abc import Coroutine, Iterable
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from thinkcap.client.modes import check_chat_route, choose_cap, refuse_uncarried
 from thinkcap.client.prompts import chat_prompt
 from thinkcap.client.reply import Reply, reply_from
-from thinkcap.core import BudgetError, Mode, UpstreamError, refusal
+from thinkcap.core import BudgetError, Mode, ThinkcapError, refusal
 from thinkcap.session.call import Chunk, Prompt
 from thinkcap.session.delegation import Delegation
 from thinkcap.session.early_closes import AnswerNow
@@ -20,9 +21,11 @@ from thinkcap.session.open_thought import open_thought
 from thinkcap.session.plan import Plan, make_plan, refuse_budget_on_plain_model
 from thinkcap.session.request import Json, Request
 from thinkcap.session.rules import Rules
-from thinkcap.session.session import Session, Status
+from thinkcap.session.session import Session
 from thinkcap.session.tool_choice import as_prompted
 from thinkcap.upstreams.base import Cap, Job, Upstream
+
+log = logging.getLogger("thinkcap")
 
 
 @dataclass
@@ -120,9 +123,10 @@ class Driver:
             cut_at = arrivals[1] if was_thinking and not session.may_think else 0
             try:
                 ran_to_its_end = await self.upstream.generate(job, call, receive)
-            except UpstreamError:
-                if session.status is not Status.SIDE_CALL:
+            except ThinkcapError as error:
+                if not call.greedy:
                     raise
+                log.warning("a trial failed, and the thought goes on: %s", error)
             session.end_call()
             was_thinking = session.may_think
         await emit(session.take_events())

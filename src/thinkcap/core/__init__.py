@@ -37,16 +37,27 @@ from thinkcap.core.steering import MAX_CHAR_TOKENS
 from thinkcap.core.stepper import Cursor, Stepper
 from thinkcap.core.table import Table
 from thinkcap.core.transcript import Delta, Transcript
+from thinkcap.core.trials import (
+    DEFAULT_TRIAL_EVERY,
+    DEFAULT_TRIAL_TEXT,
+    TRIAL_TOKENS,
+    TrialPoints,
+    TrialRule,
+    TrialToken,
+)
 from thinkcap.core.values import UNLIMITED, amount, near_miss, whole_number
 from thinkcap.core.vocabulary import Vocabulary
 
 __all__ = [
     "CONFIDENT",
+    "DEFAULT_TRIAL_EVERY",
+    "DEFAULT_TRIAL_TEXT",
     "IN_BLOCK",
     "LEAVE_ALONE",
     "MAX_CHAR_TOKENS",
     "NO_HINT",
     "OPTIONS",
+    "TRIAL_TOKENS",
     "UNLIMITED",
     "WANTED_EOS",
     "BudgetError",
@@ -79,6 +90,9 @@ __all__ = [
     "Token",
     "ToolCallError",
     "Transcript",
+    "TrialPoints",
+    "TrialRule",
+    "TrialToken",
     "UpstreamError",
     "Vocabulary",
     "amount",

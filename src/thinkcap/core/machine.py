@@ -140,6 +140,10 @@ class Machine:
     def in_block(self, state: State) -> bool:
         return self.phase(state) in IN_BLOCK
 
+    def at_boundary(self, state: State) -> bool:
+        """Whether a line or a sentence of thought has just ended."""
+        return bool(self._stepper.at_boundary[state.cursor.parse_state])
+
     def close_forced(self, state: State) -> bool:
         return self.parse_state(state).close_forced
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Flag, auto
+from math import inf
 from typing import Any
 
 from thinkcap.core.errors import BudgetError
@@ -16,6 +17,7 @@ class Feature(Flag):
     RULE = auto()  # It follows each token with thinkcap's rule.
     SCORES = auto()  # It sees each step's most likely tokens.
     CLOCK = auto()  # It times the thought.
+    FORK = auto()  # It generates from the thought so far, and throws that away.
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,14 @@ class Option:
     needs: Feature = Feature.NONE
     least: int = 0  # For a whole number.
     off: object = None  # A value that asks for nothing, and so needs nothing.
+    most: float = inf  # For a measure.
 
     def checked(self, name: str, value: object) -> Any:
         """`name` is what the user called it."""
         if self.kind is int:
             return whole_number(name, value, self.least)
         if self.kind is float:
-            return amount(name, value)
+            return amount(name, value, self.most)
         if value is not None and not isinstance(value, self.kind):
             raise BudgetError(f"{name} must be {'text' if self.kind is str else 'true or false'}; got {value!r}")
         return value

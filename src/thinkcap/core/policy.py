@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypedDict
 
 from thinkcap.core.errors import BudgetError, ContextError
 from thinkcap.core.options import Feature, Option
+from thinkcap.core.trials import DEFAULT_TRIAL_EVERY
 from thinkcap.core.values import UNLIMITED, near_miss
 
 MOST_RESERVED = 4096
@@ -60,6 +61,31 @@ class Policy:
     think_seconds: Annotated[
         float | None, Option("think_seconds", float, "Close a thought this long after it began.", Feature.CLOCK)
     ] = None
+    trial_threshold: Annotated[
+        float | None,
+        Option(
+            "trial_threshold",
+            float,
+            "Close a thought once each token of a trial answer is this likely. `thinkcap tune` finds the value.",
+            Feature.FORK | Feature.SCORES,
+            off=0,
+            most=1,
+        ),
+    ] = None
+    trial_every: Annotated[
+        int | None,
+        Option(
+            "trial_every",
+            int,
+            f"Tokens of thought between trial answers.  [default: {DEFAULT_TRIAL_EVERY}]",
+            Feature.FORK,
+            least=1,
+        ),
+    ] = None
+    trial_text: Annotated[
+        str | None,
+        Option("trial_text", str, "Words that lead into a trial answer.  [default: a boxed one]", Feature.FORK, off=""),
+    ] = None
     max_budget: int | None = None  # An operator's ceiling on `budget`.
 
     def __post_init__(self) -> None:
@@ -96,6 +122,9 @@ class Keywords(TypedDict, total=False):
     loop_rescue: bool
     confidence_margin: float | None
     think_seconds: float | None
+    trial_threshold: float | None
+    trial_every: int | None
+    trial_text: str | None
 
 
 def pick_options(given: Mapping[str, Any], others: Collection[str] = ()) -> dict[str, Any]:

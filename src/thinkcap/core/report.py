@@ -5,7 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-ClosedBy = Literal["model", "tool_call", "eos", "budget", "answer_reserve", "loop", "confidence", "deadline", "request"]
+ClosedBy = Literal[
+    "model", "tool_call", "eos", "budget", "answer_reserve", "loop", "confidence", "deadline", "request", "trial"
+]
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 Mode = Literal["steer", "delegate"]
 
@@ -39,6 +41,8 @@ class Report:
     eos_token_id: int | None
     closed_by: ClosedBy | None
     mode: Mode | None = None  # None from an adapter.
+    trials: int = 0
+    trial_tokens: int = 0  # Their text and what the model wrote after it. They are no part of the response.
 
 
 @dataclass(frozen=True)

@@ -25,13 +25,15 @@ def whole_number(name: str, value: object, least: int) -> int | None:
     return min(int(value), UNLIMITED)
 
 
-def amount(name: str, value: object) -> float | None:
+def amount(name: str, value: object, most: float = inf) -> float | None:
     """Return an optional measure as a float, refusing bools, strings and what is negative or not finite."""
     if value is None:
         return None
     number: Any = value if isinstance(value, Real) and not isinstance(value, bool) else -1
     if not 0 <= number < inf:
         raise BudgetError(f"{name} must be a number of at least 0; got {value!r}")
+    if number > most:
+        raise BudgetError(f"{name} must be a number from 0 to {most:g}; got {value!r}")
     return float(min(number, UNLIMITED))
 
 

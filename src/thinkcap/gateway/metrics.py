@@ -31,6 +31,8 @@ class Metrics:
         self._upstream_calls = counter("upstream_calls", "Generating calls to an upstream.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished choices.")
         self._cached_tokens = counter("cached_tokens", "Those that the upstream found in its prefix cache.")
+        self._trials = counter("trials", "Trial answers asked for.")
+        self._trial_tokens = counter("trial_tokens", "Tokens spent on trial answers.")
         self._reasoning_tokens = histogram("reasoning_tokens", "Reasoning tokens in a choice.", buckets=_TOKEN_BUCKETS)
         self._added_latency = histogram(
             "added_latency_seconds", "From a request's arrival to its first generating call.", buckets=_SECOND_BUCKETS
@@ -71,3 +73,5 @@ class Metrics:
             self._truncated_answers.labels(model).inc(finish.reason == "length")
             self._prompt_tokens.labels(model).inc(finish.prompt_tokens)
             self._cached_tokens.labels(model).inc(finish.cached_tokens or 0)
+            self._trials.labels(model).inc(finish.report.trials)
+            self._trial_tokens.labels(model).inc(finish.report.trial_tokens)

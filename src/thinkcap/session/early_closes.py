@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from math import inf
 from typing import ClassVar
 
-from thinkcap.core import ClosedBy, Machine, State, Token, is_confident
-from thinkcap.session.call import Chunk
+from thinkcap.core import ClosedBy, Machine, Report, State, Token, is_confident
+from thinkcap.session.call import Call, Chunk
 
 TOP_LOGPROBS = 20  # The most that servers allow by default.
 
@@ -28,6 +28,13 @@ class EarlyClose(ABC):
     @abstractmethod
     def judge(self, state: State, token: Token, now: float) -> bool | SideCall:
         """Whether to close the thought at `state`, in place of `token`; or a side call that will tell."""
+
+    def observe(self, call: Call, chunk: Chunk) -> None:  # noqa: B027
+        """Shown each chunk of every call, before it is judged."""
+
+    def amend(self, report: Report) -> Report:
+        """The report, with whatever this close has spent."""
+        return report
 
 
 class AnswerNow(EarlyClose):

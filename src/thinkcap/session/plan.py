@@ -6,6 +6,7 @@ from thinkcap.core import BudgetError, FormatError, Machine, fit_context, resolv
 from thinkcap.session.model import Model
 from thinkcap.session.request import Json, Request
 from thinkcap.session.rules import Rules
+from thinkcap.session.trials import check_trial_options
 
 _MAX_TOKENS_IF_UNKNOWN = 32768
 
@@ -47,6 +48,7 @@ def make_plan(model: Model, rules: Rules, request: Request) -> Plan:
         max_budget=rules.max_budget,
         tools=bool(request.tools) and request.tool_choice != "none",
     )
+    check_trial_options(policy, thinking.options)
     machine = Machine(model.format.table, policy)
     off = policy.ceiling == 0 or not _can_think(machine, request.max_tokens)
     return Plan(model, _switched(model, request, off), machine)

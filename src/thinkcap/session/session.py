@@ -36,6 +36,7 @@ from thinkcap.session.early_closes import EarlyClose, SideCall, early_closes
 from thinkcap.session.events import Event, Finish, Reasoning, Sampled
 from thinkcap.session.plan import Plan
 from thinkcap.session.tool_choice import banned_openers, call_opening
+from thinkcap.session.trials import trials_for
 from thinkcap.session.usage import Usage
 
 MOST_RETRIES = 4
@@ -78,8 +79,8 @@ class Session:
         self._events: list[Event] = []
         self._answer = Answer(plan.request, plan.model.calls, choice, self._events.append)
         self._streams_tokens = plan.request.stream and plan.request.wants_tokens
-        self._early_closes = [*closes, *early_closes(plan.machine)]
-        self._side_call: tuple[SideCall, ClosedBy] | None = None
+        self._early_closes = [*closes, *early_closes(plan.machine), *trials_for(plan.machine)]
+        self._side_call: tuple[SideCall, ClosedBy, Token, float] | None = None  # With the token that waits for it.
         self._tokens: list[Token] = []  # All that the next call goes on from.
         self._pending: list[Token] = []  # An open character or marker, which the next call may yet drop.
         self._usage = Usage()
@@ -97,7 +98,10 @@ class Session:
 
     def report(self) -> Report:
         """As it stands."""
-        return replace(self._machine.report(self._state), mode="steer")
+        report = replace(self._machine.report(self._state), mode="steer")
+        for close in self._early_closes:
+            report = close.amend(report)
+        return report
 
     def take_events(self) -> list[Event]:
         events = self._events.copy()
@@ -107,11 +111,12 @@ class Session:
     def next_call(self) -> Call | None:
         """None once the choice has finished."""
         assert not self.wants_more, "the last call has not ended"
-        self._pending.clear()
         if self.status is Status.READY and self._side_call:
-            side, _ = self._side_call
+            side = self._side_call[0]
             self.status = Status.SIDE_CALL
-            return Call(self._prompt, self._ids() + side.suffix, side.max_tokens, logprobs=0, greedy=True)
+            self._call = Call(self._prompt, self._ids() + side.suffix, side.max_tokens, logprobs=0, greedy=True)
+            return self._call
+        self._pending.clear()
         if self.status is Status.READY:
             self._force(self._machine.forced_run(self._state))
             if self._is_time_for_tool_call():
@@ -129,8 +134,11 @@ class Session:
 
     def receive(self, chunk: Chunk, now: float = 0) -> None:
         """`now` is when it arrived, in seconds on any clock."""
-        if self.status is Status.SIDE_CALL:
-            self._receive_side(chunk)
+        for close in self._early_closes:
+            close.observe(self._call, chunk)
+        if self.status is Status.SIDE_CALL and self._side_call:
+            if (closes := self._side_call[0].receive(chunk)) is not None:
+                self._end_side_call(closes)
             return
         self._usage.add(chunk)
         for token in chunk.tokens:
@@ -146,7 +154,7 @@ class Session:
         if self.status is Status.RECEIVING:
             raise UpstreamError("the upstream's reply broke off")
         if self.status is Status.SIDE_CALL:
-            self._side_call, self.status = None, Status.READY
+            self._end_side_call(closes=False)
 
     # Making calls.
 
@@ -281,20 +289,21 @@ class Session:
             verdict = close.judge(before, token, now)
             if verdict and self._machine.parse_state_after(before, token.id).phase in IN_BLOCK:
                 if isinstance(verdict, SideCall):
-                    self._side_call = verdict, close.cause
+                    self._side_call = verdict, close.cause, token, now
                     self._end_call()
                 else:
                     self._close(close.cause)
                 return True
         return False
 
-    def _receive_side(self, chunk: Chunk) -> None:
+    def _end_side_call(self, closes: bool) -> None:
         assert self._side_call
-        side, cause = self._side_call
-        if (closes := side.receive(chunk)) is not None:
-            self.end_call()
-            if closes:
-                self._close(cause)
+        _, cause, token, arrival = self._side_call
+        self._side_call, self.status = None, Status.READY
+        if closes:
+            self._close(cause)
+        else:
+            self._on_token(token, NO_HINT, arrival)  # To sample it again would give the model a second chance to stop.
 
     def _close(self, cause: ClosedBy) -> None:
         self._end_call()

@@ -12,6 +12,7 @@ from thinkcap.formats.gguf import from_gguf
 
 from support.cached import built, thinkcap_run
 from support.servers import FLOAT32_THINKER
+from support.trials import check_trials_leave_no_trace
 
 MODEL = built("llama_cpp", FLOAT32_THINKER)
 VOCABULARIES = sorted(MODEL.parent.glob("llama_cpp_python-*/vendor/llama.cpp/models/ggml-vocab-*.gguf"))
@@ -108,3 +109,7 @@ def test_run_takes_a_quantized_gguf_file():
         built("llama_cpp", "thinker.gguf"), "--budget", "8", "--max-tokens", "32", "--temperature", "0"
     )
     assert reply["report"]["reasoning_tokens"] == 8 and reply["content"].strip()
+
+
+def test_the_embedded_engine_makes_trials_from_its_cache(caplog):
+    check_trials_leave_no_trace(MODEL, caplog)

@@ -11,6 +11,7 @@ from thinkcap import BudgetError
 from thinkcap.engines.onnxruntime_genai import ThinkingBudget
 
 from support.cached import built, thinkcap_run
+from support.trials import check_trials_leave_no_trace
 
 FOLDER = built("onnxruntime_genai", "thinker")
 REPETITIVE = "Repeat this: red green blue red green blue red green blue red green blue"
@@ -118,3 +119,7 @@ def test_beams_are_refused():
 def test_run_takes_a_folder():
     reply = thinkcap_run(FOLDER, "--budget", "8", "--max-tokens", "24", "--temperature", "0", "--seed", "1")
     assert reply["report"]["reasoning_tokens"] == 8 and reply["content"].strip()
+
+
+def test_the_embedded_engine_makes_trials_from_its_cache(caplog):
+    check_trials_leave_no_trace(FOLDER, caplog)

@@ -50,6 +50,7 @@ class Llama:
         self.model = SimpleNamespace(stops={tokenizer.eos_token_id, *stops})
         self.draft_model = draft_model
         self.script = None
+        self.ctx = SimpleNamespace(n_p_eval=0)
         self._tokenizer = tokenizer
         self._input_ids = np.zeros(n_ctx, np.intc)  # One buffer, overwritten by each completion.
 
@@ -68,6 +69,7 @@ class Llama:
     def generate(self, tokens, logits_processor=(), **_):
         """Never stops by itself."""
         output = []
+        self.ctx.n_p_eval += len(tokens)  # It keeps no cache.
         while True:
             length = len(tokens) + len(output)
             self._input_ids[:length] = [*tokens, *output]
@@ -85,5 +87,7 @@ def library(**attributes):
         "llama_cpp",
         llama_model_get_vocab=lambda model: model.stops,
         llama_vocab_is_eog=lambda stops, token: token in stops,
+        llama_perf_context=lambda ctx: ctx,
+        llama_perf_context_reset=lambda ctx: setattr(ctx, "n_p_eval", 0),
         **attributes,
     )

@@ -19,6 +19,8 @@ _SEEDS = 2**32 - 1
 
 
 class LlamaCppRunner:
+    cached_tokens = 0
+
     def __init__(self, path: Path) -> None:
         require("llama-cpp", "llama_cpp")
         self._path = path
@@ -35,7 +37,10 @@ class LlamaCppRunner:
         directive: Callable[[], Directive],
         accept: Callable[[int, int], bool],
     ) -> None:
+        from llama_cpp import llama_perf_context, llama_perf_context_reset
+
         self._make_room(len(prompt_ids) + max_tokens)
+        llama_perf_context_reset(self._llm.ctx)
         hint = NO_HINT
         failures: list[BaseException] = []
 
@@ -63,6 +68,7 @@ class LlamaCppRunner:
         for token in islice(self._llm.generate(prompt_ids, logits_processor=[process], **given), max_tokens):
             if failures:
                 raise failures[0]
+            self.cached_tokens = len(prompt_ids) - llama_perf_context(self._llm.ctx).n_p_eval
             if not accept(token, hint):
                 return
 

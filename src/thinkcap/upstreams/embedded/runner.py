@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,6 +26,8 @@ class Sampling:
 
 
 class Runner(Protocol):
+    cached_tokens: int  # How much of the latest prompt was not computed again. It is known by the first token.
+
     def encode(self, prompt: str) -> list[int]:
         """The ids of a rendered prompt, with special tokens recognised and none added."""
 
@@ -36,6 +40,11 @@ class Runner(Protocol):
         accept: Callable[[int, int], bool],
     ) -> None:
         """Sample each token under `directive()`, and go on while `accept(token, hint)` returns True."""
+
+
+def reusable(held: Sequence[int], prompt_ids: Sequence[int]) -> int:
+    """How many cached tokens serve this prompt. Its last token is always computed, for the scores."""
+    return sum(takewhile(bool, map(eq, held, prompt_ids[:-1])))
 
 
 def load_runner(model: str) -> Runner:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from inspect import signature
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,14 @@ from thinkcap.core import NO_HINT, Directive, ModelError
 from thinkcap.engines._shared.extras import require
 from thinkcap.engines._shared.torch_rows import steer
 from thinkcap.formats.hub import first_line, load_tokenizer
-from thinkcap.upstreams.embedded.runner import Sampling
+from thinkcap.upstreams.embedded.runner import Sampling, reusable
 
 _SAMPLERS = {"temperature", "top_p", "top_k", "min_p"}
 
 
 class TransformersRunner:
+    cached_tokens = 0
+
     def __init__(self, name: str) -> None:
         require("transformers", "accelerate")
         name = str(Path(name).expanduser()) if name.startswith("~") else name
@@ -73,6 +74,7 @@ class TransformersRunner:
             settings["do_sample"] = True
         ids = torch.tensor([prompt_ids], device=self._model.device)
         cache = self._cache_for(prompt_ids) if sampling.resume else None
+        self.cached_tokens = cache.get_seq_length() if cache else 0
         self._last = None  # A failure may leave its cache half written.
         self._last = self._model.generate(
             ids,
@@ -92,8 +94,7 @@ class TransformersRunner:
         if not isinstance(cache, DynamicCache) or any(type(layer) is not DynamicLayer for layer in cache.layers):
             return None
         held = cache.get_seq_length()
-        pairs = zip(self._last.sequences[0, :held].tolist(), prompt_ids[:-1], strict=False)
-        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        shared = reusable(self._last.sequences[0, :held].tolist(), prompt_ids)
         if shared < held:
             cache.crop(shared - held)
         return cache if shared else None

@@ -99,7 +99,8 @@ class Embedded(Upstream):
                 steering = steering._replace(state=steering.machine.advance(steering.state, token, hint))
             sampler.accept(token)
             sent += 1
-            send(Chunk([self._scored(token, steps.pop(), call.logprobs) if steps else Token(token)], hint=hint))
+            scored = self._scored(token, steps.pop(), call.logprobs) if steps else Token(token)
+            send(Chunk([scored], hint=hint, cached_tokens=self._runner.cached_tokens))
             return token not in job.model.format.eos_token_ids
 
         sampling = replace(
