@@ -1,9 +1,11 @@
 """Tool calls while steering, seen from the real openai client."""
 
 import json
+from itertools import groupby
 
 import openai
 import pytest
+from aiohttp import web
 
 from thinkcap.gateway import reply
 from thinkcap.upstreams.embedded import upstream as embedded
@@ -13,7 +15,7 @@ from support.gateway import gateway, gateway_before
 from support.script import Script, run_on
 from support.shared import real_tokenizer
 from support.standin import KINDS
-from support.tool_loop import TOOLS, WEATHER, hermes
+from support.tool_loop import ANTHROPIC_TOOLS, RESPONSES_TOOLS, TOOLS, WEATHER, anthropic_client, hermes
 from support.toy import encode, toy_folder, toy_tokenizer
 
 PARIS, CLOCK = ("weather", {"city": "Paris", "days": 2}), ("clock", {})
@@ -28,6 +30,7 @@ COMMENTARY = f"<|channel|>commentary to=functions.weather json<|message|>{ARGUME
 ADDRESSED = f" to=functions.weather<|channel|>commentary json<|message|>{ARGUMENTS}<|call|>"
 QUOTED = "<|tool_call>call:weather{city:<|q|>Paris<|q|>,days:2}<tool_call|>"
 NAMED = {"type": "function", "function": {"name": "weather"}}
+STRICT = [{"type": "function", "function": WEATHER | {"strict": True}}, TOOLS[1]]
 # The model's own opening, its end marker, the rest of its close, and a call.
 TURNS = {
     "pre_opened": ("", "</think>", "\n\n", f"{HERMES}<|im_end|>"),
@@ -40,14 +43,28 @@ TURNS = {
 }
 
 
+def pieces_of(chunks):
+    return [piece for chunk in chunks for piece in chunk.choices[0].delta.tool_calls or []]
+
+
+def streamed_calls(chunks):
+    """Only the first piece of a call has its id and name."""
+    calls = []
+    for index, (first, *rest) in groupby(pieces_of(chunks), lambda piece: piece.index):
+        assert (index, bool(first.id)) == (len(calls), True)
+        assert not any(piece.id or piece.function.name for piece in rest)
+        calls.append((first.function.name, "".join(piece.function.arguments for piece in (first, *rest))))
+    return calls
+
+
 def ask(running, **fields):
     """The text, calls, finish reason and report, which must be the same streamed and whole."""
     fields = {"tools": TOOLS, "thinking_budget": 20, "max_tokens": 400} | fields
     whole, chunks = running.chat(**fields), list(running.chat(stream=True, **fields))
     [choice], deltas = whole.choices, [chunk.choices[0].delta for chunk in chunks]
-    made, streamed = choice.message.tool_calls or [], [call for delta in deltas for call in delta.tool_calls or []]
-    assert [call.function.model_dump() for call in streamed] == [call.function.model_dump() for call in made]
-    assert [call.index for call in streamed] == [*range(len({call.id for call in made}))]
+    made = choice.message.tool_calls or []
+    assert streamed_calls(chunks) == [(call.function.name, call.function.arguments) for call in made]
+    assert len({call.id for call in made}) == len(made)
     assert "".join(delta.content or "" for delta in deltas) == (choice.message.content or "")
     assert chunks[-1].choices[0].finish_reason == choice.finish_reason
     calls = [(call.function.name, json.loads(call.function.arguments)) for call in made]
@@ -114,28 +131,201 @@ def test_stop_strings_end_text_and_never_arguments(before):
 def test_a_call_that_is_cut_short_is_left_out(before):
     running = before()
     running.upstream.say(ENDLESS, f"42{HERMES}{hermes('weather', city=run_on())}<|im_end|>")
-    assert ask(running, max_tokens=200)[:3] == ("42", [PARIS], "length")
+    assert ask(running, max_tokens=140)[:3] == ("42", [PARIS], "length")
+
+
+def schema_in(body):
+    """As each kind of server takes it."""
+    return (
+        body.get("json_schema")
+        or body.get("format")
+        or body.get("response_format", {}).get("json_schema", {}).get("schema")
+    )
+
+
+def schemas_sent(running):
+    """Those of the latest request, in order."""
+    latest = running.upstream.calls[-1][2]["X-Session-Id"]
+    bodies = [body for _, body, headers in running.upstream.calls if headers["X-Session-Id"] == latest]
+    return [*filter(None, map(schema_in, bodies))]
+
+
+class Guided(Script):
+    """It writes `under_schema` in a call that has one. Otherwise it goes on with the first of `turns` that fits."""
+
+    def __init__(self, tokenizer, body, turns, under_schema):
+        super().__init__(tokenizer, "")
+        self._schema, self._turns, self._under_schema = schema_in(body), turns, under_schema
+
+    def goes_on(self, max_tokens):
+        if self._turns is not None:
+            turn = next((turn for turn in self._turns if turn.startswith(self.text)), self.text)
+            wish = turn.removeprefix(self.text)
+            if self._schema:
+                wish = '"weather"' if "enum" in self._schema else self._under_schema
+            self._wishes.extend([*encode(self.tokenizer, wish), self._eos_token_ids[0]])
+            self._turns = None
+        return super().goes_on(max_tokens)
+
+
+def guided(running, *turns, under_schema=ARGUMENTS):
+    running.upstream.writes = lambda prompt, body: Guided(running.upstream.tokenizer, body, turns, under_schema)
+    return running
+
+
+def turn(layout, answer):
+    start, end, tail, _ = TURNS[layout]
+    return f"{start}so we{end}{tail}{answer}"
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "broken"),
+    [
+        *((kind, "pre_opened", HERMES.replace('"Paris"', "Paris")) for kind in KINDS),
+        ("vllm", "xml_calls", XML.replace("days", "city")),
+        ("vllm", "quoted_calls", QUOTED.replace("<|q|>", "")),
+        ("vllm", "channels", COMMENTARY.replace(":", "")),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_broken_call_is_asked_for_again_under_its_schema(before, kind, layout, broken):
+    running = guided(before(kind, layout), turn(layout, broken))
+    assert ask(running)[:3] == ("", [PARIS], "tool_calls")
+    assert schemas_sent(running) == [WEATHER["parameters"]]
+
+
+@pytest.mark.parametrize("answer", ["<tool_call>", "<tool_call>\nweather(city='Paris')\n</tool_call>"])
+def test_a_broken_call_with_no_name_is_asked_for_its_name_first(before, answer):
+    running = guided(before(), turn("pre_opened", answer))
+    assert ask(running)[:3] == ("", [PARIS], "tool_calls")
+    assert schemas_sent(running) == [{"type": "string", "enum": ["weather", "clock"]}, WEATHER["parameters"]]
+
+
+def test_a_broken_call_inside_the_thought_is_asked_for_again(before):
+    running = guided(before(), " so" + HERMES.replace('"Paris"', "Paris"))
+    assert ask(running)[:3] == ("", [PARIS], "tool_calls")
+
+
+def test_the_turn_goes_on_after_a_guided_call(before):
+    wrong, mended = hermes("weather", city=1), HERMES.replace('"arguments": ', '"arguments":')
+    answers = [f"See.\n{hermes('clock')}\n{call}\n{hermes('clock')}" for call in (wrong, mended)]
+    running = guided(before(), *(turn("pre_opened", answer) for answer in answers))
+    assert ask(running, tools=STRICT)[:3] == ("See.", [CLOCK, PARIS, CLOCK], "tool_calls")
+    assert schemas_sent(running) == [WEATHER["parameters"]]
+    reply = running.chat(tools=STRICT, return_token_ids=True)
+    assert (
+        running.upstream.tokenizer.decode(reply.choices[0].token_ids) == turn("pre_opened", answers[1]) + "<|im_end|>"
+    )
+
+
+@pytest.mark.parametrize("fields", [{"tool_choice": NAMED}, {"tool_choice": "required", "tools": TOOLS[:1]}])
+def test_a_forced_call_in_json_is_guided_from_its_start(before, fields):
+    running = guided(before(), turn("pre_opened", "42"), turn("pre_opened", HERMES.replace('ts": ', 'ts":') + " Or"))
+    assert ask(running, **fields)[:3] == ("", [PARIS], "tool_calls")
+    assert [bool(schema_in(body)) for _, body, _ in running.upstream.calls[:2]] == [False, True]
+
+
+def test_a_forced_call_to_a_tool_that_is_not_offered_is_asked_for_again(before):
+    running = guided(before(), turn("pre_opened", hermes("search", words="Paris")))
+    assert ask(running, tool_choice="required")[:3] == ("", [PARIS], "tool_calls")
+
+
+def test_a_strict_call_in_tags_is_guided_only_if_it_does_not_fit(before):
+    city = run_on(60)
+    running = guided(before("vllm", "xml_calls"), turn("xml_calls", XML.replace("Paris", city)))
+    assert ask(running, tools=STRICT)[1] == [("weather", {"city": city, "days": 2})]
+    assert schemas_sent(running) == []
+    guided(running, turn("xml_calls", XML.replace("Paris", city).replace("2", "two")))
+    assert ask(running, tools=STRICT)[1] == [PARIS]
+
+
+def test_a_schema_that_the_upstream_refuses_is_left_out(before):
+    async def refuse(request, sent):
+        if schema_in(await request.json()):
+            return web.json_response({"error": {"message": "unsupported schema"}}, status=400)
+        return None
+
+    running = guided(before(), turn("pre_opened", HERMES), under_schema="{}")
+    running.upstream.interfere = refuse
+    assert ask(running, tool_choice=NAMED)[:3] == ("", [PARIS], "tool_calls")
 
 
 @pytest.mark.parametrize(
     ("call", "tools", "cause"),
     [
-        (HERMES.replace("2}", "2"), TOOLS, "cannot be parsed"),
-        (hermes("weather", city="\ud83d"), TOOLS, "half of a character"),
-        (hermes("weather", city=1), [{"type": "function", "function": WEATHER | {"strict": True}}], "strict schema"),
+        (HERMES.replace('"Paris"', "Paris"), TOOLS, r'lacks its quotes.*It wrote: .*"city": Paris'),
+        (hermes("weather", city=1), STRICT, r'do not fit the schema of weather \(\$.city.*"city": 1'),
     ],
-    ids=["json", "surrogate", "strict"],
+    ids=["json", "strict"],
 )
-def test_a_broken_call_is_an_error_and_never_text(before, call, tools, cause):
-    running, said = before(), []
-    running.upstream.say(ENDLESS, f"{call}<|im_end|>")
+def test_a_call_that_is_broken_again_is_an_error_that_quotes_it(before, call, tools, cause):
+    running, chunks = guided(before(), turn("pre_opened", call), under_schema=call[44:]), []
     with pytest.raises(openai.InternalServerError, match=cause):
-        running.chat(tools=tools, thinking_budget=5)
+        running.chat(tools=tools)
     with pytest.raises(openai.APIError, match=cause):
-        said.extend(
-            chunk.choices[0].delta.content for chunk in running.chat(stream=True, tools=tools, thinking_budget=5)
+        chunks.extend(running.chat(stream=True, tools=tools))
+    assert not pieces_of(chunks)
+    assert not any(chunk.choices[0].delta.content for chunk in chunks)
+
+
+def test_a_strict_schema_that_cannot_be_checked_is_refused(before):
+    function = WEATHER | {"strict": True, "parameters": {"anyOf": [{"$ref": "#"}, {"$ref": "#"}]}}
+    with pytest.raises(openai.BadRequestError, match="strict schema for weather that cannot be checked"):
+        guided(before(), turn("pre_opened", HERMES)).chat(tools=[{"type": "function", "function": function}])
+
+
+def test_a_call_that_breaks_after_it_was_streamed_must_be_written_the_same_again(before):
+    arguments = {"city": run_on(60), "days": 2}
+    broken = turn("pre_opened", hermes("weather", **arguments).replace("2", "two"))
+    running = guided(before(), broken, under_schema=json.dumps(arguments))
+    assert ask(running)[1] == [("weather", arguments)]
+    guided(running, broken, under_schema=ARGUMENTS)
+    assert json.loads(running.chat(tools=TOOLS).choices[0].message.tool_calls[0].function.arguments) == PARIS[1]
+    with pytest.raises(openai.APIError, match="lacks its quotes"):
+        list(running.chat(stream=True, tools=TOOLS))
+
+
+def stream_chat(running):
+    return [piece.function.arguments for piece in pieces_of(running.chat(stream=True, tools=TOOLS))]
+
+
+def stream_messages(running):
+    question = [{"role": "user", "content": "?"}]
+    with anthropic_client(running) as client:
+        events = client.messages.create(
+            model="toy", messages=question, max_tokens=400, tools=ANTHROPIC_TOOLS, stream=True
         )
-    assert not any(said)
+        return [each.delta.partial_json for each in events if hasattr(getattr(each, "delta", None), "partial_json")]
+
+
+def stream_responses(running):
+    with running.client.responses.stream(model="toy", input="?", tools=RESPONSES_TOOLS) as events:
+        return [each.delta for each in events if each.type == "response.function_call_arguments.delta"]
+
+
+@pytest.mark.parametrize("stream", [stream_chat, stream_messages, stream_responses])
+def test_a_long_argument_streams(before, stream, monkeypatch):
+    monkeypatch.setattr(reply, "_LONGEST_SILENCE", -1)  # The clients must take keep-alives between any two events.
+    city = run_on(100)
+    pieces = stream(guided(before("vllm", "xml_calls"), turn("xml_calls", XML.replace("Paris", city))))
+    assert json.loads("".join(pieces)) == {"city": city, "days": 2}
+    assert len(pieces) > 20
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "event"),
+    [
+        ("/chat/completions", {"messages": [{"role": "user", "content": "?"}], "tools": TOOLS}, '"delta":{}'),
+        ("/responses", {"input": "?", "tools": RESPONSES_TOOLS}, "event: response.in_progress"),
+    ],
+    ids=["chat", "responses"],
+)
+def test_real_events_keep_a_stream_alive_while_a_call_is_held(before, monkeypatch, path, body, event):
+    monkeypatch.setattr(reply, "_LONGEST_SILENCE", -1)
+    body = body | {"model": "toy", "stream": True, "thinking_budget": 0}
+    text = guided(before(), HERMES).client.post(path, body=body, cast_to=str)
+    assert text.partition("Paris")[0].count(event) > 5
+    assert "\n:" not in text
 
 
 class Evasive(Script):
@@ -168,7 +358,6 @@ def test_a_call_that_is_asked_for_is_begun_after_the_thought(before, layout, tho
     assert ask(running, tool_choice=choice, **switch)[:3] == ("", [PARIS], "tool_calls")
     turn = last_prompt(running).rpartition("legs?")[2]
     assert "42" not in turn
-    assert ("weather" in turn) == (choice == NAMED)
     assert thought == "none" or f"{end}{tail}{call[:11]}" in turn
 
 
@@ -188,15 +377,6 @@ def test_tool_choice_none_hides_the_tools_and_bans_their_opener(before):
     running = before("ollama")  # It takes no bans.
     running.upstream.say(f" so</think>\n\n42{HERMES}<|im_end|>", None)
     assert ask(running, tool_choice="none")[:3] == ("42", [], "stop")
-
-
-def test_a_stream_is_kept_alive_while_a_call_is_written(before, monkeypatch):
-    running = before()
-    running.upstream.say(ENDLESS, f"{HERMES}<|im_end|>")
-    monkeypatch.setattr(reply, "_LONGEST_SILENCE", -1)
-    body = {"model": "toy", "messages": [{"role": "user", "content": "?"}], "extra_body": {"thinking_budget": 5}}
-    with running.client.chat.completions.with_streaming_response.create(**body, tools=TOOLS, stream=True) as raw:
-        assert ": keep-alive" in raw.text().partition('"tool_calls"')[0]
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 from thinkcap.client.modes import check_chat_route, choose_cap, refuse_uncarried
 from thinkcap.client.prompts import chat_prompt
 from thinkcap.client.reply import Reply, reply_from
-from thinkcap.core import BudgetError, Mode, ThinkcapError, refusal
-from thinkcap.session.call import Chunk, Prompt
+from thinkcap.core import BudgetError, Mode, RequestError, ThinkcapError, UpstreamError, refusal
+from thinkcap.session.call import Call, Chunk, Prompt
+from thinkcap.session.chat_form import schema_constraint
 from thinkcap.session.delegation import Delegation
 from thinkcap.session.early_closes import AnswerNow
 from thinkcap.session.events import Begin, Emit, Event
@@ -67,7 +68,10 @@ class Driver:
             return
         prompts = await self.prompts(plan)
         choices = range(len(prompts) * request.n)
-        turn.sessions = [Session(plan, prompts[choice // request.n], choice, [turn.close]) for choice in choices]
+        turn.sessions = [
+            Session(plan, prompts[choice // request.n], choice, [turn.close], self.upstream.can.schemas)
+            for choice in choices
+        ]
         await emit([Begin(model.name, model.format.files.vocabulary, prompts)])
         await together(
             self._steer(Job(model, plan.request, choice % request.n, turn.affinity), session, emit, turn)
@@ -122,11 +126,14 @@ class Driver:
             turn.calls += 1
             cut_at = arrivals[1] if was_thinking and not session.may_think else 0
             try:
-                ran_to_its_end = await self.upstream.generate(job, call, receive)
+                ran_to_its_end = await self.upstream.generate(*_with_schema(job, call), receive)
             except ThinkcapError as error:
-                if not call.greedy:
+                if _may_refuse_schema(error) and session.drop_schema():
+                    log.warning("a tool's schema was refused, so its call is not guided: %s", error)
+                elif call.greedy:
+                    log.warning("a trial failed, and the thought goes on: %s", error)
+                else:
                     raise
-                log.warning("a trial failed, and the thought goes on: %s", error)
             session.end_call()
             was_thinking = session.may_think
         await emit(session.take_events())
@@ -151,6 +158,19 @@ class Driver:
             await emit(delegation.finish())
 
         await together(map(one, range(request.n)))
+
+
+def _with_schema(job: Job, call: Call) -> tuple[Job, Call]:
+    """To an upstream, a tool call's schema is the request's `response_format`."""
+    if call.schema is None:
+        return job, call
+    request = replace(job.request, constraint=schema_constraint(call.schema))
+    return replace(job, request=request), replace(call, constrained=True)
+
+
+def _may_refuse_schema(error: ThinkcapError) -> bool:
+    """Servers answer a schema that they cannot compile with a 400, a 422 or a 500, which comes here as a 502."""
+    return isinstance(error, RequestError) or (isinstance(error, UpstreamError) and error.status in (400, 422, 502))
 
 
 def _fitted(model: Model, request: Request) -> Request:

@@ -1,5 +1,6 @@
 """What a chat template reveals about a model's turn."""
 
+import re
 from functools import cached_property
 from typing import NamedTuple
 
@@ -44,7 +45,9 @@ class Probe:
         for prompt in (self._off_prompt, self._prompt):
             for tag in self._text.tags(self._text.beyond(prompt, *self._openings))[:1]:
                 if opener := next((other for other in self._text.tags(prompt) if tag in mirrors(other)), None):
-                    return Block(opener, tag)
+                    # The start may go on with a name, as in `<|channel>thought`.
+                    name = re.search(rf"{re.escape(opener)}(\w*)\s*{re.escape(tag)}", prompt)
+                    return Block(opener + (name[1] if name else ""), tag)
                 ends = mirrors(tag)
                 end = next((end for end in ends if end in self._template.source), None)
                 if end or is_about_thought(tag):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from thinkcap.formats.calls.reader import Call
+from thinkcap.formats.calls.format import FunctionCall
 from thinkcap.formats.calls.samples import NAME, OTHER_NAME, Samples
 from thinkcap.formats.template import ANSWER, FOLLOW_UP, QUESTION, RESULT, THOUGHT, Message, Template
 
@@ -27,7 +27,7 @@ def find_template_limits(template: Template, samples: Samples) -> TemplateLimits
     def answer(**fields: str) -> Message:
         return {"role": "assistant", "content": ANSWER, **fields}
 
-    follow_up, calls = {"role": "user", "content": FOLLOW_UP}, [Call(NAME, {}), Call(OTHER_NAME, {})]
+    follow_up, calls = {"role": "user", "content": FOLLOW_UP}, [FunctionCall(NAME, {}), FunctionCall(OTHER_NAME, {})]
     renders_calls = bool(samples.rendered(calls[:1]))
     question, rule = {"role": "user", "content": QUESTION}, {"role": "system", "content": RESULT}
     late_rules: list[list[Message]] = [

@@ -12,7 +12,7 @@ from thinkcap.session.events import Begin, Content, Event, Finish, Reasoning, To
 from thinkcap.session.request import Json
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_LONGEST_SILENCE = 10  # Seconds. A long call or a hidden thought shows nothing, and proxies hang up on silence.
+_LONGEST_SILENCE = 3  # Seconds. A held call or a hidden thought shows nothing, and clients hang up on silence.
 
 
 class ClientGoneError(Exception):
@@ -53,11 +53,9 @@ class Reply:
                 self.finishes.append(event)
             self._events.append(event)
         # The status waits for the upstream's first token, so that its refusal can still be an HTTP error.
-        if self._streams and events and not isinstance(events[0], Begin):
+        if self._streams and (self._silent_too_long() or (events and not isinstance(events[0], Begin))):
             ready, self._events = self._events, []
             await self._write(b"".join(map(self._dialect.stream, ready)))
-        elif self._stream is not None:
-            await self._write(b"")
 
     async def end(self) -> web.StreamResponse:
         if self._stream is None:
@@ -78,7 +76,7 @@ class Reply:
                 await self._stream.prepare(self._http)
             if data or self._silent_too_long():
                 self._silent_since = None
-                await self._stream.write(data or self._dialect.keep_alive)
+                await self._stream.write(data or self._dialect.keep_alive())
         except ConnectionError:
             raise ClientGoneError from None
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from thinkcap.core import NO_HINT, Machine, State, Token
+from thinkcap.session.request import Json
 
 Timings = dict[str, float]  # As llama.cpp writes them: prompt_n, prompt_ms, predicted_n and so on.
 
@@ -34,6 +35,7 @@ class Call:
     max_tokens: int
     ban: tuple[int, ...] = ()
     constrained: bool = False  # Apply the request's schema or grammar.
+    schema: Json | None = None  # Apply this one instead: a tool call's.
     logprobs: int | None = None  # As in a request.
     greedy: bool = False  # Leave out the request's sampling options, and take the best token.
     steering: Steering | None = None

@@ -15,11 +15,12 @@ from thinkcap.core import (
     Transcript,
     UpstreamError,
 )
-from thinkcap.session.answer import Answer, new_call_id
+from thinkcap.session.answer import Answer
 from thinkcap.session.call import Timings
 from thinkcap.session.events import Content, Event, Finish, Reasoning, Sampled, ToolCall
 from thinkcap.session.logprobs import read_step
 from thinkcap.session.model import Model
+from thinkcap.session.outgoing_call import new_call_id
 from thinkcap.session.plan import Plan
 from thinkcap.session.request import Json, Request
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from thinkcap.core import FormatError
 from thinkcap.formats.calls.detect import detect_calls
-from thinkcap.formats.calls.reader import CallFormat
+from thinkcap.formats.calls.format import CallFormat
 from thinkcap.formats.calls.samples import Samples
 from thinkcap.formats.detect import Format
 from thinkcap.formats.template import Template

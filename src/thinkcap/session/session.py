@@ -34,8 +34,9 @@ from thinkcap.session.answer import Answer
 from thinkcap.session.call import Call, Chunk, Prompt, Steering
 from thinkcap.session.early_closes import EarlyClose, SideCall, early_closes
 from thinkcap.session.events import Event, Finish, Reasoning, Sampled
+from thinkcap.session.guided_call import GuidedCall
 from thinkcap.session.plan import Plan
-from thinkcap.session.tool_choice import banned_openers, call_opening
+from thinkcap.session.tool_choice import banned_openers, call_opening, forced_tool
 from thinkcap.session.trials import trials_for
 from thinkcap.session.usage import Usage
 
@@ -55,20 +56,24 @@ class Mode(Enum):
     AWAIT_TOOL_CALL = auto()  # The request demands a call, which is opened once the thought is over.
     OPEN_TOOL_CALL = auto()  # The model would answer instead, so the call is opened now.
     CONSTRAINED = auto()  # The answer is written under the request's schema, and every token is kept.
+    GUIDED_TOOL_CALL = auto()  # A tool call's arguments are written under its schema, and go straight to the answer.
 
 
 _NEXT_MODES = {
-    Mode.STEER: {Mode.RETRY, Mode.CONSTRAINED},
-    Mode.RETRY: {Mode.STEER, Mode.CONSTRAINED},
+    Mode.STEER: {Mode.RETRY, Mode.CONSTRAINED, Mode.GUIDED_TOOL_CALL},
+    Mode.RETRY: {Mode.STEER, Mode.CONSTRAINED, Mode.GUIDED_TOOL_CALL},
     Mode.AWAIT_TOOL_CALL: {Mode.OPEN_TOOL_CALL, Mode.STEER},
     Mode.OPEN_TOOL_CALL: {Mode.STEER},
     Mode.CONSTRAINED: set(),
+    Mode.GUIDED_TOOL_CALL: {Mode.STEER},
 }
 
 
 class Session:
-    def __init__(self, plan: Plan, prompt: Prompt, choice: int = 0, closes: Sequence[EarlyClose] = ()) -> None:
-        """`closes` are the caller's own, beside those that the plan asks for."""
+    def __init__(
+        self, plan: Plan, prompt: Prompt, choice: int = 0, closes: Sequence[EarlyClose] = (), schemas: bool = False
+    ) -> None:
+        """`closes` are the caller's own, beside those that the plan asks for. `schemas`: the upstream takes them."""
         self.status = Status.READY
         self.mode = Mode.AWAIT_TOOL_CALL if plan.request.must_call else Mode.STEER
         self._plan, self._prompt, self._choice = plan, prompt, choice
@@ -77,8 +82,9 @@ class Session:
         self._max_tokens = plan.max_tokens(prompt.tokens)
         self._transcript = Transcript(plan.machine, plan.machine.start(prompt.ids, self._max_tokens))
         self._events: list[Event] = []
-        self._answer = Answer(plan.request, plan.model.calls, choice, self._events.append)
         self._streams_tokens = plan.request.stream and plan.request.wants_tokens
+        self._schemas, can_redo = schemas, schemas and not self._streams_tokens  # A redo takes tokens back.
+        self._answer = Answer(plan.request, plan.model.calls, choice, self._events.append, can_redo)
         self._early_closes = [*closes, *early_closes(plan.machine), *trials_for(plan.machine)]
         self._side_call: tuple[SideCall, ClosedBy, Token, float] | None = None  # With the token that waits for it.
         self._tokens: list[Token] = []  # All that the next call goes on from.
@@ -120,10 +126,11 @@ class Session:
         if self.status is Status.READY:
             self._force(self._machine.forced_run(self._state))
             if self._is_time_for_tool_call():
-                self._enter(Mode.STEER)
-                self._force(call_opening(self._plan.model, self._plan.request, self._ids() if self._closed else []))
+                self._open_tool_call()
             if not self._tokens_left:
                 self._finish("length")
+            if self._answer.redo:
+                self._guide_tool_call()
         if self.status is Status.DONE:
             return None
         if self._plan.request.constraint and self._phase in (Phase.AFTER, Phase.ANSWER):
@@ -156,13 +163,20 @@ class Session:
         if self.status is Status.SIDE_CALL:
             self._end_side_call(closes=False)
 
+    def drop_schema(self) -> bool:
+        """The upstream has refused the current call. Returns whether it is worth making without a tool's schema."""
+        if self.status is not Status.RECEIVING or not self._call.schema or self._ids() != self._call.generated:
+            return False
+        self._guided.schema, self.status = None, Status.READY
+        return True
+
     # Making calls.
 
     def _make_call(self) -> Call:
         request, may_think = self._plan.request, self.may_think
         max_tokens, ban = self._tokens_left, self._machine.directive(self._state).ban
         steering: Steering | None = Steering(self._machine, self._state, self._tokens_left)
-        if self.mode is Mode.CONSTRAINED:
+        if not self._is_steering:
             ban, steering = (), None
         elif self.mode is Mode.RETRY:
             max_tokens = MAX_CHAR_TOKENS  # The whole ban holds for one character only.
@@ -180,6 +194,7 @@ class Session:
             max(min(max_tokens, self._tokens_left), 1),
             ban + banned_openers(self._plan.model, request),
             constrained=self.mode is Mode.CONSTRAINED,
+            schema=self._guided.schema if self.mode is Mode.GUIDED_TOOL_CALL else None,
             logprobs=max((count for count in wanted if count is not None), default=None),
             steering=steering,
         )
@@ -189,6 +204,28 @@ class Session:
         if self.mode is Mode.AWAIT_TOOL_CALL:
             return not self._transcript.thinking and (self._closed or self._phase is not Phase.BEFORE)
         return self.mode is Mode.OPEN_TOOL_CALL
+
+    def _open_tool_call(self) -> None:
+        self._enter(Mode.STEER)
+        opening = call_opening(self._plan.model, self._plan.request, self._ids() if self._closed else [])
+        is_guided = self._schemas and len(opening) < self._tokens_left
+        self._answer.expect_call(forced_tool(self._plan.request) if is_guided else None)
+        self._force(opening)
+
+    def _guide_tool_call(self) -> None:
+        self._enter(Mode.GUIDED_TOOL_CALL)
+        self._guided = GuidedCall(self._plan, self._answer)
+        # The rule has no say inside a call, so its state stands. What the transcript still holds was the call's.
+        self._transcript = Transcript(self._machine, self._state._replace(eos_token_id=None))
+        kept, opening = self._guided.rewind(self._tokens)
+        del self._tokens[kept:]
+        self._add_to_tool_call(opening)
+
+    def _add_to_tool_call(self, ids: list[int]) -> None:
+        for each in ids[: self._tokens_left]:
+            self._add(Token(each, forced=True))
+        if not self._tokens_left:
+            self._finish("length")
 
     # Judging what comes back.
 
@@ -205,6 +242,10 @@ class Session:
             pass
         elif token.id in self._eos_token_ids:
             self._on_eos(token)
+        elif self.mode is Mode.GUIDED_TOOL_CALL:
+            self._add(token)
+            self._guided.receive(token)
+            self._heed_answer()
         elif self.mode is Mode.CONSTRAINED:
             self._keep(token)
         elif not directive.permits(token.id):
@@ -254,12 +295,15 @@ class Session:
     def _on_eos(self, token: Token | None) -> None:
         # The upstream may stop at ids that the model's files do not list, or not say which it was.
         known = token.id if token and token.id in self._eos_token_ids else min(self._eos_token_ids, default=None)
-        steering = self.mode is not Mode.CONSTRAINED
+        steering = self._is_steering
         too_soon = steering and known is not None and not self._machine.directive(self._state).permits(known)
         if steering and (self._is_forcing or self._transcript.thinking):
             self._close("eos")
         elif self.mode is Mode.AWAIT_TOOL_CALL:
             self._on_answer_for_tool_call()
+        elif self.mode is Mode.GUIDED_TOOL_CALL and (closing := self._guided.end()) is not None:
+            self._end_call(Mode.STEER)
+            self._add_to_tool_call(closing)
         elif not (too_soon and self._retry()):
             if known is not None and self._tokens_left:
                 self._add(token or Token(known))
@@ -270,7 +314,7 @@ class Session:
         self._end_call(Mode.STEER if self.mode is Mode.RETRY else self.mode)
         call = self._call
         received = len(self._tokens) - len(call.generated)
-        if self._transcript.thinking and self.mode is not Mode.CONSTRAINED:
+        if self._transcript.thinking and self._is_steering:
             # Some upstreams never send the tokens of an unfinished character.
             if not received or (
                 received < call.max_tokens and self._machine.tokens_to_cut(self._state) < MAX_CHAR_TOKENS
@@ -338,8 +382,13 @@ class Session:
     def _keep(self, token: Token, hint: int = NO_HINT) -> None:
         self._add(token)
         self._say(self._transcript.record(token, hint))
+        self._heed_answer()
+
+    def _heed_answer(self) -> None:
         if self._answer.over:
             self._finish("stop")
+        elif self._answer.redo:
+            self._end_call()
 
     def _add(self, token: Token) -> None:
         self._tokens.append(token)
@@ -355,12 +404,15 @@ class Session:
     def _finish(self, reason: FinishReason, eos_token_id: int | None = None) -> None:
         if self.status is Status.DONE:
             return
-        self.status = Status.DONE
         self._say(self._transcript.finish())
+        reason = self._answer.finish(reason)
+        self.status = Status.READY if self._answer.redo else Status.DONE
+        if self._answer.redo:
+            return
         forced_tokens = sum(token.forced for token in self._tokens)  # The rule does not count a tool call's opening.
         finish = Finish(
             self._choice,
-            reason=self._answer.finish(reason),
+            reason=reason,
             stop_sequence=self._answer.stops.matched,
             prompt_tokens=self._usage.prompt_tokens or self._prompt.tokens,
             completion_tokens=len(self._tokens),
@@ -385,6 +437,10 @@ class Session:
     @property
     def _closed(self) -> bool:
         return self._state.closed_by is not None
+
+    @property
+    def _is_steering(self) -> bool:
+        return self.mode not in (Mode.CONSTRAINED, Mode.GUIDED_TOOL_CALL)
 
     @property
     def _is_forcing(self) -> bool:

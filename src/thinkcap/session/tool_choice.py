@@ -13,8 +13,6 @@ def why_not_steered(model: Model, request: Request) -> str | None:
         return None
     if model.calls is None:
         return f"thinkcap cannot read the calls of {model.name}, since {model.why_no_calls}"
-    if request.named_tool and model.calls.after_name is None:
-        return f"the chat template of {model.name} does not show how a call names its tool"
     return "a schema for the answer would rule out every call" if request.constraint else None
 
 
@@ -31,11 +29,16 @@ def banned_openers(model: Model, request: Request) -> tuple[int, ...]:
     return tuple(added[text] for text in map(str.encode, model.format.table.markers.tool_openers) if text in added)
 
 
+def forced_tool(request: Request) -> str | None:
+    """The tool that a forced call goes to, if the model has no choice."""
+    return request.tool_names[0] if len(request.tools) == 1 else request.named_tool
+
+
 def call_opening(model: Model, request: Request, closed_thought: list[int]) -> list[int]:
     """The tokens that begin a call, after what is missing of the close if the model has just ended a thought."""
     assert model.calls
     vocabulary, markers = model.format.files.vocabulary, model.format.table.markers
-    text = model.calls.opening(request.named_tool).encode()
+    text = model.calls.opening(forced_tool(request)).encode()
     if closed_thought:
         alphabet, end = model.format.table.alphabet, markers.end.encode()
         written = alphabet.to_bytes("".join(map(alphabet.spell_token, closed_thought[-_LONGEST_CLOSE:])))

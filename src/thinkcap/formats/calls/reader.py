@@ -1,131 +1,282 @@
-"""Parts an answer's text into what the user reads and the calls that it makes."""
+"""Parts an answer's text into what the user reads and the calls that it makes.
+
+Tags around a call may be missing or repeated: whatever has only one meaning is taken. What has none, or two, ends the
+reading with a `BrokenCall`. A tag in code, or one that no call follows, is text. Where a call may be only an example,
+it is read to its end before any of it is let out, and what follows it decides.
+"""
 
 import json
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from thinkcap.core import ThinkcapError, find, unfinished
-from thinkcap.formats.calls.schemas import with_plain_types
+import regex
+
+from thinkcap.formats.calls.format import CallFormat, FunctionCall
+from thinkcap.formats.calls.json_body import JsonBody
+from thinkcap.formats.calls.literals import OBJECT, Literals
+from thinkcap.formats.calls.open_call import OpenCall
+from thinkcap.formats.calls.prose import Prose
+from thinkcap.formats.calls.scanner import Scanner, Steps, UnreadableError
+from thinkcap.formats.calls.tagged_body import TaggedBody
+
+_LONGEST_STEP = 4096  # A rewind copies the text that is not yet read, so that is kept short.
+_FENCE = regex.compile(r"(?:`{3,8}+|~{3,8}+)\w{0,32}+")
+_LINE_END = regex.compile(r"[ \t]{0,16}+(?:\n|\Z)")
+_LIST_START = regex.compile(r"\[\s{0,16}(?=\{)")
+_BETWEEN_OBJECTS = regex.compile(r"[}\],]")
+_STRAY_MEMBER = regex.compile(r"""["']?[\w.-]{1,128}+["']?\s{0,16}:""")
+_LIKE_CODE = regex.compile(r"[{\[`]|<[^/]|[\w.:-]{1,128}+[({<\n]|\Z")
+_NEARBY = regex.compile(r".{0,200}+", regex.DOTALL)
 
 
-class MalformedCallError(ThinkcapError):
+class CallStart(NamedTuple):
+    name: str
+    mark: int  # For `CallReader.text_since`.
+
+
+class Arguments(NamedTuple):
+    """A piece of the JSON of the call that last started."""
+
+    text: str
+
+
+class BrokenCall(NamedTuple):
     """The model began a call, and wrote something that is not one."""
 
-
-class Call(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
+    reason: str
+    mark: int
 
 
-@dataclass(frozen=True)
-class CallFormat:
-    field: Mapping[str, Any]  # One call or one list of them, as a field of a response template.
-    openers: tuple[str, ...]  # An answer's calls begin at the first of these.
-    lead: str  # All that precedes the first call's name, from the end of the close.
-    after_name: str | None = None  # From there to the arguments, if known.
-    address: str = ""  # Plain text that opens a call too, but only at the start of the answer.
-    wrapping: tuple[str, ...] = ()  # Patterns for the format's own text around and between calls.
-    tags: tuple[str, ...] = ()  # Outside a call and its wrapping, any of these is the wreck of one.
+Piece = str | CallStart | Arguments | FunctionCall | BrokenCall
 
-    def opening(self, name: str | None) -> str:
-        """The text that commits the model to a call. A last space is left to the token that it belongs to."""
-        return (self.lead if name is None else f"{self.lead}{name}{self.after_name}").rstrip(" ")
 
-    def starts(self, names: Iterable[str]) -> dict[str, str]:
-        """Texts that open a call only at the start of the answer, each with what it lacks."""
-        if self.address:
-            return {self.address: ""}
-        # Models, and small ones after a cut above all, sometimes leave out the opener.
-        opener = self.openers[0]
-        if not self.after_name or not self.lead.partition(opener)[2].strip():
-            return {}
-        return {self.opening(name).partition(opener)[2].strip(): opener for name in names}
+class _Setting(Enum):
+    """Where something that looks like a call stands."""
+
+    EXPECTED = auto()  # Its opening was written for the model.
+    ALONE = auto()  # Where the template puts calls.
+    SENTENCE = auto()  # It is a call if the sentence does not go on after it.
+    UNMARKED = auto()  # JSON with no opener, after prose. It is a call if a closer follows.
+    FENCE = auto()  # It is a call if it is the whole answer.
 
 
 class CallReader:
-    """Text streams until the first opener. From there nothing is let out that could be part of a call."""
+    """Gives each call as a `CallStart`, pieces of `Arguments`, and then the whole `FunctionCall` or a `BrokenCall`."""
 
     def __init__(self, form: CallFormat, tools: Sequence[Mapping[str, Any]]) -> None:
-        self._form, self._tools = form, tools
-        self._starts = form.starts(tool["function"]["name"] for tool in tools)
-        self._parser: Any = None
-        self._held = ""  # What may become an opener, with the whitespace before it.
-        self._last_shown = ""
-        self._outside: list[str] = []
-        self._has_call = False
+        self._form = form
+        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+        self._prose = Prose()
+        self._pieces: list[Piece] = []
+        self._begin(expects_call=False)
 
-    @property
-    def calling(self) -> bool:
-        return self._parser is not None
+    def feed(self, text: str) -> list[Piece]:
+        for at in range(0, len(text), _LONGEST_STEP):
+            self._scanner.add(text[at : at + _LONGEST_STEP])
+            next(self._steps, None)
+        return self._take_pieces()
 
-    def feed(self, text: str) -> list[str | Call]:
-        if self._parser:
-            return self._parse(text)
-        text, starts = self._held + text, {} if self._last_shown else self._starts
-        lacking = next((lacks for start, lacks in starts.items() if text.startswith(start)), None)
-        if (at := self._first_opener(text) if lacking is None else 0) >= 0:
-            self._parser = self._new_parser()
-            return self._show(text, at) + self._parse((lacking or "") + text[at:])
-        doubtful = text if any(start.startswith(text) for start in starts) else unfinished(text, self._form.openers)
-        return self._show(text, len(text) - len(doubtful))
+    def finish(self, cut_short: bool) -> list[Piece]:
+        """A call that was cut short gets no end, and what may have been the start of one is left out."""
+        self._scanner.ended, self._scanner.cut_short = True, cut_short
+        next(self._steps, None)
+        return self._take_pieces()
 
-    def finish(self, cut_short: bool) -> list[str | Call]:
-        """A call that was cut short is left out, with whatever text may have been its start."""
-        if not self._parser:
-            return [self._held] if self._held and not (cut_short and self._held.strip()) else []
-        if cut_short:
-            return self._parse("\n")  # The parser looks one character past a call's end before it commits.
-        calls = self._parse(None)
-        prose = re.sub("|".join(self._form.wrapping), "", "".join(self._outside)).strip()
-        if any(tag in prose for tag in (*self._form.openers, *self._form.tags)) or not (prose or self._has_call):
-            raise MalformedCallError("it is not in the model's own format")
-        return [*calls, *filter(None, [prose and ("\n\n" if self._last_shown else "") + prose])]
+    def expect_call(self) -> None:
+        """Drops the call that is open or broken. The text that is fed next opens one."""
+        self._begin(expects_call=True)
 
-    def _show(self, text: str, end: int) -> list[str | Call]:
-        shown = text[:end].rstrip()
-        self._held, self._last_shown = text[len(shown) :], shown[-1:] or self._last_shown
-        return [shown] if shown else []
+    def text_since(self, mark: int) -> str:
+        """What the model wrote, from the head of a call to the end of what was fed."""
+        return self._scanner.since(mark) + self._scanner.rest
 
-    def _first_opener(self, text: str) -> int:
-        """One that follows a backtick is only being quoted."""
-        start = 0
-        while (at := find(text[start:], self._form.openers)[0]) >= 0:
-            if (self._last_shown + text)[: len(self._last_shown) + start + at][-1:] != "`":
-                return start + at
-            start += at + 1
-        return -1
+    def _begin(self, expects_call: bool) -> None:
+        self._scanner = Scanner()
+        self._streamed: OpenCall | None = None
+        self._sent = 0  # How many of its pieces.
+        self._steps = self._answer(expects_call)
 
-    def _new_parser(self) -> Any:
-        from transformers.utils.chat_parsing import ResponseParser
+    def _take_pieces(self) -> list[Piece]:
+        self._stream()
+        pieces, self._pieces = self._pieces, []
+        return pieces
 
-        fields = {"tool_calls": {**self._form.field, "repeats": True}, "outside": {}}
-        tools = [*map(with_plain_types, self._tools)]
-        return ResponseParser({"start_anchor_pattern": r"\A", "fields": fields}, prefix="", tools=tools)
+    def _stream(self) -> None:
+        if (call := self._streamed) and call.name is not None and self._sent < len(call.pieces):
+            if not self._sent:
+                self._pieces.append(CallStart(call.name, call.mark))
+            self._pieces.append(Arguments("".join(call.pieces[self._sent :])))
+            self._sent = len(call.pieces)
 
-    def _parse(self, text: str | None) -> list[str | Call]:
+    def _show(self, text: str) -> None:
+        if shown := self._prose.add(text):
+            self._pieces.append(shown)
+
+    def _answer(self, expects_call: bool) -> Steps[None]:
+        scanner, form, prose = self._scanner, self._form, self._prose
+        self._show((yield from scanner.skip_space()))
+        goes_on = True
+        if expects_call:
+            goes_on = yield from self._attempt(_Setting.EXPECTED)
+        elif (yield from scanner.peek(_FENCE)):
+            goes_on = yield from self._attempt(_Setting.FENCE)
+        while goes_on and not (yield from scanner.at_end()):
+            if form.next_message and (yield from scanner.take(form.text_header)):
+                prose.interrupt()
+            elif (yield from self._call_may_begin(prose.starts_line)) and not prose.quotes_tag():
+                goes_on = yield from self._attempt((yield from self._setting()))
+            elif scanner.was_cut_in(form.markup):
+                return
+            else:
+                self._show((yield from scanner.take_run(form.plain_text)))
+        if goes_on and (space := prose.finish()):
+            self._pieces.append(space)
+
+    def _call_may_begin(self, starts_line: bool) -> Steps[bool]:
+        if (yield from self._scanner.peek(self._form.start)):
+            return True
+        bare = (yield from self._scanner.peek(self._form.bare_start)) if starts_line else None
+        return bare is not None and (bare["name"] in self._schemas or bool(self._form.next_message))
+
+    def _setting(self) -> Steps[_Setting]:
+        scanner, mark = self._scanner, self._scanner.mark()
+        if not (yield from scanner.take(self._form.start)):
+            return _Setting.UNMARKED if self._form.envelope and not self._prose.is_empty else _Setting.ALONE
+        in_sentence = self._prose.in_sentence and not (yield from scanner.peek(_LINE_END))
+        scanner.rewind(mark)
+        return _Setting.SENTENCE if in_sentence else _Setting.ALONE
+
+    def _attempt(self, setting: _Setting) -> Steps[bool]:
+        """Reads what may be calls, and shows it as text if it is not. Returns whether the answer can go on."""
+        scanner, mark = self._scanner, self._scanner.mark()
+        streams = setting in (_Setting.EXPECTED, _Setting.ALONE)
         try:
-            events = self._parser.finalize()[1] if text is None else self._parser.feed(text)
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise MalformedCallError("its name and arguments cannot be parsed") from error
-        calls: list[str | Call] = []
-        for event in events:
-            if (event["type"], event["field"]) == ("region_chunk", "outside"):
-                self._outside.append(event["text"])
-            elif (event["type"], event["field"]) == ("region_close", "tool_calls"):
-                calls += map(_call, event["value"] if isinstance(event["value"], list) else [event["value"]])
-        self._has_call |= bool(calls)
+            if setting is _Setting.FENCE:
+                calls = yield from self._fenced_calls()
+            else:
+                calls = yield from self._calls(streams, marked=setting is _Setting.EXPECTED or self._prose.follows_call)
+            if not streams and not (yield from self._confirmed(setting, calls, scanner.since(mark))):
+                raise UnreadableError("it is only an example")
+        except UnreadableError as error:
+            if streams and scanner.cut_short:
+                return False
+            if self._streamed and (setting is _Setting.EXPECTED or (yield from self._was_meant(mark))):
+                self._stream()
+                self._pieces.append(BrokenCall(str(error), self._streamed.mark))
+                return False
+            self._streamed = None
+            self._show(scanner.since(mark))
+            return True
+        for call in calls:
+            self._end(call)
+        self._prose.interrupt()
+        return True
+
+    def _calls(self, streams: bool, marked: bool) -> Steps[list[OpenCall]]:
+        """One call, or a list of them. Those that stream are sent at once, and the others are returned."""
+        scanner, form, held = self._scanner, self._form, []
+        while (yield from scanner.take(form.opener)):
+            marked = True
+            yield from scanner.skip_space()
+        if marked and self._prose.follows_call and (yield from scanner.at_end()):
+            return []  # An opener in place of the last closer.
+        yield from scanner.take(_LIST_START)
+        while True:
+            call = OpenCall(self._schemas, scanner.mark())
+            self._streamed, self._sent = call if streams else None, 0
+            another = yield from self._call(call, marked)
+            if streams:
+                self._end(call)
+            else:
+                held.append(call)
+            if not another:
+                return held
+
+    def _call(self, call: OpenCall, marked: bool) -> Steps[bool]:
+        """Returns whether another call of the same list follows."""
+        scanner, form = self._scanner, self._form
+        marked = marked or bool((yield from scanner.peek(form.head_tag)))
+        has_body = yield from scanner.peek(form.bare_start)
+        if not (header := (yield from scanner.take(form.header))):
+            yield from scanner.take(form.head_tag)
+            yield from scanner.skip_space()
+            if not (yield from scanner.peek(OBJECT)):
+                raise UnreadableError("it is not in the model's own format")
+            yield from JsonBody(scanner, form, call).envelope()
+            return (yield from self._after_object())
+        is_offered = header["name"] in self._schemas
+        if not form.next_message and sum(map(bool, (marked, is_offered, has_body))) < 2:  # Any two show that it is one.
+            raise UnreadableError("it is not in the model's own format")
+        call.set_name(header["name"])
+        yield from scanner.skip_space()
+        if form.tags and not (yield from scanner.peek(OBJECT)):
+            yield from TaggedBody(scanner, form, call).arguments()
+            return False
+        if not (yield from scanner.peek(form.closer)):
+            yield from JsonBody(scanner, form, call).arguments()
+        return (yield from self._after_object())
+
+    def _after_object(self) -> Steps[bool]:
+        """Takes brackets, commas and closers. A member or a quote among them was meant for the object."""
+        scanner, closed, after_comma = self._scanner, False, False
+        quotation_mark = Literals(scanner, self._form.quote).quotation_mark
+        while True:
+            end = scanner.mark()
+            yield from scanner.skip_space()
+            if (yield from scanner.take(self._form.closer)):
+                closed = True
+            elif not closed and (mark := (yield from scanner.take(_BETWEEN_OBJECTS))):
+                after_comma = mark[0] == ","
+            elif not closed and (yield from scanner.peek(_STRAY_MEMBER if after_comma else quotation_mark)):
+                raise UnreadableError("a brace closes it too early")
+            elif not closed and (yield from scanner.peek(OBJECT)):
+                return True
+            else:
+                scanner.rewind(end)
+                return False
+
+    def _fenced_calls(self) -> Steps[list[OpenCall]]:
+        scanner, calls = self._scanner, []
+        while (yield from scanner.take(_FENCE)):
+            yield from scanner.skip_space()
+            while (yield from self._call_may_begin(starts_line=True)):
+                calls += yield from self._calls(streams=False, marked=False)
+                yield from scanner.skip_space()
+            if not calls:
+                break
         return calls
 
+    def _confirmed(self, setting: _Setting, calls: list[OpenCall], text: str) -> Steps[bool]:
+        scanner = self._scanner
+        if not calls or any(call.name not in self._schemas for call in calls):
+            return False
+        if setting is _Setting.UNMARKED:
+            return text.endswith(self._form.closers)
+        if setting is _Setting.SENTENCE:
+            return bool((yield from scanner.peek(_LINE_END)) or (yield from scanner.peek(self._form.start)))
+        return (yield from scanner.at_end()) and not scanner.cut_short
 
-def _call(parsed: Any) -> Call:
-    try:
-        function = parsed.get("function", parsed)
-        name, arguments = function["name"], function.get("arguments") or {}
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (AttributeError, KeyError, TypeError, ValueError):
-        name = arguments = None
-    if not name or not isinstance(name, str) or not isinstance(arguments, dict):
-        raise MalformedCallError("it lacks a name, or its arguments are not an object")
-    return Call(name, arguments)
+    def _was_meant(self, mark: int) -> Steps[bool]:
+        """Whether what could not be read was a call, and not a word about calls."""
+        if self._streamed and self._streamed.name is not None:
+            return True
+        text = self._scanner.since(mark)
+        if not (self._form.opener.match(text) or self._form.head_tag.match(text)):
+            return False
+        if nearby := (yield from self._scanner.peek(_NEARBY)):
+            text += nearby[0]
+        while tag := self._form.opener.match(text) or self._form.head_tag.match(text):
+            text = text[tag.end() :].lstrip()
+        names_a_tool = any(name in text for name in self._schemas)
+        return bool(_LIKE_CODE.match(text)) and (names_a_tool or self._prose.is_empty or self._prose.follows_call)
+
+    def _end(self, call: OpenCall) -> None:
+        assert call.name is not None
+        if call is not self._streamed:
+            self._streamed, self._sent = call, 0
+        call.write("}")
+        self._stream()
+        self._streamed = None
+        self._pieces.append(FunctionCall(call.name, json.loads("".join(call.pieces))))
+        self._prose.interrupt()

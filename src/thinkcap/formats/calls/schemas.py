@@ -1,86 +1,78 @@
-"""The little of JSON Schema that calls need: a parameter's type, and whether arguments fit a strict tool."""
+"""What a tool's schema says of its parameters: enough to read values whose text does not show their type."""
 
 from collections.abc import Mapping
 from typing import Any
 
-_TYPES: dict[str, tuple[type, ...]] = {
-    "string": (str,),
-    "integer": (int,),
-    "number": (int, float),
-    "boolean": (bool,),
-    "null": (type(None),),
-    "array": (list,),
-    "object": (dict,),
+# Schemas that are generated from code often name types as their language does.
+TYPE_ALIASES = {
+    **dict.fromkeys(("str", "text"), "string"),
+    **dict.fromkeys(("int", "long"), "integer"),
+    **dict.fromkeys(("float", "double"), "number"),
+    **dict.fromkeys(("list", "tuple", "set"), "array"),
+    "bool": "boolean",
+    "dict": "object",
+    "none": "null",
 }
-_DEEPEST = 64  # A schema may refer to itself.
+_TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+_TYPES = {*_TYPE_OF.values(), "null"}
+_MOST_BRANCHES = 64  # A schema may refer to itself.
 
 
-def with_plain_types(tool: Mapping[str, Any]) -> dict[str, Any]:
-    """The tool with each parameter's types spelled out, since the parser follows no reference."""
-    function = tool["function"]
-    root = _object(function.get("parameters"))
-    typed = {name: {"type": _types(schema, root)} for name, schema in _object(root.get("properties")).items()}
-    return {"function": {"name": function["name"], "parameters": {"properties": typed}}}
+def type_of(value: object) -> str:
+    return _TYPE_OF.get(type(value), "null")
 
 
-def fits(value: Any, schema: Any, root: Mapping[str, Any], depth: int = 0) -> bool:
-    """Checks structure, types and enums. Bounds, patterns and formats are not checked."""
-    if schema is False or depth > _DEEPEST:
-        return False
-    schema = _resolved(schema, root)
-    if (choices := _choices(schema)) and not any(fits(value, choice, root, depth + 1) for choice in choices):
-        return False
-    if (named := _named_types(schema)) and not any(type(value) in _TYPES[name] for name in named):
-        return False
-    if (listed := _listed(schema)) and value not in listed:
-        return False
-    if isinstance(value, list):
-        return all(fits(item, schema.get("items"), root, depth + 1) for item in value)
-    if isinstance(value, dict):
-        known, other = _object(schema.get("properties")), schema.get("additionalProperties")
-        complete = all(str(name) in value for name in _list(schema.get("required")))
-        return complete and all(fits(item, known.get(name, other), root, depth + 1) for name, item in value.items())
-    return True
+def type_named(name: object) -> str:
+    """JSON Schema's name for a type such as `float` or `List[str]`."""
+    word = str(name).partition("[")[0].strip().lower()
+    return TYPE_ALIASES.get(word, word)
 
 
-def _types(schema: Any, root: Mapping[str, Any]) -> list[str]:
-    """Digits that may be a string stay one."""
-    found: list[str] = []
-    schemas = [_resolved(schema, root)]
-    for each in schemas:
-        listed = {type(value) for value in _listed(each)}
-        found += _named_types(each) or [name for name, kinds in _TYPES.items() if listed.intersection(kinds)]
-        found += ["null"] if each.get("nullable") else []
-        schemas += [_resolved(choice, root) for choice in _choices(each)][: _DEEPEST - len(schemas)]
-    if "string" in found:
-        return [name for name in found if name in ("string", "null", "array", "object")]
-    return found or ["array", "object", "string"]
+class Parameters:
+    """Any schema is taken, however malformed: what cannot be understood says nothing."""
+
+    def __init__(self, schema: object = None) -> None:
+        self._root = _object(schema)
+        self._branches = self._branches_of(schema)
+
+    def declares(self, key: str) -> bool:
+        return any(key in _object(branch.get("properties")) for branch in self._branches)
+
+    def requires(self, key: str) -> bool:
+        return any(key in _list(branch.get("required")) for branch in self._branches)
+
+    def types(self, key: str) -> set[str]:
+        """Empty if the schema does not say."""
+        found: set[str] = set()
+        for owner in self._branches:
+            schema = _object(owner.get("properties")).get(key, owner.get("additionalProperties"))
+            for branch in self._branches_of(schema):
+                listed = [branch["const"]] if "const" in branch else _list(branch.get("enum"))
+                named = _TYPES.intersection(map(type_named, _list(branch.get("type")) or [branch.get("type", "")]))
+                found |= named or set(map(type_of, listed))
+                found |= {"null"} if branch.get("nullable") else set()
+        return found
+
+    def _branches_of(self, schema: object) -> list[Mapping[str, Any]]:
+        """The schema, and those that it refers to or combines."""
+        branches = [_object(schema)]
+        for branch in branches:
+            others = [other for word in ("anyOf", "oneOf", "allOf") for other in _list(branch.get(word))]
+            if isinstance(reference := branch.get("$ref"), str) and reference.startswith("#"):
+                others.append(self._resolved(reference))
+            branches += map(_object, others[: _MOST_BRANCHES - len(branches)])
+        return branches
+
+    def _resolved(self, reference: str) -> Mapping[str, Any]:
+        target = self._root
+        for step in reference.split("/")[1:]:
+            target = _object(target.get(step))
+        return target
 
 
-def _resolved(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not isinstance(reference := _object(schema).get("$ref"), str):
-        return _object(schema)
-    target = root
-    for step in reference.split("/")[1:]:
-        target = _object(target.get(step))
-    return target
-
-
-def _named_types(schema: Mapping[str, Any]) -> list[str]:
-    return [name for name in _list(schema.get("type")) or [schema.get("type")] if str(name) in _TYPES]
-
-
-def _listed(schema: Mapping[str, Any]) -> list[Any]:
-    return [schema["const"]] if "const" in schema else _list(schema.get("enum"))
-
-
-def _choices(schema: Mapping[str, Any]) -> list[Any]:
-    return _list(schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"))
-
-
-def _object(value: Any) -> Mapping[str, Any]:
+def _object(value: object) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {}
 
 
-def _list(value: Any) -> list[Any]:
+def _list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []

@@ -29,7 +29,6 @@ _ERROR_TYPES = {
 
 class Messages(BlockDialect):
     id_prefix = "msg_"
-    keep_alive = sse({"type": "ping"}, "ping")
 
     def __init__(self, body: Json) -> None:
         request = read_request(body)
@@ -40,6 +39,9 @@ class Messages(BlockDialect):
     def error(error: HttpError) -> Json:
         kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+    def keep_alive(self) -> bytes:
+        return sse({"type": "ping"}, "ping")
 
     def stream_error(self, error: HttpError) -> bytes:
         return sse(self.error(error), "error")

@@ -23,7 +23,6 @@ class Dialect(ABC):
     plain_body: Json | None = None
     id_prefix: ClassVar[str]
     ends_stream: ClassVar[bytes] = b""
-    keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
 
     @abstractmethod
     def __init__(self, body: Json) -> None: ...
@@ -36,6 +35,10 @@ class Dialect(ABC):
     @abstractmethod
     def stream(self, event: Event) -> bytes:
         """The server-sent events for one of ours."""
+
+    @abstractmethod
+    def keep_alive(self) -> bytes:
+        """An event that adds nothing. A comment will not do, since clients' idle timers do not see one."""
 
     @abstractmethod
     def whole(self, begin: Begin, choices: list[Choice]) -> Json: ...

@@ -48,6 +48,10 @@ class OpenAIDialect(Dialect):
             return last + sse({**self._head, "choices": [], **self._totals(self._finishes)})
         return last
 
+    def keep_alive(self) -> bytes:
+        finished = {finish.choice for finish in self._finishes}
+        return self._chunk(min(set(range(self._choice_count)) - finished, default=0), self._delta({}))
+
     def whole(self, begin: Begin, choices: list[Choice]) -> Json:
         envelope, finishes = self._envelope(begin, streamed=False), [each.finish for each in choices]
         listed = [

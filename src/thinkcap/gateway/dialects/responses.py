@@ -52,6 +52,9 @@ class Responses(BlockDialect):
             return b""
         return super().stream(event)
 
+    def keep_alive(self) -> bytes:
+        return self._event("response.in_progress", response=self._response | {"output": []})
+
     def stream_error(self, error: HttpError) -> bytes:
         """The official clients raise on the first event, and agents wait for the second."""
         fault = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}

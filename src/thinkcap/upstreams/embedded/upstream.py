@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
+from importlib.util import find_spec
 from threading import Event
 from typing import Any
 
@@ -28,7 +29,7 @@ from thinkcap.upstreams.local_prompt import render
 class Embedded(Upstream):
     """The weights are loaded at the first need, so that a request can be refused before they are fetched."""
 
-    name, can = "the embedded engine", Capabilities(chat=False)
+    name, can = "the embedded engine", Capabilities(chat=False, schemas=find_spec("llguidance") is not None)
 
     def __init__(self, name: str, markers: Block | None) -> None:
         files = read_model(name)
