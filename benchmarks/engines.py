@@ -1,10 +1,13 @@
 """The cost of one decode step in thinkcap's plug-ins, beside vLLM's and SGLang's own thinking budgets.
 
-    python benchmarks/engines.py [--device cuda] [--peer vllm] [--rounds 15]
+    python benchmarks/engines.py [--device cuda] [--peer vllm] [--rounds 15] [--drafts 3]
+    python benchmarks/engines.py --launches
 
 A peer that is not installed here runs in its test environment, which is for CPUs. Each is timed in one process
 with thinkcap, in turns, on the same tokens and on freshly written logits. The figures are medians: of CPU time on
 one thread, or on an accelerator of the time until the device is done.
+
+`--launches` needs no GPU. It counts what one step on a GPU would launch and allocate, beside vLLM's own kernels.
 """
 
 import argparse
@@ -19,6 +22,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
+from engines_launches import count_launches
 from engines_peers import ARENAS, Scene
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
@@ -43,7 +47,7 @@ def seconds(call, logits):
 
 def race(arena, scene, rounds):
     """The median seconds of the peer and of thinkcap."""
-    fresh = torch.randn(scene.batch, scene.width, device=scene.device)
+    fresh = torch.randn(scene.rows, scene.width, device=scene.device)
     logits, times = torch.empty_like(fresh), {"peer": [], "thinkcap": []}
     for number in range(WARM_UP_ROUNDS + rounds):
         arena.decode(scene.next_tokens())
@@ -53,14 +57,11 @@ def race(arena, scene, rounds):
     return [median(each[WARM_UP_ROUNDS:]) for each in times.values()]
 
 
-def measure(peer, folder, device, rounds):
-    torch.set_num_threads(1)
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    width = json.loads(Path(folder, "config.json").read_text())["vocab_size"]
-    print(f"\n{peer} {version(peer)}, torch {torch.__version__}, {device}, {width:,} logits a row\n")
+def measure(peer, tokenizer, width, device, rounds, drafts):
+    print(f"\n{peer} {version(peer)}, torch {torch.__version__}, {device}, {width:,} logits a row, {drafts} drafts\n")
     print("| Step | Context | Batch | Peer, µs | thinkcap, µs | Peer / thinkcap |\n|---|--:|--:|--:|--:|--:|")
     for forcing, context, batch in product((False, True), CONTEXTS, BATCHES):
-        scene = Scene(tokenizer, width, torch.device(device), batch, context, forcing)
+        scene = Scene(tokenizer, width, torch.device(device), batch, context, forcing, drafts)
         theirs, ours = race(ARENAS[peer](scene), scene, rounds)
         step = "forcing" if forcing else "mid-thought"
         figures = f"{theirs * 1e6:,.0f} | {ours * 1e6:,.0f} | {theirs / ours:.2f}"
@@ -72,6 +73,8 @@ def main():
     parser.add_argument("--peer", choices=ARENAS, help="only this one")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--drafts", type=int, default=0)
+    parser.add_argument("--launches", action="store_true")
     parser.add_argument("--model", default=MODEL, help="the Hub id or folder of a ChatML model with <think> tokens")
     args = parser.parse_args()
     folder = (
@@ -79,11 +82,17 @@ def main():
     )
     folder = str(Path(folder).resolve())
 
-    for peer in [args.peer] if args.peer else ARENAS:
-        if find_spec(peer):
-            measure(peer, folder, args.device, args.rounds)
+    torch.set_num_threads(1)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    width = json.loads(Path(folder, "config.json").read_text())["vocab_size"]
+
+    for peer in ["vllm"] if args.launches else [args.peer] if args.peer else ARENAS:
+        if find_spec(peer) and args.launches:
+            count_launches(tokenizer, width, torch.device(args.device))
+        elif find_spec(peer):
+            measure(peer, tokenizer, width, args.device, args.rounds, args.drafts)
         elif args.device == "cpu":
-            options = ["--peer", peer, "--rounds", str(args.rounds), "--model", folder]
+            options = [*sys.argv[1:], "--peer", peer, "--model", folder]
             subprocess.run([RUN_IN_TEST_ENVIRONMENT, peer, "--python", __file__, *options], check=True)
         else:
             sys.exit(f"{peer} is not installed here; run this where it is, with --peer {peer}")

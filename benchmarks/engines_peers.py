@@ -15,9 +15,13 @@ MAX_TOKENS = 8192
 
 
 class Scene:
-    """A batch of requests, each `context` tokens long and in thought. If `forcing`, every budget is spent."""
+    """A batch of requests, each `context` tokens long and in thought. If `forcing`, every budget is spent.
 
-    def __init__(self, tokenizer, width, device, batch, context, forcing):
+    Each request has a row for its latest token, and one for each of its `drafts`, which are all rejected.
+    """
+
+    def __init__(self, tokenizer, width, device, batch, context, forcing, drafts=0):
+        self.drafts, self.rows = drafts, batch * (1 + drafts)
         self.tokenizer, self.width, self.device, self.batch, self.forcing = tokenizer, width, device, batch, forcing
         self.budget = THOUGHT_TOKENS // 2 if forcing else 4096
         self._random = np.random.default_rng(0)
@@ -31,7 +35,7 @@ class Scene:
 
     def next_tokens(self):
         """Words even where the close was forced, so that a forcing scene stays one."""
-        return self._draw(self.batch)
+        return [self._draw(1 + self.drafts) for _ in range(self.batch)]
 
     def check(self, logits, fresh, bans_eos):
         """Neither side may skip its work."""
@@ -46,15 +50,15 @@ class Scene:
 
 
 class VllmArena:
-    """`CPUThinkingBudgetState`, or on an accelerator the Triton `ThinkingBudgetState`."""
+    """`CPUThinkingBudgetState`, or the Triton `ThinkingBudgetState` on an accelerator or if `kernels` is set."""
 
-    def __init__(self, scene):
+    def __init__(self, scene, kernels=False):
         from vllm import SamplingParams
 
         from thinkcap.engines.vllm import ThinkingBudget
 
         self._scene, history = scene, scene.prompt + scene.thought
-        self._length = len(history)
+        self._length, self._kernels = len(history), kernels or scene.device.type != "cpu"
         self._tokens = torch.zeros(scene.batch, len(history) + MAX_TOKENS, dtype=torch.int32, device=scene.device)
         self._tokens[:, : len(history)] = torch.tensor(history)
         self._lengths = torch.full((scene.batch,), len(history), dtype=torch.int32, device=scene.device)
@@ -74,23 +78,25 @@ class VllmArena:
             self._peer.add_request(slot, theirs)
             self._ours.add_request(slot, ours)
         self._ours.apply_staged_writes()
-        if scene.device.type != "cpu":
+        if self._kernels:
             self._peer.apply_staged_writes()
 
     def decode(self, tokens):
         from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 
-        self._tokens[:, self._length] = torch.tensor(tokens)
+        inputs = torch.tensor(tokens, dtype=torch.int32, device=self._scene.device)
+        self._tokens[:, self._length] = inputs[:, 0]
         self._length += 1
         self._lengths += 1
-        slots = torch.arange(len(tokens), dtype=torch.int32, device=self._scene.device)
+        slots, depths = (torch.arange(count, dtype=torch.int32, device=inputs.device) for count in inputs.shape)
+        row_slots, row_depths = torch.cartesian_prod(slots, depths).T.contiguous()
         self._context = LogitsContext(
-            expanded_idx_mapping=slots,
+            expanded_idx_mapping=row_slots,
             idx_mapping=slots,
             idx_mapping_np=slots.cpu().numpy(),
-            expanded_local_pos=torch.zeros_like(slots),
-            input_ids=self._tokens[:, self._length - 1].contiguous(),
-            pos=self._lengths.long() - 1,
+            expanded_local_pos=row_depths,
+            input_ids=inputs.flatten(),
+            pos=row_depths.long() + self._length - 1,
             seq_lens_upper_bound_np=np.full(len(tokens), self._length),
         )
 
@@ -105,7 +111,7 @@ class VllmArena:
         markers = SimpleNamespace(
             reasoning_start_token_ids=start, reasoning_end_token_ids=end, natural_reasoning_end_token_ids=end
         )
-        if states.device.type != "cpu":
+        if self._kernels:
             from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
 
             return ThinkingBudgetState(states, markers)
@@ -130,7 +136,7 @@ class VllmArena:
             try_get_generation_config=dict,
             max_model_len=self._tokens.shape[1],
         )
-        return SimpleNamespace(model_config=model, parallel_config=None, num_speculative_tokens=0)
+        return SimpleNamespace(model_config=model, parallel_config=None, num_speculative_tokens=self._scene.drafts)
 
 
 class _Req:
@@ -162,11 +168,12 @@ class SglangArena:
         self._rows = []
 
     def decode(self, tokens):
-        for row in self._rows:
+        for row in self._rows[:: 1 + self._scene.drafts]:
             row["__req__"].output_ids.extend(row["__uncommitted_output_ids__"])
         self._rows = [
-            {**self._fields, "__req__": weakref.proxy(request), "__uncommitted_output_ids__": [token]}
-            for request, token in zip(self._requests, tokens, strict=True)
+            {**self._fields, "__req__": weakref.proxy(request), "__uncommitted_output_ids__": own[: depth + 1]}
+            for request, own in zip(self._requests, tokens, strict=True)
+            for depth in range(len(own))
         ]
 
     def peer(self, logits):
