@@ -176,7 +176,7 @@ def test_plain_torch_reads_nothing_back_has_no_loop_over_rows_and_copies_no_logi
     assert counts[0] == counts[1] > 0
 
 
-@pytest.mark.parametrize(("name", "device"), [("cuda", "cpu"), ("numpy", "meta")])
+@pytest.mark.parametrize(("name", "device"), [("cuda", "cpu"), ("numba", "meta")])
 def test_a_backend_that_cannot_run_is_refused(name, device):
     with environment(backend=name), pytest.raises(BudgetError, match="THINKCAP_BACKEND must be"):
         make_batch(server("pre_opened"), torch.device(device), 1)

@@ -29,12 +29,12 @@ def test_the_kernels_compile_for_sm_80_and_sm_90(tmp_path):
 
 @pytest.mark.parametrize(("requests", "drafts"), [(1, 0), (256, 7)])
 def test_a_step_is_two_launches_and_no_tensor_operation(requests, drafts):
-    from thinkcap.engines._shared.batch import kernels
+    from thinkcap.engines._shared.batch import triton_kernels
 
     tested = Tested("triton", server("pre_opened"), requests, drafts)
     logits = torch.zeros(requests * (drafts + 1), 999, device=tested.device)
     rows = Rows(*torch.zeros(3, len(logits), dtype=torch.int64, device=tested.device), drafts)
-    with mock.patch.object(type(kernels.step_rows), "run") as launch:
+    with mock.patch.object(type(triton_kernels.step_rows), "run") as launch:
         tested.batch.steer(logits, rows)
         with Operations() as operations:
             tested.batch.steer(logits, rows)
@@ -42,8 +42,6 @@ def test_a_step_is_two_launches_and_no_tensor_operation(requests, drafts):
 
 
 def test_a_step_that_branches_cannot_be_traced():
-    from thinkcap.engines._shared.batch.tracing import TracedStep
-
     branching = mock.patch("thinkcap.core.Stepper.edge", lambda _, state, token, eos: token or state)
     with branching, pytest.raises(TypeError, match="branched"):
-        TracedStep(server("pre_opened"))
+        Tested("triton", server("pre_opened"), 1)

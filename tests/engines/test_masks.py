@@ -104,3 +104,10 @@ def test_a_forced_token_is_certain_whatever_came_in(applier, dtype):
     logits = torch.tensor([[-inf], [inf], [nan]], dtype=dtype).repeat(1, server(LAYOUT).vocab_size)
     chances = torch.softmax(apply(applier, [number] * 3, logits).float() / 0.6, -1)
     assert chances[:, directive.force].tolist() == [1, 1, 1]
+
+
+def test_logits_too_large_for_the_cache_are_forced_alike():
+    """Numba then writes whole cache lines. With this width, rows begin at every offset within one."""
+    numbers = [number for number, each in directives().items() if each.force is not None or each.allow] * 16
+    logits = torch.randn(len(numbers), 100_001, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(apply("numba", numbers, logits), apply("torch_rows", numbers, logits))

@@ -113,7 +113,7 @@ def test_a_step_reads_nothing_back_even_at_an_end_marker_or_a_sentence_end(sglan
     assert sglang.load_processor("thinkcap")()(logits, rows) is logits  # A read of a meta tensor would raise.
 
 
-@pytest.mark.parametrize("backend", ["numpy", "torch", "triton"])
+@pytest.mark.parametrize("backend", ["numba", "torch", "triton"])
 def test_every_backend_follows_trees_of_drafts(tokenizer, admit, backend):
     if device_for(backend).type != "cpu":
         pytest.skip("the stand-in for SGLang keeps its logits on the host")

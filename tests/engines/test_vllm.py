@@ -18,7 +18,7 @@ def tokenizer():
     return toy_tokenizer("pre_opened")
 
 
-@pytest.fixture(params=["numpy", "torch"])
+@pytest.fixture(params=["numba", "torch"])
 def start(request, tokenizer):
     def start(drafts=0, prefill_chunk=CONTEXT_TOKENS, slots=4, **settings):
         with environment(backend=request.param, **settings):

@@ -14,7 +14,7 @@ from .plugins import environment
 from .toy import toy_tokenizer
 
 MESSAGE = "so then"
-BACKENDS = ["ints", "numpy", "torch", "triton"]  # `ints` is how the NumPy backend steps a few rows.
+BACKENDS = ["numba", "torch", "triton"]
 backends = pytest.mark.parametrize("backend", BACKENDS)
 
 
@@ -37,9 +37,8 @@ class Tested:
 
     def __init__(self, backend, machine, slots, drafts=0):
         self.device, self.drafts = device_for(backend), drafts
-        with environment(backend=backend.replace("ints", "numpy")):
+        with environment(backend=backend):
             self.batch = make_batch(machine, self.device, slots, ring=drafts + 2)
-        self.batch.few_rows = 999 if backend == "ints" else 0
         self.batch.block = 128  # A toy vocabulary then takes several blocks, and the last is not full.
 
     def steer(self, logits, rows):

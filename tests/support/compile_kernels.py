@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from thinkcap.engines._shared.batch import Rows
-from thinkcap.engines._shared.batch.fused import FusedBatch
+from thinkcap.engines._shared.batch.triton_backend import TritonBatch
 
 
 def compiled(machine, capability, dtype, is_tree):
@@ -30,7 +30,7 @@ def compiled(machine, capability, dtype, is_tree):
 
     narrow, wide = torch.zeros(3, dtype=torch.int32), torch.zeros(3, dtype=torch.int64)
     rows = Rows(wide, wide, wide, 2, wide, wide) if is_tree else Rows(narrow, narrow, wide, 2)
-    batch = FusedBatch(machine, torch.device("cpu"), slots=4, ring=1 if is_tree else 4)
+    batch = TritonBatch(machine, torch.device("cpu"), slots=4, ring=1 if is_tree else 4)
     with mock.patch.object(triton.JITFunction, "run", compile_only):
         batch.steer(torch.zeros(3, 151936, dtype=dtype), rows)
     return [

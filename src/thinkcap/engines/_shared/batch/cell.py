@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from thinkcap.core import UNLIMITED, Cursor, LoopDetector, Machine, Stepper, is_confident
 
-Number = Any  # An int, an array with one for each row, or a variable of a kernel that is being traced.
+Number = Any  # An int, a tensor with one for each row, or a variable of a kernel that is being traced.
 
 _MARGIN_SCALE = 1 << 20  # A cell holds only integers.
 
@@ -48,13 +48,15 @@ class RowStep:
     redirects_eos: Any  # directive -> whether the end marker takes over the score of an EOS
 
     @classmethod
-    def of(cls, machine: Machine, lookup: Callable[[list[Any]], Any] = list, **operations: Any) -> "RowStep":
-        """A backend gives its own form of a table, and its own `at_most`, `at_least` and `where`."""
+    def of(
+        cls, machine: Machine, table: Callable[[list[Any]], Any], number: Callable[[int], Any], **operations: Any
+    ) -> "RowStep":
+        """A backend gives its own forms of a table and of a number, and its `at_most`, `at_least` and `where`."""
         stepper = machine.table.stepper
-        values = {field.name: getattr(stepper, field.name) for field in fields(stepper)}
-        tables = {name: lookup(value) for name, value in values.items() if isinstance(value, list)}
-        redirects_eos = lookup([directive.eos_redirect is not None for directive in machine.directives])
-        return cls(replace(stepper, **tables, **operations), redirects_eos)
+        values = {field.name: getattr(stepper, field.name) for field in fields(stepper) if field.name not in operations}
+        converted = {name: table(value) if isinstance(value, list) else number(value) for name, value in values.items()}
+        redirects_eos = table([directive.eos_redirect is not None for directive in machine.directives])
+        return cls(replace(stepper, **converted, **operations), redirects_eos)
 
     def follow(self, cell: Cell, token: Number) -> Cell:
         start_length, margin, constrained, prefers_eos, cursor = cell

@@ -1,4 +1,4 @@
-"""A machine's directives, fitted to the width of the logits."""
+"""A machine's directives as tables, fitted to the width of the logits."""
 
 from typing import NamedTuple
 
@@ -7,28 +7,29 @@ from numpy.typing import NDArray
 
 from thinkcap.core import Directive, Machine
 
+# The kinds of directive. The first two bar the ids that they name, and the others bar all the rest.
+BAN, BAN_AND_REDIRECT, ALLOW, FORCE = range(4)
+
 
 class Columns(NamedTuple):
-    directives: list[Directive]
+    kinds: list[int]
     named: list[list[int]]  # For each directive, the ids that it forces, allows or bans.
-    end: int  # The end marker's first token.
-    eos: list[int]  # Those whose score the end marker may take over.
-    width: int
+    barred: NDArray[np.bool_]  # [directive, id] -> whether the token may not come next
+    rivals: list[int]  # The end marker's first token, and then the EOS ids whose score it may take over.
 
     @classmethod
     def of(cls, machine: Machine, width: int) -> "Columns":
         fitted = [directive.columns(width) for directive in machine.directives]
-        eos = sorted({token for _, _, ids in fitted for token in ids})
-        return cls(machine.directives, [allow or ban for allow, ban, _ in fitted], machine.end_first_id, eos, width)
+        kinds, named = list(map(_kind, machine.directives)), [allow or ban for allow, ban, _ in fitted]
+        barred = np.empty((len(kinds), width), dtype=bool)
+        for row, kind, ids in zip(barred, kinds, named, strict=True):
+            row[:], row[ids] = kind >= ALLOW, kind < ALLOW
+        return cls(kinds, named, barred, [machine.end_first_id, *sorted({id_ for *_, eos in fitted for id_ in eos})])
 
-    def excludes_others(self) -> list[bool]:
-        """For each directive, whether it bars the ids that it does not name, rather than those that it does."""
-        return [bool(ids) and not directive.ban for directive, ids in zip(self.directives, self.named, strict=True)]
 
-    def barred(self) -> NDArray[np.bool_]:
-        """[directive, id] -> whether the token may not come next."""
-        barred = np.empty((len(self.directives), self.width), dtype=bool)
-        for row, ids, excludes_others in zip(barred, self.named, self.excludes_others(), strict=True):
-            row[:] = excludes_others
-            row[ids] = not excludes_others
-        return barred
+def _kind(directive: Directive) -> int:
+    if directive.force is not None:
+        return FORCE
+    if directive.allow:
+        return ALLOW
+    return BAN if directive.eos_redirect is None else BAN_AND_REDIRECT

@@ -4,13 +4,25 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
-from triton import next_power_of_2
+import triton
 
-from thinkcap.core import Directive, Machine
-from thinkcap.engines._shared.batch import kernels
+from thinkcap.core import Machine
 from thinkcap.engines._shared.batch.base import Batch, Rows
 from thinkcap.engines._shared.batch.columns import Columns
-from thinkcap.engines._shared.batch.tracing import TracedStep
+from thinkcap.engines._shared.batch.tracing import Dialect, TracedStep
+from thinkcap.engines._shared.batch.triton_kernels import mask_rows, step_rows
+
+_TRITON = Dialect(
+    load="tl.load({0} + {1})",
+    store="tl.store({0} + {1}, {2})",
+    widen="({0}).to(tl.int64)",
+    at_most="tl.minimum({0}, {1})",
+    at_least="tl.maximum({0}, {1})",
+    where="tl.where({0} != 0, {1}, {2})",
+    barrier="tl.debug_barrier()",
+    imports="import triton.language as tl",
+    jit=triton.jit,
+)
 
 
 class _Masks(NamedTuple):
@@ -21,24 +33,23 @@ class _Masks(NamedTuple):
     @classmethod
     def of(cls, columns: Columns, device: torch.device) -> "_Masks":
         plans = [
-            (_kind(directive), min(ids, default=0), max(ids, default=-1) + 1)
-            for directive, ids in zip(columns.directives, columns.named, strict=True)
+            (kind, min(ids, default=0), max(ids, default=-1) + 1)
+            for kind, ids in zip(columns.kinds, columns.named, strict=True)
         ]
-        rivals = [columns.end, *columns.eos]
-        rivals += [columns.end] * (next_power_of_2(len(rivals)) - len(rivals))
+        rivals = (columns.rivals * 2)[: triton.next_power_of_2(len(columns.rivals))]  # Repeats change no maximum.
         return cls(
             torch.tensor(plans, dtype=torch.int32, device=device),
-            torch.tensor(columns.barred(), dtype=torch.int8, device=device),
+            torch.tensor(columns.barred, dtype=torch.int8, device=device),
             torch.tensor(rivals, device=device),
         )
 
 
-class FusedBatch(Batch):
+class TritonBatch(Batch):
     block = 4096  # The logits that a program handles at once.
 
     def __init__(self, machine: Machine, device: torch.device, slots: int, ring: int) -> None:
         super().__init__(device, slots, ring)
-        self._step = TracedStep(machine)
+        self._step = TracedStep(machine, _TRITON)
         self._tables = torch.as_tensor(self._step.tables, device=device)
         self._masks = cache(lambda width: _Masks.of(Columns.of(machine, width), device))
 
@@ -48,15 +59,7 @@ class FusedBatch(Batch):
         slots, tokens, positions = rows.slots.contiguous(), rows.tokens.contiguous(), rows.positions.contiguous()
         common = logits, *logits.stride(), slots, positions, rows.targets, self._cells, rivals
         sizes = self._ring, rivals.numel(), width, self.block
-        kernels.step_rows[count,](
+        step_rows[count,](
             *common, *sizes, count, tokens, rows.sources, self._tables, step.follow, step.may_exit, step.exit
         )
-        kernels.mask_rows[count,](*common, *sizes, plans, barred, num_warps=8)
-
-
-def _kind(directive: Directive) -> int:
-    if directive.force is not None:
-        return int(kernels.FORCE)
-    if directive.allow:
-        return int(kernels.ALLOW)
-    return int(kernels.BAN if directive.eos_redirect is None else kernels.BAN_AND_REDIRECT)
+        mask_rows[count,](*common, *sizes, plans, barred, num_warps=8)

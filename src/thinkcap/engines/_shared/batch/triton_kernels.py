@@ -9,10 +9,9 @@ import triton
 import triton.language as tl
 
 from thinkcap.core import UNLIMITED
-from thinkcap.engines._shared.batch import cell
+from thinkcap.engines._shared.batch import cell, columns
 
-BAN, BAN_AND_REDIRECT, ALLOW, FORCE = map(tl.constexpr, range(4))  # The kinds of directive.
-
+_BAN_AND_REDIRECT, _ALLOW, _FORCE = map(tl.constexpr, (columns.BAN_AND_REDIRECT, columns.ALLOW, columns.FORCE))
 _START_LENGTH, _MARGIN, _CONSTRAINED, _PREFERS_EOS, _DIRECTIVE = map(
     tl.constexpr, (cell.START_LENGTH, cell.MARGIN, cell.CONSTRAINED, cell.PREFERS_EOS, cell.DIRECTIVE)
 )
@@ -112,24 +111,24 @@ def mask_rows(
         return
 
     # Does a permitted token have a score? In a thought the end marker answers that, and the row is not read.
-    excludes_others = kind >= ALLOW
-    redirects = (kind == BAN_AND_REDIRECT) & (best_rival > end_score)
+    bars_the_rest = kind >= _ALLOW
+    redirects = (kind == _BAN_AND_REDIRECT) & (best_rival > end_score)
     has_score = redirects | ((end_score > _NO_SCORE) & (tl.load(barred + end) == 0))
-    start, limit = tl.where(excludes_others, first, 0), tl.where(excludes_others, stop, WIDTH)
+    start, limit = tl.where(bars_the_rest, first, 0), tl.where(bars_the_rest, stop, WIDTH)
     while (has_score == 0) & (start < limit):
         ids = start + tl.arange(0, BLOCK)
         permitted = tl.load(barred + ids, mask=ids < limit, other=1) == 0
         found = tl.where(permitted, _load_scores(scores, column_stride, ids, limit), _NO_SCORE) > _NO_SCORE
         has_score = tl.max(found.to(tl.int32), 0) > 0
         start += BLOCK
-    if (has_score == 0) & (constrained | (excludes_others == 0)):
+    if (has_score == 0) & (constrained | (bars_the_rest == 0)):
         return
     tl.debug_barrier()
 
     if redirects:
         tl.store(scores + end * column_stride, best_rival)
-    resets = tl.where((kind == FORCE) | (has_score == 0), 1, 0)  # Then the permitted tokens score 0.
-    start, limit = tl.where(excludes_others, 0, first), tl.where(excludes_others, WIDTH, stop)
+    resets = tl.where((kind == _FORCE) | (has_score == 0), 1, 0)  # Then the permitted tokens score 0.
+    start, limit = tl.where(bars_the_rest, 0, first), tl.where(bars_the_rest, WIDTH, stop)
     while start < limit:
         ids = start + tl.arange(0, BLOCK)
         is_barred = tl.load(barred + ids, mask=ids < limit, other=0) != 0
