@@ -28,8 +28,8 @@ def gather_fields(request: Any, body: bytes) -> None:
     for name, value in _fields_in(top, _DEEPEST):
         if found.setdefault(name, value) != value:
             raise BudgetError(f"{name} is given twice, as {found[name]!r} and {value!r}; give it once")
-    if _value(top, "tools") and _value(top, "tool_choice") != "none":
-        found.setdefault(TOOLS, True)
+    if (tools := _value(top, "tools")) is not None:
+        found.setdefault(TOOLS, bool(tools) and _value(top, "tool_choice") != "none")
     if found:
         given = request.sampling_params
         request.sampling_params = (
