@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 OLDEST ?= .venv-oldest
 ENGINES ?= $(basename $(notdir $(wildcard tests/engines/setup/*.env)))
 
-.PHONY: demo test test-oldest test-engines lint
+.PHONY: demo test test-oldest test-clients test-engines lint
 
 demo: $(VENV)/.ready
 	$(BIN)/thinkcap run "Is 221 a prime number?" \
@@ -22,6 +22,11 @@ test-oldest: $(OLDEST)/.ready
 test-engines:
 	@failed=; for engine in $(ENGINES); do tests/engines/run.sh $$engine || failed="$$failed $$engine"; done; \
 		[ -z "$$failed" ] || { echo "failed:$$failed"; exit 1; }
+
+# Agent frameworks, in a cached environment of their own, through the gateway before a scripted model.
+test-clients: $(VENV)/.ready
+	bash tests/engines/setup/clients.sh
+	$(BIN)/pytest tests/frameworks
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

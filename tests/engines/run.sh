@@ -25,7 +25,7 @@ install_thinkcap() {
     key=$({ pwd; cat pyproject.toml "$HERE/run.sh" "$VENV/.stamps/ready"; } | sha256sum)
     [[ -f $stamp && $(<"$stamp") == "$key" ]] && return
     "$VENV/bin/uv" pip list -q --python "$VENV/bin/python" --exclude-editable --format freeze >"$VENV/pins.txt"
-    "$VENV/bin/uv" pip install -q --python "$VENV/bin/python" --constraint "$VENV/pins.txt" --editable . openai
+    "$VENV/bin/uv" pip install -q --python "$VENV/bin/python" --constraint "$VENV/pins.txt" --editable . openai ollama
     echo "$key" >"$stamp"
 }
 

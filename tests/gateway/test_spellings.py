@@ -96,7 +96,7 @@ def test_other_peoples_fields_are_left_alone():
         ({"min_thinking_tokens": 5}, "min_thinking_tokens is not"),
         ({"thinking": {"tokens": 5}}, "did you mean thinking.budget_tokens"),
         ({"custom_params": {"thinking_token_budget": 5}}, "did you mean custom_params.thinking_budget"),
-        ({"options": {"think_budget": 5}}, "options.think_budget is not"),
+        ({"options": {"thinking_budgte": 5}}, "did you mean options.thinking_budget"),
         *(({"thinking_budget": value}, "thinking_budget must be a whole number") for value in (-2, True, 1.5, "5", [])),
         ({"reasoning_effort": "huge"}, "reasoning_effort must be none, minimal"),
         ({"enable_thinking": "false"}, "must be true or false"),

@@ -19,6 +19,23 @@ FLOAT32_THINKER = "thinker-f32.gguf"  # Tests that compare two runs need it; see
 LLAMA_SERVERS = {"compiled": "build/bin/llama-server", "conda-forge": "conda/bin/llama-server"}
 CONTEXT_TOKENS = 1024
 START_SECONDS, STOP_SECONDS, REPLY_SECONDS = 600, 10, 600
+# As in Ollama's own templates, a last message from the assistant is left open.
+MODELFILE = '''
+TEMPLATE """{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}<|im_start|>{{ .Role }}
+{{ if .Thinking }}<think>
+{{ .Thinking }}
+</think>
+
+{{ end }}{{ .Content }}{{ if not (and $last (eq .Role "assistant")) }}<|im_end|>
+{{ if $last }}<|im_start|>assistant
+<think>
+{{ if and $.IsThinkSet (not $.Think) }}
+</think>
+
+{{ end }}{{ end }}{{ end }}{{ end }}"""
+PARAMETER stop <|im_start|>
+PARAMETER repeat_penalty 1
+'''
 
 _SETUP = Path(__file__).resolve().parents[1] / "engines" / "setup"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -11,7 +11,7 @@ from thinkcap.gateway.errors import HttpError
 from thinkcap.session.events import Begin, Content, Event, Finish, Reasoning, ToolCall, add_up
 from thinkcap.session.request import Json
 
-_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _LONGEST_SILENCE = 3  # Seconds. A held call or a hidden thought shows nothing, and clients hang up on silence.
 
 
@@ -41,6 +41,8 @@ class Reply:
 
     async def emit(self, events: list[Event]) -> None:
         """Waits while the client is slow, which holds back the upstream in turn."""
+        if events and self.began and not self._dialect.first_token_at:
+            self._dialect.first_token_at = time.monotonic()
         for event in events:
             if isinstance(event, Reasoning):
                 if not self._shows_reasoning:
@@ -72,7 +74,9 @@ class Reply:
     async def _write(self, data: bytes) -> None:
         try:
             if self._stream is None:
-                self._stream = web.StreamResponse(headers=_STREAM_HEADERS)
+                self._stream = web.StreamResponse(
+                    headers={"Content-Type": self._dialect.content_type, **_STREAM_HEADERS}
+                )
                 await self._stream.prepare(self._http)
             if data or self._silent_too_long():
                 self._silent_since = None

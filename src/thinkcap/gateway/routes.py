@@ -9,13 +9,16 @@ from aiohttp import web
 
 from thinkcap.client.driver import Driver
 from thinkcap.core import refusal
+from thinkcap.gateway import ollama_models
 from thinkcap.gateway.access import refuse_dot_segments
 from thinkcap.gateway.backends import Backend, Backends
 from thinkcap.gateway.body import Bodies, decode
 from thinkcap.gateway.dialects.anthropic import CountTokens
 from thinkcap.gateway.dialects.base import Dialect
+from thinkcap.gateway.dialects.ollama import OllamaDialect
 from thinkcap.gateway.dialects.responses_request import NEEDS_STATE
 from thinkcap.gateway.errors import HttpError
+from thinkcap.gateway.ollama_routes import is_ollama, serve_or_fit
 from thinkcap.gateway.proxy import pass_through
 from thinkcap.gateway.reply import Reply, json_response
 from thinkcap.gateway.settings import Settings
@@ -34,8 +37,12 @@ class Routes:
 
     async def generate(self, visit: Visit, take_body: Callable[[], bytes]) -> web.StreamResponse:
         dialect = await self._bodies.open(visit.http, take_body(), partial(_read_request, visit.dialect))
+        backend, driver = await self._reach(visit, dialect.request.model)
+        if isinstance(dialect, OllamaDialect):
+            response = await serve_or_fit(visit, dialect, backend, self._settings.config)
+            if response is not None:
+                return response
         request = dialect.request
-        backend, driver = await self._reach(visit, request.model)
         model = await driver.upstream.model(request.model)
         visit.model, rules = model.id, self._settings.config.rules(model.id, *model.aliases)
         if isinstance(dialect, CountTokens):
@@ -55,6 +62,8 @@ class Routes:
         refuse_dot_segments(route)
         if route.startswith(_STORED_ROUTES):
             raise HttpError(f"{http.path[:200]} {NEEDS_STATE}")
+        if (http.method, route) in ollama_models.ROUTES:
+            return await self._ollama_models(visit, take_body)
         with_key = self._settings.pass_through.lends_key(http.method, route)
         if route == "/models" and http.method == "GET" and (several or not self._backends.all[0].http):
             await self._backends.refresh()
@@ -64,6 +73,17 @@ class Routes:
         if backend.http is None:
             raise HttpError(f"the embedded engine has no route {http.method} {http.path[:200]}", 404)
         return await pass_through(backend.http, http, data, http.rel_url.raw_path_qs, with_key)
+
+    async def _ollama_models(self, visit: Visit, take_body: Callable[[], bytes]) -> web.StreamResponse:
+        """Ollama answers for itself, unless the list is to hold other upstreams' models too."""
+        http, route = visit.http, visit.route
+        if route in ollama_models.LISTS and len(self._backends.all) > 1:
+            return json_response(await ollama_models.listing(self._backends, route))
+        data, name = await self._bodies.open(http, take_body(), lambda data: (data, _model_in(http, data)))
+        backend, _ = await self._reach(visit, name)
+        if backend.http and is_ollama(backend):
+            return await pass_through(backend.http, http, data, route, with_key=True)
+        return json_response(await ollama_models.answer(self._backends, backend, route, name))
 
     async def _reach(self, visit: Visit, model: str | None) -> tuple[Backend, Driver]:
         if model and len(model) > LONGEST_NAME:
@@ -90,6 +110,7 @@ def _read_request(kind: type[Dialect], data: bytes) -> Dialect:
 
 class _Named(msgspec.Struct):
     model: str | None = None
+    name: str | None = None  # Ollama's older word for it.
 
 
 def _model_in(http: web.Request, data: bytes) -> str | None:
@@ -98,7 +119,8 @@ def _model_in(http: web.Request, data: bytes) -> str | None:
         field = _FORM_MODEL.search(data)
         return field[1].decode(errors="replace") if field else None
     try:
-        named = msgspec.json.decode(data, type=_Named).model
+        fields = msgspec.json.decode(data, type=_Named)
+        named = fields.model or (fields.name if http.path.startswith("/api/") else None)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         named = None
     return named or http.query.get("model") or (http.method == "GET" and http.path.partition("/models/")[2]) or None

@@ -39,7 +39,9 @@ _SPELLINGS = {
     ),
 }
 _KIND_OF = {path: kind for kind, paths in _SPELLINGS.items() for path in paths}
-_SECTIONS = {"options", *(path[: dot.start()] for path in _KIND_OF for dot in re.finditer(r"\.", path))}
+# Ollama's clients can add a field only among its `options`.
+_KIND_OF |= {f"options.{path}": kind for path, kind in _KIND_OF.items() if "." not in path}
+_SECTIONS = {path[: dot.start()] for path in _KIND_OF for dot in re.finditer(r"\.", path)}
 # Short names such as "type" and "effort" are too common for a typo of one to tell anything.
 _DISTINCT_NAMES = tuple(
     {name for path in _KIND_OF if re.search("think|reason", name := path.rpartition(".")[2])}

@@ -12,6 +12,7 @@ from thinkcap.gateway.access import route_of
 from thinkcap.gateway.dialects import ROUTES
 from thinkcap.gateway.dialects.base import Dialect
 from thinkcap.gateway.dialects.chat import Chat
+from thinkcap.gateway.dialects.ollama import OllamaChat
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.reply import Reply
 from thinkcap.session.events import Finish
@@ -28,7 +29,8 @@ class Visit:
         self.arrived = time.monotonic()
         self.route = route_of(http.path)
         self.generates = http.method == "POST" and self.route in ROUTES
-        self.dialect: type[Dialect] = ROUTES[self.route] if self.generates else Chat
+        for_errors = OllamaChat if self.route.startswith("/api/") else Chat
+        self.dialect: type[Dialect] = ROUTES[self.route] if self.generates else for_errors
         self.id = _label(http, "X-Request-Id") or secrets.token_hex(8)
         self.turn = Turn(_label(http, "X-Session-Id") or secrets.token_hex(8))
         self.headers = {"X-Request-Id": self.id}  # For the response, whichever it turns out to be.

@@ -8,25 +8,7 @@ import pytest
 from support.gateway import eventually
 from support.live_gateway import COUNTING, GREEDY, Checking, Steering, gateway_before_server
 from support.served import STORY
-from support.servers import fetch, ollama_server
-
-# As in Ollama's own templates, a last message from the assistant is left open.
-MODELFILE = '''
-TEMPLATE """{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}<|im_start|>{{ .Role }}
-{{ if .Thinking }}<think>
-{{ .Thinking }}
-</think>
-
-{{ end }}{{ .Content }}{{ if not (and $last (eq .Role "assistant")) }}<|im_end|>
-{{ if $last }}<|im_start|>assistant
-<think>
-{{ if and $.IsThinkSet (not $.Think) }}
-</think>
-
-{{ end }}{{ end }}{{ end }}{{ end }}"""
-PARAMETER stop <|im_start|>
-PARAMETER repeat_penalty 1
-'''
+from support.servers import MODELFILE, fetch, ollama_server
 
 
 @pytest.fixture(scope="module")

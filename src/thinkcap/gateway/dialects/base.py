@@ -21,6 +21,8 @@ class Dialect(ABC):
     request: Request
     # For the dialects that upstreams speak too: the body without its thinking fields, to pass on to a plain model.
     plain_body: Json | None = None
+    first_token_at: float | None = None  # By the monotonic clock.
+    content_type: ClassVar[str] = "text/event-stream"  # Of a stream.
     id_prefix: ClassVar[str]
     ends_stream: ClassVar[bytes] = b""
 
@@ -34,7 +36,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def stream(self, event: Event) -> bytes:
-        """The server-sent events for one of ours."""
+        """What a stream sends for one of our events."""
 
     @abstractmethod
     def keep_alive(self) -> bytes:
