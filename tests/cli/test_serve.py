@@ -1,17 +1,19 @@
 """`thinkcap serve` as a process."""
 
-import asyncio
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
-from threading import Event
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 
+import psutil
 import pytest
 
 from support.cases import ENDLESS
+from support.faults import Pause
 from support.gateway import Running, add_up, eventually, in_thread, listen, site
 from support.servers import fetch, free_port
 from support.standin import StandIn
@@ -36,30 +38,74 @@ def health(url):
         return None
 
 
-def test_waits_for_its_upstream_shares_metrics_among_workers_and_drains():
-    upstream, port, may_go_on = StandIn("llamacpp", toy_tokenizer("pre_opened")), free_port(), Event()
+def workers_of(serving):
+    return [child for child in psutil.Process(serving.pid).children() if "spawn_main" in " ".join(child.cmdline())]
+
+
+def test_workers_wait_for_their_upstream_work_as_one_are_replaced_and_drain():
+    upstream, port, said = StandIn("llamacpp", toy_tokenizer("pre_opened")), free_port(), []
     upstream.say(ENDLESS)
 
-    async def hold(request, sent):
-        if sent == 2:
-            await asyncio.to_thread(may_go_on.wait)
+    def read_until(words):
+        while not said or words not in said[-1].get("message", ""):
+            said.append(json.loads(serving.stderr.readline()))
+        said.append({})
 
-    with process("--upstream", f"127.0.0.1:{port}/v1/", "--workers", "2", THINKCAP_BUDGET="4") as (serving, url):
+    flags = ("--upstream", f"127.0.0.1:{port}/v1/", "--workers", "2", "--max-budget", "99")
+    with process(*flags, THINKCAP_BUDGET="4", THINKCAP_API_KEY="key\r") as (serving, url):
+        read_until("--max-budget does not reach")
         eventually(lambda: health(url) == 503, seconds=120)
         with in_thread(site(upstream.application(), socket.create_server(("127.0.0.1", port)))):
-            ready = (line for line in serving.stderr if "listening on" in line)
-            assert next(ready) and next(ready)
+            read_until("listening on")
+            read_until("listening on")
             for _ in range(6):
                 assert Running(url, None).chat().thinkcap["reasoning_tokens"] == 4
-            assert 'thinkcap_reasoning_tokens_sum{model="toy"} 24.0' in fetch(f"{url}/metrics")[1]
+            assert 'reasoning_tokens_sum{model="toy"} 24.0' in Running(url, None).send("/metrics", X_Api_Key="key").text
 
-            upstream.interfere = hold
+            with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as connection:
+                connection.sendall(b"GET / HTTP/1.1\r\nAuthorization: Bearer sesame\r\r\n\r\n")
+                assert b" 400 " in connection.recv(100)
+
+            # Only a running worker accepts, so the stream goes to the first and the command to the second.
+            upstream.interfere, (first, second) = (pause := Pause(2)), workers_of(serving)
+            second.suspend()
+            stream = Running(url, None).chat(stream=True, thinking_budget=50)
+            command = json.dumps({"id": next(stream).id, "action": "reasoning_end"})
+            first.suspend()
+            second.resume()
+            with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
+                connection.request("GET", "/health")
+                connection.getresponse().read()
+                first.resume()
+                connection.request("POST", "/v1/chat/completions/control", command, {"X-Api-Key": "key"})
+                assert json.load(connection.getresponse()) == {"success": True}
+            pause.end()
+            assert list(stream)[-1].thinkcap["closed_by"] == "request"
+
+            first.kill()
+            read_until(f"worker {first.pid} ended with status -9")
+            assert Running(url, None).chat().choices[0].message.content == "42"
+            read_until("listening on")
+            assert len(workers_of(serving)) == 2
+
+            upstream.interfere = pause = Pause(2)
             stream = Running(url, None).chat(stream=True)
             serving.send_signal(signal.SIGTERM)
             eventually(lambda: health(url) is None)
-            may_go_on.set()
+            pause.end()
             assert add_up(list(stream))[1:] == ("42", "stop")
             assert serving.wait() == 0
+        assert "sesame" not in str([*said, *map(json.loads, serving.stderr)])
+
+
+def test_workers_leave_when_their_supervisor_is_killed():
+    with process("--upstream", f"127.0.0.1:{free_port()}", "--workers", "2") as (serving, url):
+        eventually(lambda: health(url) == 503, seconds=120)
+        workers = workers_of(serving)
+        serving.kill()
+        assert len(workers) == 2
+        serving.stderr.read()  # It ends when the last process that shares it does.
+        assert health(url) is None
 
 
 @pytest.mark.parametrize(
@@ -72,6 +118,9 @@ def test_waits_for_its_upstream_shares_metrics_among_workers_and_drains():
         (["--model", "m", "--budget", "-2"], "--budget"),
         (["--model", "m", "--config", "missing.toml"], "missing.toml"),
         (["--model", "m", "--api-key", ""], "is empty"),
+        (["--upstream", "127.0.0.1:1", "--upstream", "127.0.0.1:2", "--tokenizer", "t"], "give each its own"),
+        (["--upstream", "127.0.0.1:1", "--pass-through", "some"], "all, none or a route"),
+        (["--upstream", "127.0.0.1:1", "--upstream-key", "se\rsame"], "no header can carry"),
     ],
 )
 def test_bad_flags_get_one_line(thinkcap, flags, cause):

@@ -2,8 +2,6 @@
 
 import json
 import logging
-import urllib.error
-import urllib.request
 
 import openai
 import pytest
@@ -13,20 +11,15 @@ from prometheus_client.parser import text_string_to_metric_families
 from thinkcap.gateway.body import DEEPEST_NESTING, LARGEST_BODY
 
 from support.cases import ENDLESS
-from support.faults import at, stall
+from support.faults import at, die, stall
 from support.gateway import QUESTION, eventually, gateway_before
 
 CHAT = "/v1/chat/completions"
 
 
-def fetch(running, path, data=None, **headers):
-    data = json.dumps(data).encode() if isinstance(data, dict) else data
-    request = urllib.request.Request(running.url + path, data, {k.replace("_", "-"): v for k, v in headers.items()})
-    try:
-        with urllib.request.urlopen(request) as reply:
-            return reply.status, reply.read().decode()
-    except urllib.error.HTTPError as reply:
-        return reply.code, reply.read().decode()
+def fetch(running, *arguments, **headers):
+    reply = running.send(*arguments, **headers)
+    return reply.status, reply.text
 
 
 def test_keys_are_checked_and_never_shown(caplog):
@@ -125,3 +118,23 @@ def test_metrics():
     assert values["thinkcap_cut_pause_seconds_count", "toy"] == 2
     assert values["thinkcap_upstream_calls_total", "toy"] == len(running.upstream.calls)
     assert values["thinkcap_requests_total", "toy", "/chat/completions", "200"] == 2
+    assert values["thinkcap_truncated_answers_total", "toy"] == 0
+
+
+def test_a_request_can_be_found_in_the_log_by_either_id(before, caplog):
+    caplog.set_level(logging.INFO, "thinkcap.requests")
+    running, ask = before(), {"messages": QUESTION, "thinking_budget": 3}
+    named = running.send(CHAT, ask, X_Request_Id="trace-1")
+    streamed = running.send(CHAT, ask | {"stream": True}, X_Request_Id='not "safe"')
+    running.upstream.interfere = at(1, die)
+    failed = running.send(CHAT, ask | {"thinking_budget": 30, "stream": True})
+    eventually(lambda: len(caplog.messages) == 3)
+
+    lines = [*map(json.loads, caplog.messages)]
+    assert [line["request_id"] for line in lines] == [
+        each.headers["X-Request-Id"] for each in (named, streamed, failed)
+    ]
+    assert (lines[0]["request_id"], lines[1]["request_id"].isalnum()) == ("trace-1", True)
+    assert all(line["response_id"] in reply.text for line, reply in zip(lines, (named, streamed, failed), strict=True))
+    assert {"model": "toy", "finish_reason": "stop", "empty": False, "upstream_calls": 2}.items() <= lines[0].items()
+    assert (lines[2]["status"], lines[2]["error"]) == (502, "the upstream's reply broke off")

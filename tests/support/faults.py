@@ -27,3 +27,17 @@ async def report_an_error(request):
 
 async def refuse(request):
     return web.json_response({"error": {"message": "slow down"}}, status=429, headers={"Retry-After": "7"})
+
+
+class Pause:
+    """Holds every call at one event, until `end` is called from any thread."""
+
+    def __init__(self, position):
+        self._position, self._over = position, False
+
+    def end(self):
+        self._over = True
+
+    async def __call__(self, request, sent):
+        while sent == self._position and not self._over:
+            await asyncio.sleep(0.005)

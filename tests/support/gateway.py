@@ -1,12 +1,15 @@
 """The gateway and its stand-in upstreams, on loopback, in a thread of this process."""
 
 import asyncio
+import json
 import socket
 import time
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from http.client import HTTPConnection
 from threading import Thread
+from types import SimpleNamespace
 
 import openai
 from aiohttp import web
@@ -66,6 +69,18 @@ class Running:
     @property
     def driver(self):
         return self.gateway.backends.all[0].driver
+
+    def open(self, path, body=None, method=None, **headers):
+        """The reply, still to be read. The path goes as it is; `body` is bytes or JSON, and X_Y is the header X-Y."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {name.replace("_", "-"): value for name, value in headers.items()} | {"Connection": "close"}
+        connection = HTTPConnection(self.url.removeprefix("http://"), timeout=60)
+        connection.request(method or ("GET" if data is None else "POST"), path, data, headers)
+        return connection.getresponse()
+
+    def send(self, *arguments, **keywords):
+        with self.open(*arguments, **keywords) as reply:
+            return SimpleNamespace(status=reply.status, headers=reply.headers, text=reply.read().decode())
 
     def chat(self, messages=QUESTION, stream=False, **fields):
         """The fields go into the body as they are, whether OpenAI knows them or not."""

@@ -12,12 +12,13 @@ from thinkcap.cli.check import check
 from thinkcap.cli.inspect import inspect
 from thinkcap.cli.run import run
 from thinkcap.cli.serve import serve
+from thinkcap.cli.stats import stats
 from thinkcap.cli.tune import tune
 from thinkcap.core import ThinkcapError
 from thinkcap.gateway.errors import with_flags
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (run, inspect, check, tune):
+for command in (run, inspect, check, tune, stats):
     app.command()(command)
 app.command(context_settings={"auto_envvar_prefix": "THINKCAP"})(serve)
 

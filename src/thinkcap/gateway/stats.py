@@ -1,0 +1,98 @@
+"""Sums up the gateway's log for each model, in one pass and in little memory."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+# With these the model had finished thinking, though it may have needed help to close.
+_OWN_ENDINGS = ("model", "tool_call", "eos")
+_PERCENTILES = (50, 90, 99, 100)
+
+
+class _Choice(Struct, kw_only=True):
+    reasoning_tokens: Annotated[int, Meta(ge=0, le=1 << 40)] | None = None
+    closed_by: str | None = None
+    finish_reason: str | None = None
+    empty: bool = False
+
+
+class _Line(_Choice):
+    status: int
+    model: str | None = None
+    other_choices: list[_Choice] = []
+
+
+@dataclass
+class ModelStats:
+    requests: int = 0
+    failed: int = 0
+    answers: int = 0
+    empty: int = 0
+    out_of_tokens: int = 0
+    closed_by: Counter[str] = field(default_factory=Counter)
+    # How many thoughts had each length.
+    finished: Counter[int] = field(default_factory=Counter)
+    cut: Counter[int] = field(default_factory=Counter)
+
+    def add(self, line: _Line) -> None:
+        self.requests += 1
+        self.failed += line.status >= 400
+        for choice in (line, *line.other_choices):
+            if choice.reasoning_tokens is None:
+                continue
+            self.answers += 1
+            self.empty += choice.empty
+            self.out_of_tokens += choice.finish_reason == "length"
+            if choice.reasoning_tokens:  # A block that is closed at once is thinking turned off.
+                self.closed_by[choice.closed_by or "nothing"] += 1
+                (self.finished if choice.closed_by in _OWN_ENDINGS else self.cut)[choice.reasoning_tokens] += 1
+
+    def percentiles(self) -> dict[str, int]:
+        """Of the thoughts' lengths, by nearest rank."""
+        if not (counted := sorted((self.finished + self.cut).items())):
+            return {}
+        ranks = np.cumsum([count for _, count in counted])
+        lengths = (counted[ranks.searchsorted(ranks[-1] * each / 100)][0] for each in _PERCENTILES)
+        return dict(zip(("p50", "p90", "p99", "max"), lengths, strict=True))
+
+    def histogram(self) -> list[tuple[int, int, int]]:
+        """For lengths up to each power of two: that power, the thoughts that finished, and those that were cut."""
+        finished, cut = _by_power(self.finished), _by_power(self.cut)
+        powers = range(min(finished + cut, default=0), max(finished + cut, default=-1) + 1)
+        return [(1 << power, finished[power], cut[power]) for power in powers]
+
+    def to_dict(self) -> dict[str, Any]:
+        counts = {name: getattr(self, name) for name in ("requests", "failed", "answers", "empty", "out_of_tokens")}
+        return counts | {
+            "thoughts": self.closed_by.total(),
+            "cut": self.cut.total(),
+            "reasoning_tokens": self.percentiles(),
+            "closed_by": dict(self.closed_by.most_common()),
+            "histogram": [dict(zip(("up_to", "finished", "cut"), row, strict=True)) for row in self.histogram()],
+        }
+
+
+def _by_power(lengths: Counter[int]) -> Counter[int]:
+    counts = Counter[int]()
+    for length, count in lengths.items():
+        counts[(length - 1).bit_length()] += count
+    return counts
+
+
+def summarise(lines: Iterable[bytes]) -> dict[str, ModelStats]:
+    """The models that gave any answer, busiest first. Other lines are passed over, as is any prefix to a line."""
+    models = defaultdict[str, ModelStats](ModelStats)
+    decoder = msgspec.json.Decoder(_Line)
+    for text in lines:
+        try:
+            line = decoder.decode(text[text.find(b"{") :])
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            continue
+        if line.model:
+            models[line.model].add(line)
+    return {name: each for name, each in sorted(models.items(), key=lambda pair: -pair[1].requests) if each.answers}

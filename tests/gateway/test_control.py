@@ -1,0 +1,69 @@
+"""Closing a running thought over HTTP, and the endings that the gateway itself brings about."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.cases import ENDLESS
+from support.faults import Pause, at, stall
+from support.gateway import QUESTION, eventually, gateway_before
+
+CONTROL = "/v1/chat/completions/control"
+COMMON = {"model": "toy", "stream": True}
+BODIES = {
+    "/v1/chat/completions": COMMON | {"messages": QUESTION, "reasoning_control": True},
+    "/v1/completions": COMMON | {"prompt": "<|im_start|>assistant\n<think>\n"},
+    "/v1/messages": COMMON | {"messages": QUESTION, "max_tokens": 900, "thinking": {"type": "adaptive"}},
+    "/v1/responses": COMMON | {"input": "How many legs?"},
+}
+
+
+def end_reasoning(running, name):
+    return json.loads(running.send(CONTROL, {"id": name, "action": "reasoning_end"}).text)
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_a_responses_id_closes_its_thought(before, route):
+    running = before("sglang")
+    running.upstream.interfere = pause = Pause(4)
+    with running.open(route, BODIES[route]) as reply:
+        name = next(filter(None, (re.search(rb'"id":"(.+?)"', line) for line in reply)))[1].decode()
+        assert end_reasoning(running, name) == {"success": True}
+        pause.end()
+        rest = reply.read()
+    assert b'"reasoning_tokens":4,' in rest
+    assert b'"closed_by":"request"' in rest
+    eventually(lambda: not end_reasoning(running, name)["success"])
+
+
+def test_a_whole_reply_is_reached_by_its_request_id_when_every_place_is_taken():
+    with gateway_before("sglang", max_concurrency=1) as running, ThreadPoolExecutor() as pool:
+        running.upstream.say(ENDLESS)
+        running.upstream.interfere = pause = Pause(4)
+        asked = pool.submit(running.send, "/v1/chat/completions", {"messages": QUESTION}, X_Request_Id="mine")
+        eventually(lambda: running.upstream.generating)
+        assert [end_reasoning(running, name)["success"] for name in ("other", "mine")] == [False, True]
+        pause.end()
+        assert json.loads(asked.result().text)["thinkcap"]["closed_by"] == "request"
+
+
+@pytest.mark.parametrize("body", [{}, {"id": "", "action": "reasoning_end"}, {"id": "x", "action": "stop"}])
+def test_a_bad_command_is_refused(before, body):
+    assert before().send(CONTROL, body).status == 400
+
+
+def test_requests_that_outlast_the_drain_get_an_error_in_their_dialect():
+    with ThreadPoolExecutor(8) as pool:
+        with gateway_before("sglang", drain_seconds=0.05) as running:
+            running.upstream.say(ENDLESS)
+            running.upstream.interfere = at(2, stall)
+            whole = pool.submit(running.send, "/v1/messages", BODIES["/v1/messages"] | {"stream": False})
+            streams = [running.open(route, BODIES[route]) for route in BODIES]
+            eventually(lambda: running.upstream.generating == len(BODIES) + 1)
+        assert (whole.result().status, json.loads(whole.result().text)["error"]["type"]) == (503, "overloaded_error")
+    endings = [stream.read().decode().split("\n\n")[-2] for stream in streams]
+    assert all("shut down before the reply was done" in ending for ending in endings)
+    starts = ['data: {"error"', 'data: {"error"', "event: error", "event: response.failed"]
+    assert all(map(str.startswith, endings, starts)), endings
