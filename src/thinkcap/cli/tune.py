@@ -11,20 +11,26 @@ from typer import Argument, BadParameter, Option
 
 from thinkcap.cli import flags
 from thinkcap.cli.source import client_arguments
-from thinkcap.core import FormatError, amount
+from thinkcap.core import OPTIONS, FormatError, amount
 
 if TYPE_CHECKING:
+    from thinkcap.tuning.grading import Grader
     from thinkcap.tuning.questions import Question
-    from thinkcap.tuning.scores import Advice, Score
+    from thinkcap.tuning.scores import Score
+    from thinkcap.tuning.settings import Setting
     from thinkcap.tuning.sweep import Sweep
+    from thinkcap.tuning.verdict import Verdict
 
 _STALL_SECONDS = 1800
+_ACCURACY_TOLERANCE = 0.02
 
 Number = TypeVar("Number", int, float)
 
 
 def tune(
-    file: Annotated[Path, Argument(help="Questions and answers, as JSONL, JSON or CSV.", show_default=False)],
+    file: Annotated[
+        Path, Argument(help="Prompts, with or without answers, as JSONL, JSON or CSV.", show_default=False)
+    ],
     upstream: Annotated[str | None, Option(help="The URL of the server to ask.")] = None,
     model: Annotated[str | None, Option(help="The model to run here, or its name on the server.")] = None,
     max_tokens: Annotated[int, Option(min=1, help="The same for every setting.")] = 2048,
@@ -32,9 +38,20 @@ def tune(
     message: Annotated[
         list[str] | None, Option(help="A wrap-up message to try at each budget. Repeat it, or give '' for none.")
     ] = None,
-    margins: Annotated[str, Option(help="Confidence margins to try, or '' for none.")] = "2,6",
+    thresholds: Annotated[
+        str | None, Option(help="Trial thresholds to try, or '' for none.  [default: 0.9999 to 0.6]")
+    ] = None,
+    trial_every: Annotated[int | None, Option(min=1, help=OPTIONS["trial_every"].help, show_default=False)] = None,
+    trial_text: Annotated[str | None, Option(help=OPTIONS["trial_text"].help, show_default=False)] = None,
+    margins: Annotated[str, Option(help="Confidence margins to try, such as 2,6.", show_default=False)] = "",
     grade: Annotated[str, Option(help="auto, number, math, choice, json, text, or FILE.py:FUNCTION.")] = "auto",
-    tolerance: Annotated[float, Option(help="The points of accuracy to give up for fewer tokens.")] = 2,
+    tolerance: Annotated[
+        float | None,
+        Option(
+            help="The points of accuracy to give up for fewer tokens, or with no gold answers the percentage of "
+            "answers that may change.  [default: 2, or 5]"
+        ),
+    ] = None,
     question_column: Annotated[str | None, Option(help="If it is not recognised.")] = None,
     answer_column: Annotated[str | None, Option(help="If it is not recognised.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Use only this many questions, from the top.")] = None,
@@ -61,18 +78,19 @@ def tune(
     from thinkcap.tuning.grading import choose_grader
     from thinkcap.tuning.questions import read_questions
     from thinkcap.tuning.results import Results, Setup
-    from thinkcap.tuning.scores import Score, advise
     from thinkcap.tuning.settings import MESSAGE, default_budgets, ladder
     from thinkcap.tuning.sweep import Sweep
     from thinkcap.upstreams.http import base_url
 
-    amount("--tolerance", tolerance)
+    amount("--tolerance", tolerance, most=100)
     amount("--temperature", temperature)
     messages = [MESSAGE] if message is None else [each for each in message if each]
     rungs = default_budgets(max_tokens) if budgets is None else _numbers("--budgets", budgets, int)
-    settings = ladder(rungs, messages, _numbers("--margins", margins, float))
+    trials = _trial_settings(thresholds, trial_every, trial_text)
+    confident = _numbers("--margins", margins, float)
     questions = read_questions(file, question_column, answer_column)[:limit]
-    grader, folder = choose_grader(grade, questions), out or Path(f"{file.stem}-tune")
+    grader = choose_grader(grade, [each for each in questions if each.answer])
+    folder = out or Path(f"{file.stem}-tune")
     source, keywords = client_arguments(upstream, model, upstream_key, tokenizer)
     keywords |= {"start": start, "end": end, "close": close, "timeout": _STALL_SECONDS}
 
@@ -84,20 +102,64 @@ def tune(
                 raise FormatError(f"{found.name} shows no reasoning markers; if it does reason, give --start and --end")
             for each in (None, *messages):
                 Machine(found.format.table, Policy(message=each)).check(max_tokens)
+            can_try = driver.upstream.can.logprobs
+            if not can_try and (thresholds or trial_every or trial_text):
+                raise BadParameter(f"trials need log-probabilities, which {driver.upstream.name} does not stream")
+            settings = ladder(rungs, messages, confident, trials if can_try else [])
             setup = Setup(found.name, max_tokens, system, temperature, seed)
             sweep = Sweep(driver.upstream, found, setup, settings, Results(folder / "results.jsonl", setup))
+            if not questions[0].answer:
+                print(f"{file} has no answers, so each is compared with the model's own.", file=sys.stderr)
             await _run_with_progress(sweep, questions, parallel if upstream else 1)
             return sweep
 
     sweep = asyncio.run(swept())
-    scores = [Score.of(each.name, questions, sweep.outcomes(questions, each), grader) for each in settings]
-    advice = advise(scores, tolerance / 100)
+    scores, verdict = _judge(sweep, questions, grader, ":" in grade, tolerance)
     where = ["--upstream", str(base_url(upstream).with_user(None))] if upstream else ["--model", source]
     given = {"--tokenizer": tokenizer, "--start": start, "--end": end, "--close": close}
     kept = [word for flag, value in given.items() if value is not None for word in (flag, value)]
-    command = shlex.join(["thinkcap", "serve", *where, *kept, *advice.chosen.setting.flags]) if advice else None
+    chosen = verdict.chosen
+    command = shlex.join(["thinkcap", "serve", *where, *kept, *chosen.setting.flags]) if chosen else None
     title = f"{Path(sweep.model.name).name} on {len(questions)} questions of {file.name}, max tokens {max_tokens}"
-    _conclude(scores, advice, command, title, folder, as_json)
+    _conclude(scores, verdict, command, title, folder, as_json)
+
+
+def _trial_settings(thresholds: str | None, every: int | None, text: str | None) -> list["Setting"]:
+    from thinkcap.tuning.calibration import THRESHOLDS
+    from thinkcap.tuning.settings import with_trials
+
+    numbers = THRESHOLDS if thresholds is None else _numbers("--thresholds", thresholds, float)
+    amount("--thresholds", max(numbers, default=0), most=1)
+    if not numbers and (every or text):
+        raise BadParameter("--trial-every and --trial-text do nothing without one", param_hint="--thresholds")
+    return with_trials(numbers, every, text or None)
+
+
+def _judge(
+    sweep: "Sweep", questions: Sequence["Question"], grader: "Grader", is_users_grader: bool, percent: float | None
+) -> tuple[list["Score"], "Verdict"]:
+    from thinkcap.tuning.agreement import agreement_scores, count_unfinished
+    from thinkcap.tuning.calibration import DEFAULT_TOLERANCE
+    from thinkcap.tuning.scores import Score
+    from thinkcap.tuning.verdict import by_accuracy, by_agreement
+
+    notes = []
+    if questions[0].answer:
+        scores = [Score.of(each.name, questions, sweep.outcomes(questions, each), grader) for each in sweep.settings]
+        judge, tolerance = by_accuracy, _ACCURACY_TOLERANCE
+    else:
+        scores = agreement_scores(sweep, questions, grader, whole=is_users_grader)
+        judge, tolerance = by_agreement, DEFAULT_TOLERANCE
+        if unfinished := count_unfinished(sweep, questions):
+            notes.append(
+                f"On {unfinished} prompts the model ran out of tokens, so its answer under the answer reserve stood "
+                "for its own. Raise --max-tokens to compare with finished thoughts."
+            )
+    if idle := [score for score in scores if score.setting.threshold and not score.mean_trial_tokens]:
+        scores = [score for score in scores if score not in idle]
+        notes.append("No thought was long enough for a trial. To try them sooner, lower --trial-every.")
+    verdict = judge(scores, tolerance if percent is None else percent / 100)
+    return scores, verdict._replace(notes=[*verdict.notes, *notes])
 
 
 def _numbers(flag: str, text: str, kind: Callable[[str], Number]) -> list[Number]:
@@ -130,35 +192,32 @@ async def _run_with_progress(sweep: "Sweep", questions: Sequence["Question"], pa
 
 
 def _conclude(
-    scores: list["Score"], advice: "Advice | None", command: str | None, title: str, folder: Path, as_json: bool
+    scores: list["Score"], verdict: "Verdict", command: str | None, title: str, folder: Path, as_json: bool
 ) -> None:
     from thinkcap.tuning import chart, table
     from thinkcap.tuning.errors import TuneError
 
-    chosen = advice.chosen if advice else None
+    chosen = verdict.chosen
     try:
         table.write_csv(scores, folder / "table.csv")
         chart.draw(scores, chosen, title, folder / "chart.png")
     except OSError as error:
         raise TuneError(f"cannot write {error.filename}: {error.strerror}; the answers are saved") from None
-    if advice is None:
-        print(
-            "No setting that thinkcap can serve got an answer right, so none is recommended. Grading may be at fault: "
-            f"compare the answers in {folder / 'results.jsonl'} with yours, and try another --grade.",
-            file=sys.stderr,
-        )
+    if chosen is None:
+        print(verdict.headline, file=sys.stderr)
     if as_json:
-        settled = bool(advice and advice.is_settled)
-        verdict = {"recommended": chosen and chosen.name, "command": command, "settled": settled}
-        print(json.dumps({"scores": [*map(table.figures, scores)], **verdict}, ensure_ascii=False))
+        summary = {
+            "scores": [*map(table.figures, scores)],
+            "recommended": chosen and chosen.name,
+            "command": command,
+            "settled": verdict.settled,
+            "certified": [score.name for score in verdict.certified],
+            "more_prompts": verdict.more_prompts,
+            "notes": verdict.notes,
+        }
+        print(json.dumps(summary, ensure_ascii=False))
         return
     print(f"{table.as_text(scores)}\n")
-    if advice:
-        print(f"The cheapest setting within {advice.tolerance * 100:g} points of the best is {advice.chosen.name}:")
-        print(f"\n    {command}\n")
-    if advice and not advice.is_settled:
-        print(
-            f"The sample of {len(advice.chosen.right)} is too small to tell: another setting may be up to "
-            f"{advice.worst_loss * 100:.0f} points more accurate. Add questions and run this again."
-        )
-    print(f"The answers, the table and the chart are in {folder}.")
+    if chosen:
+        print(f"{verdict.headline}\n\n    {command}\n")
+    print(*verdict.notes, f"The answers, the table and the chart are in {folder}.", sep="\n")

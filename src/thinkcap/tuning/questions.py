@@ -27,7 +27,7 @@ _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 @dataclass(frozen=True)
 class Question:
     prompt: str | list[Json]  # The user's words, or a conversation.
-    answer: str  # A JSON object or array is written out.
+    answer: str  # A JSON object or array is written out. It is empty if the file has only prompts.
     line: int
     schema: Json | None = None
     tools: list[Json] = field(default_factory=list)
@@ -58,15 +58,22 @@ def read_questions(path: Path, question_column: str | None = None, answer_column
     asking = [column_key(question_column)] if question_column else _QUESTION_NAMES
     answering = [column_key(answer_column)] if answer_column else _ANSWER_NAMES
 
-    def is_header(names: list[str]) -> bool:
+    def names_both(names: list[str]) -> bool:
         return bool(_first(asking, names) and _first(answering, names))
 
+    def names_prompts(names: list[str]) -> bool:
+        return bool(_first(asking, names)) and not answer_column
+
     questions = []
-    for row in read_rows(path, is_header):
+    for row in read_rows(path, (names_both, names_prompts)):
         try:
             questions.append(_question(row, asking, answering))
         except ValueError as error:
             raise TuneError(f"{path}, line {row.line}: {error}") from None
+        if not questions[-1].answer and (answer_column or questions[0].answer):
+            raise TuneError(f"{path}, line {row.line}: {_lacking(row, 'answer')}")
+        if questions[-1].answer and not questions[0].answer:
+            raise TuneError(f"{path}, line {questions[0].line}: there is no answer; give every row one, or none")
     if not questions:
         raise TuneError(f"{path} holds no questions")
     return questions
@@ -77,17 +84,18 @@ def _first(wanted: Sequence[str], names: Iterable[str]) -> str | None:
 
 
 def _question(row: Row, asking: Sequence[str], answering: Sequence[str]) -> Question:
-    schema, tools, column = schema_in(row), tools_in(row), _column(row, "question", asking)
+    schema, tools, column = schema_in(row), tools_in(row), _first(asking, row.cells)
+    if column is None:
+        raise ValueError(_lacking(row, "question"))
     if schema and tools:
         raise ValueError("a schema for the answer would rule out every call; give a row a schema or tools")
     prompt: str | list[Json] = messages_in(row, column) or _text(row.cells[column], "question")
     # A conversation that was saved for training ends with its answer.
     reply = prompt.pop() if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" else None
-    if reply and not _first(answering, row.cells):
-        expected = answer_in(reply)
-    else:
-        expected = row.cells[_column(row, "answer", answering)]
-    answer = _expected(expected, row.decimal_comma, is_structured=bool(schema or tools))
+    answer, answer_column = "", _first(answering, row.cells)
+    if answer_column or reply:
+        expected = row.cells[answer_column] if answer_column else answer_in(reply or {})
+        answer = _expected(expected, row.decimal_comma, is_structured=bool(schema or tools))
     if isinstance(prompt, str) and isinstance(choices := row.cells.get("choices", row.cells.get("options")), list):
         prompt, answer = _with_choices(prompt, answer, [str(choice).strip() for choice in choices])
     question = Question(prompt, answer, row.line, schema, tools)
@@ -95,12 +103,10 @@ def _question(row: Row, asking: Sequence[str], answering: Sequence[str]) -> Ques
     return question
 
 
-def _column(row: Row, role: str, wanted: Sequence[str]) -> str:
-    name = _first(wanted, row.cells)
-    if name is None:
-        found = ", ".join(row.cells) or "nothing"
-        raise ValueError(f"there is no {role}, only {found}; add it, or name its column with --{role}-column")
-    return name
+def _lacking(row: Row, role: str) -> str:
+    return (
+        f"there is no {role}, only {', '.join(row.cells) or 'nothing'}; add it, or name its column with --{role}-column"
+    )
 
 
 def _text(value: Any, role: str) -> str:

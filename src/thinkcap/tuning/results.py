@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from thinkcap.tuning.calibration import Trial
 from thinkcap.tuning.errors import TuneError
 from thinkcap.tuning.settings import Setting
 
@@ -38,16 +39,30 @@ class Thought(Struct, tag="thought"):
     gaps: list[float | None] | None  # How far the end marker was behind each token, if that was asked and told.
 
 
+class Recording(Struct, tag="trials"):
+    """A trial at every point of a question's thought."""
+
+    question: str
+    every: int | None
+    text: str | None
+    suffix_tokens: int  # The length of the text, as it is appended.
+    trials: list[Trial]
+
+
 class Outcome(Struct, tag="outcome"):
     """It is graded when read, so that another grader needs no new answers."""
 
     question: str
     setting: Setting
     content: str
-    tokens: int
+    tokens: int  # With those of its trials.
     reasoning_tokens: int
     closed_by: str | None
     stray_marker: bool
+    trial_tokens: int = 0
+
+
+Record = Thought | Recording | Outcome
 
 
 class _Version(Struct):
@@ -57,6 +72,7 @@ class _Version(Struct):
 class Results:
     def __init__(self, path: Path, setup: Setup) -> None:
         self.thoughts: dict[str, Thought] = {}
+        self.recordings: dict[tuple[str, int | None, str | None], Recording] = {}
         self.outcomes: dict[tuple[str, Setting], Outcome] = {}
         self._path = path
         try:
@@ -69,13 +85,15 @@ class Results:
         else:
             self._append(msgspec.json.encode(Header(VERSION, setup)))
 
-    def add(self, record: Thought | Outcome) -> None:
+    def add(self, record: Record) -> None:
         self._append(msgspec.json.encode(record))
         self._file(record)
 
-    def _file(self, record: Thought | Outcome) -> None:
+    def _file(self, record: Record) -> None:
         if isinstance(record, Thought):
             self.thoughts[record.question] = record
+        elif isinstance(record, Recording):
+            self.recordings[record.question, record.every, record.text] = record
         else:
             self.outcomes[record.question, record.setting] = record
 
@@ -94,7 +112,7 @@ class Results:
         for number, line in enumerate(lines, 2):
             try:
                 if line.strip():
-                    self._file(msgspec.json.decode(line, type=Thought | Outcome))
+                    self._file(msgspec.json.decode(line, type=Record))
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 if number <= len(lines):
                     raise TuneError(f"{self._path}, line {number}: {error}; delete that line to redo it") from None

@@ -4,8 +4,8 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ LARGEST_FILE = 64 << 20
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff\x1a]*")
+
+HeaderTest = Callable[[list[str]], bool]
 
 
 class Row(NamedTuple):
@@ -38,8 +40,8 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold()
 
 
-def read_rows(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
-    """`is_header` is shown a CSV line's column keys, since a title may stand above the header."""
+def read_rows(path: Path, header_tests: Sequence[HeaderTest]) -> Iterator[Row]:
+    """Each test in turn is shown the column keys of a CSV file's first lines, since a title may stand on top."""
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_FILE + 1)
@@ -52,7 +54,7 @@ def read_rows(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Ro
         raise TuneError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r"\s*(\[\s*)?\{", text):
         return _json_rows(path, text)
-    return _csv_rows(path, text, is_header)
+    return _csv_rows(path, text, header_tests)
 
 
 def _json_rows(path: Path, text: str) -> Iterator[Row]:
@@ -71,10 +73,10 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
         line += text.count("\n", gap.end(), at)
 
 
-def _csv_rows(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
+def _csv_rows(path: Path, text: str, header_tests: Sequence[HeaderTest]) -> Iterator[Row]:
     csv.field_size_limit(LARGEST_FILE)
     lines = io.StringIO(text).readlines()
-    above, delimiter, names = _header(path, lines, is_header)
+    above, delimiter, names = _header(path, lines, header_tests)
     reader = csv.reader(lines[above + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         line = above + reader.line_num + 2
@@ -93,9 +95,9 @@ def _csv_rows(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> 
             yield Row(line, dict(zip(names, cells, strict=False)), decimal_comma=delimiter == ";")
 
 
-def _header(path: Path, lines: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]]:
+def _header(path: Path, lines: list[str], header_tests: Sequence[HeaderTest]) -> tuple[int, str, list[str]]:
     """The delimiter is not guessed: it is the one under which a line names the columns."""
-    for number, line in enumerate(islice(lines, _LINES_ABOVE_HEADER)):
+    for is_header, (number, line) in product(header_tests, enumerate(islice(lines, _LINES_ABOVE_HEADER))):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line.rstrip(f"{delimiter}\n")], delimiter=delimiter, skipinitialspace=True))
             if is_header(names := [*map(column_key, cells)]):

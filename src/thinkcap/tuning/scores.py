@@ -22,6 +22,8 @@ class Score:
     stray_markers: int
     mean_tokens: float
     mean_reasoning_tokens: float
+    mean_trial_tokens: float = 0
+    has_gold: bool = True  # If not, a right answer is one that the model also gives with no budget.
 
     @classmethod
     def of(cls, name: str, questions: Sequence[Question], outcomes: Sequence[Outcome], grade: Grader) -> "Score":
@@ -34,6 +36,7 @@ class Score:
             stray_markers=sum(outcome.stray_marker for outcome in outcomes),
             mean_tokens=fmean(outcome.tokens for outcome in outcomes),
             mean_reasoning_tokens=fmean(outcome.reasoning_tokens for outcome in outcomes),
+            mean_trial_tokens=fmean(outcome.trial_tokens for outcome in outcomes),
         )
 
     @property
@@ -58,10 +61,14 @@ class Score:
 
 @dataclass(frozen=True)
 class Advice:
-    chosen: Score
+    good: Sequence[Score]  # Those within the tolerance, cheapest first.
     best: Score
     tolerance: float
     worst_loss: float  # The most by which another setting may truly be more accurate.
+
+    @property
+    def chosen(self) -> Score:
+        return self.good[0]
 
     @property
     def is_settled(self) -> bool:
@@ -74,5 +81,5 @@ def advise(scores: Sequence[Score], tolerance: float) -> Advice | None:
     best = max(served, key=lambda score: score.accuracy)
     if not best.accuracy:
         return None
-    chosen = next(score for score in served if score.accuracy >= best.accuracy - tolerance - 1e-9)
-    return Advice(chosen, best, tolerance, max(score.lead_over(chosen)[1] for score in scores if score is not chosen))
+    good = [score for score in served if score.accuracy >= best.accuracy - tolerance - 1e-9]
+    return Advice(good, best, tolerance, max(score.lead_over(good[0])[1] for score in scores if score is not good[0]))

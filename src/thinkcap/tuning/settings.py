@@ -1,8 +1,10 @@
 """The settings that a sweep compares."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 MESSAGE = "I am out of time, so I will answer now."
 
@@ -13,26 +15,48 @@ class Setting(Struct, frozen=True, omit_defaults=True):
     budget: int | None = None
     message: str | None = None
     margin: float | None = None
+    threshold: float | None = None
+    trial_every: int | None = None
+    trial_text: str | None = None
+    window: int | None = None  # With 0, the budget is the point at which a trial closed one thought.
 
     @property
     def name(self) -> str:
+        if self.threshold:
+            return f"trials {self.threshold:g}"
         if self.margin:
             return f"margin {self.margin:g}"
         named = {None: "no budget", -1: "answer reserve", 0: "thinking off"}.get(self.budget, f"budget {self.budget}")
         return f'{named}, "{self.message}"' if self.message else named
 
     @property
+    def options(self) -> dict[str, Any]:
+        """By their names in `Policy`."""
+        names = {"margin": "confidence_margin", "threshold": "trial_threshold"}
+        return {names.get(name, name): value for name, value in asdict(self).items() if value is not None}
+
+    @property
     def flags(self) -> list[str]:
         """For `thinkcap serve`."""
-        values = {"--budget": self.budget, "--message": self.message, "--confidence-margin": self.margin}
-        return [word for flag, value in values.items() if value is not None for word in (flag, str(value))]
+        return [word for name, value in self.options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
 
 
-def ladder(budgets: Sequence[int], messages: Sequence[str], margins: Sequence[float]) -> list[Setting]:
+UNLIMITED, RESERVE, THINKING_OFF = Setting(), Setting(-1), Setting(0)
+
+
+def with_trials(thresholds: Sequence[float], every: int | None, text: str | None) -> list[Setting]:
+    return [
+        Setting(-1, threshold=each, trial_every=every, trial_text=text) for each in sorted(thresholds, reverse=True)
+    ]
+
+
+def ladder(
+    budgets: Sequence[int], messages: Sequence[str], margins: Sequence[float], trials: Sequence[Setting] = ()
+) -> list[Setting]:
     """Longest first, so that each branch finds its prefix still in the server's cache."""
     capped = (Setting(budget, message) for budget in sorted(budgets, reverse=True) for message in (None, *messages))
     confident = (Setting(-1, margin=margin) for margin in sorted(margins))
-    return list(dict.fromkeys((Setting(), Setting(-1), *confident, *capped, Setting(0))))
+    return list(dict.fromkeys((UNLIMITED, RESERVE, *trials, *confident, *capped, THINKING_OFF)))
 
 
 def default_budgets(max_tokens: int) -> list[int]:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import isfinite
 
+from msgspec.structs import replace
+
 from thinkcap.client.driver import Driver, Turn, together
 from thinkcap.core import (
     BudgetError,
@@ -13,6 +15,7 @@ from thinkcap.core import (
     RequestError,
     ToolCallError,
     Transcript,
+    TrialRule,
     UpstreamError,
     fit_context,
     pick_options,
@@ -27,11 +30,13 @@ from thinkcap.session.request import Request, Thinking
 from thinkcap.session.rules import Rules
 from thinkcap.session.tool_choice import why_not_steered
 from thinkcap.tuning.branching import Branching
+from thinkcap.tuning.calibration import replay
 from thinkcap.tuning.chat_rows import calls_as_text
 from thinkcap.tuning.errors import TuneError
 from thinkcap.tuning.questions import Question
-from thinkcap.tuning.results import Outcome, Results, Setup, Thought
-from thinkcap.tuning.settings import Setting
+from thinkcap.tuning.recording import record_trials
+from thinkcap.tuning.results import Outcome, Recording, Results, Setup, Thought
+from thinkcap.tuning.settings import RESERVE, UNLIMITED, Setting
 from thinkcap.upstreams.base import Job, Upstream
 
 _LEFT_ALONE = {"answer_tokens": 1, "window": 0, "loop_rescue": False}  # No cut falls on a thought that ends in time.
@@ -66,7 +71,7 @@ class Sweep:
 
     def request(self, question: Question, setting: Setting) -> Request:
         sampling = {"temperature": self.setup.temperature, "seed": self.setup.seed}
-        options = {"budget": setting.budget, "message": setting.message, "confidence_margin": setting.margin}
+        options = setting.options
         if setting.budget is None and not question.is_plain:
             options |= _LEFT_ALONE
         return Request(
@@ -80,7 +85,7 @@ class Sweep:
         )
 
     async def _ask(self, question: Question, advance: Callable[[], object]) -> None:
-        request = make_plan(self.model, Rules(), self.request(question, Setting())).request
+        request = make_plan(self.model, Rules(), self.request(question, UNLIMITED)).request
         if reason := why_not_steered(self.model, request):
             raise RequestError(reason)
         prompt = await self.upstream.chat_prompt(self.model, request)
@@ -89,12 +94,38 @@ class Sweep:
         thought = self.results.thoughts[question.key]
         driver = Driver(Branching(self.upstream, prompt, thought))
         for setting in self.missing(question):
-            outcome = self._read(prompt, thought) if setting.budget is None else None
-            # Even with no budget, a server would hold the answer to its schema, or read the calls in it.
-            if outcome is None or (outcome.content.strip() and not question.is_plain):
-                outcome = await self._steer(driver, question, setting)
-            self.results.add(outcome)
+            if setting.threshold:
+                recording = await self._recording(question, setting, prompt, thought)
+                self.results.add(await self._replay(driver, question, setting, recording))
+            elif setting.budget is None:
+                outcome = self._read(prompt, thought)
+                # Even with no budget, a server would hold the answer to its schema, or read the calls in it.
+                is_final = question.is_plain or not outcome.content.strip()
+                self.results.add(outcome if is_final else await self._steer(driver, question, setting))
+            else:
+                await self._outcome(driver, question, setting)
             advance()
+
+    async def _outcome(self, driver: Driver, question: Question, setting: Setting) -> Outcome:
+        if (question.key, setting) not in self.results.outcomes:
+            self.results.add(await self._steer(driver, question, setting))
+        return self.results.outcomes[question.key, setting]
+
+    async def _recording(self, question: Question, setting: Setting, prompt: Prompt, thought: Thought) -> Recording:
+        if (key := (question.key, setting.trial_every, setting.trial_text)) not in self.results.recordings:
+            plan = make_plan(self.model, Rules(), self.request(question, setting))
+            job = Job(self.model, plan.request, 0, question.key)
+            state = plan.machine.start(prompt.ids, plan.max_tokens(prompt.tokens))
+            self.results.add(await record_trials(self.upstream, job, plan.machine, state, prompt, thought))
+        return self.results.recordings[key]
+
+    async def _replay(self, driver: Driver, question: Question, setting: Setting, recording: Recording) -> Outcome:
+        """Thresholds that close at the same point share the answer that the model writes from there."""
+        rule = TrialRule(setting.threshold or 0, self.model.format.table.markers.end)
+        closed_at, _, spent = replay(rule, recording.trials, recording.suffix_tokens)
+        written = await self._outcome(driver, question, Setting(closed_at.at, window=0) if closed_at else RESERVE)
+        closed_by = "trial" if closed_at else written.closed_by
+        return replace(written, setting=setting, tokens=written.tokens + spent, closed_by=closed_by, trial_tokens=spent)
 
     async def _think(self, question: Question, request: Request, prompt: Prompt) -> Thought:
         machine, chunks = self._reader(), []
@@ -124,7 +155,7 @@ class Sweep:
         response, tokens = transcript.response(), len(thought.tokens) + (thought.eos is not None)
         report, stray = response.report, has_stray_marker(machine.table.markers, response.content)
         return Outcome(
-            thought.question, Setting(), response.content, tokens, report.reasoning_tokens, report.closed_by, stray
+            thought.question, UNLIMITED, response.content, tokens, report.reasoning_tokens, report.closed_by, stray
         )
 
     async def _steer(self, driver: Driver, question: Question, setting: Setting) -> Outcome:

@@ -1,0 +1,95 @@
+"""What `tune` recommends, and what it has to say about that."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from math import inf
+from typing import NamedTuple
+
+from thinkcap.tuning.calibration import CONFIDENCE, choose_threshold, count_certified, prompts_needed
+from thinkcap.tuning.scores import Score, advise
+
+
+class Verdict(NamedTuple):
+    chosen: Score | None
+    headline: str
+    notes: Sequence[str] = ()
+    settled: bool = False
+    more_prompts: int | None = None  # To certify a setting that is cheaper than any so far.
+    certified: Sequence[Score] = ()
+
+
+def by_accuracy(scores: Sequence[Score], tolerance: float) -> Verdict:
+    if (advice := advise(scores, tolerance)) is None:
+        return Verdict(
+            None,
+            "No setting that thinkcap can serve got an answer right, so none is recommended. Grading may be at fault: "
+            "compare the answers in results.jsonl with yours, and try another --grade.",
+        )
+    chosen, notes = advice.chosen, [*_about_trials(scores, advice.good)]
+    if not advice.is_settled:
+        notes.append(
+            f"The sample of {len(chosen.right)} is too small to tell: another setting may be up to "
+            f"{advice.worst_loss * 100:.0f} points more accurate. Add questions and run this again."
+        )
+    headline = f"The cheapest setting within {tolerance * 100:g} points of the best is {chosen.name}:"
+    return Verdict(chosen, headline, notes, advice.is_settled)
+
+
+def by_agreement(scores: Sequence[Score], tolerance: float) -> Verdict:
+    """`scores` are in the ladder's order: no budget first, and each family from its strictest setting on."""
+    prompts, certified, hopes = len(scores[0].right), [], []
+    for family in _families(scores):
+        differing = [score.right.count(False) for score in family]
+        passed = count_certified(differing, prompts, tolerance)
+        certified += family[:passed]
+        for number in range(passed, len(family)):
+            if needed := prompts_needed(differing[: number + 1], prompts, tolerance):
+                hopes.append((needed - prompts, family[number]))
+    least = min((score.mean_tokens for score in certified), default=inf)
+    cheaper = (hope for hope in hopes if hope[1].mean_tokens < least)
+    more, hoped = min(cheaper, key=lambda hope: (hope[0], _cost(hope[1])), default=(None, None))
+    outlook = [f"If the rates so far hold, {more} more prompts would certify {hoped.name}."] if hoped else []
+    promise = f"to change under {tolerance * 100:g}% of the model's own answers, with {CONFIDENCE:.0%} confidence"
+    if not certified:
+        outlook = outlook or ["At these rates more prompts would not help. Raise --tolerance, or check --grade."]
+        return Verdict(None, f"On {prompts} prompts, no setting can be certified {promise}.", outlook, False, more)
+    good, notes = _shortlist(certified, scores[0].mean_tokens)
+    notes = [*_about_trials(scores, good), *notes, *outlook]
+    return Verdict(good[0], f"This setting is certified {promise}: {good[0].name}.", notes, True, more, certified)
+
+
+def _shortlist(certified: Sequence[Score], unlimited_tokens: float) -> tuple[list[Score], list[str]]:
+    """The fixed settings and one threshold, cheapest first; and a word on any looser threshold."""
+    trials = [score for score in certified if score.setting.threshold]
+    good, notes = [score for score in certified if not score.setting.threshold], []
+    if trials:
+        good.append(chosen := trials[choose_threshold([unlimited_tokens - score.mean_tokens for score in trials])])
+        if chosen is not trials[-1] and chosen is min(good, key=_cost):
+            notes.append(f"The loosest that is certified is {trials[-1].name}, but it saves little or no more.")
+    return sorted(good, key=_cost), notes
+
+
+def _families(scores: Sequence[Score]) -> list[list[Score]]:
+    families = defaultdict(list)
+    for score in scores:
+        if (setting := score.setting).budget is not None:
+            # Thinking off stands alone, since it is often better than a small budget.
+            families[bool(setting.threshold), bool(setting.margin), setting.message, setting.budget == 0].append(score)
+    return [*families.values()]
+
+
+def _cost(score: Score) -> tuple[float, bool]:
+    """Of two that cost the same, a setting with no trials is the simpler."""
+    return score.mean_tokens, bool(score.setting.threshold)
+
+
+def _about_trials(scores: Sequence[Score], good: Sequence[Score]) -> Iterator[str]:
+    """`good` are the settings within the tolerance, cheapest first."""
+    if not any(score.setting.threshold for score in scores):
+        return
+    fixed = next((score for score in good if not score.setting.threshold), None)
+    if fixed is good[0]:
+        yield f"Trials are not needed here: {fixed.name} is as good, and costs no more."
+    elif fixed:
+        saved = 1 - good[0].mean_tokens / fixed.mean_tokens
+        yield f"The cheapest setting that is as good without trials is {fixed.name}. Trials save {saved:.0%} on it."
