@@ -137,13 +137,14 @@ def thought_cost(score: Score) -> float:
 
 
 def compare(scores: list[Score], times: list[dict]) -> None:
-    unlimited, _, trials, *_ = scores
-    print(f"\n{table.as_text(scores)}\n")
-    print(f"Trials save {1 - thought_cost(trials) / thought_cost(unlimited):.1%} of thought, their own tokens counted,")
-    print(f"and {1 - trials.mean_tokens / unlimited.mean_tokens:.1%} of all tokens. In accuracy, at 95%, they lead")
+    """Trials run under the answer reserve, so the row against that is what they alone bring."""
+    trials = next(score for score in scores if score.setting.threshold)
+    print(f"\n{table.as_text(scores)}\n\nTrials, with their own tokens counted as thought, and a 95% interval:")
     for other in scores:
         if other is not trials:
-            print("  {} by {:+.0%} to {:+.0%}".format(other.name, *trials.lead_over(other)))
+            thought = f"{thought_cost(trials) / thought_cost(other) - 1:+.1%} thought, " if thought_cost(other) else ""
+            tokens, (low, high) = trials.mean_tokens / other.mean_tokens - 1, trials.lead_over(other)
+            print(f"  against {other.name}: {thought}{tokens:+.1%} tokens, {low:+.0%} to {high:+.0%} right")
     for name in ("unlimited", "trials") if times else ():
         seconds, thought, spent = (
             fmean(row[name][field] for row in times) for field in ("seconds", "reasoning_tokens", "trial_tokens")

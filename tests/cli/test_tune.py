@@ -162,6 +162,7 @@ def test_with_real_weights_a_branch_is_what_run_gives(thinkcap, tmp_path):
     (tmp_path / "quiz.jsonl").write_text(json.dumps({"question": "Why is the sky blue?", "answer": "air"}))
     shared = ["--model", thinker_folder(), "--max-tokens", 24, "--temperature", 0, "--json"]
     sweep = ["tune", tmp_path / "quiz.jsonl", "--budgets", 6, "--message", "", "--out", tmp_path]
+    sweep += ["--grade", "operator:ne"]  # Any answer will do, and some setting must score to be recommended.
     assert shlex.split(json.loads(thinkcap(*sweep, *shared).out)["command"])[2:4] == ["--model", str(thinker_folder())]
     records = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
     [branch] = [record for record in records if record.get("setting") == {"budget": 6}]
