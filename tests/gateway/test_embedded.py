@@ -2,12 +2,13 @@
 
 import json
 
+import ollama
 import openai
 import pytest
 
 from thinkcap.gateway.config import Config
 
-from support.gateway import add_up, gateway
+from support.gateway import QUESTION, add_up, gateway
 from support.thinker import thinker_folder
 
 SHORT = {"max_tokens": 20, "temperature": 0}
@@ -81,3 +82,15 @@ def test_completions_and_models(running):
 def test_what_it_cannot_do_is_refused_by_name(running, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         running.chat(**fields)
+
+
+def test_a_thought_that_is_handed_back_counts_against_the_budget(running):
+    reply = running.chat([*QUESTION, {"role": "assistant", "reasoning_content": "Let me count"}], **SHORT)
+    assert (reply.thinkcap["reasoning_tokens"], reply.usage.completion_tokens_details.reasoning_tokens) == (6, 3)
+
+
+def test_ollamas_client_is_served_with_its_runners_options(running):
+    options = {"num_ctx": 4096, "num_gpu": 0, "num_predict": 16, "repeat_penalty": 1.1, "repeat_last_n": 64, "seed": -1}
+    client = ollama.Client(running.url, trust_env=False)
+    reply = client.chat(client.list().models[0].model, QUESTION, options=options | {"temperature": 0}, keep_alive="5m")
+    assert reply.message.thinking and reply.message.content

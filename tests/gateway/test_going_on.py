@@ -224,7 +224,7 @@ def test_a_stateless_client_is_shown_a_summary_and_sends_the_thought_back_encode
     sent_back = {"type": "reasoning", "summary": [], "encrypted_content": item["encrypted_content"]}
     usual = post(running, "responses", input=[*QUESTION, sent_back, {"role": "assistant", "content": "42"}, *QUESTION])
     assert f"<think>\n{thought}\n</think>\n\n42" in first_prompt(running)
-    assert (usual["output"][0]["summary"], "encrypted_content" in usual["output"][0]) == ([], False)
+    assert usual["output"][0]["summary"] == []  # Clients that read both would show the thought twice.
 
 
 @pytest.mark.parametrize("cut", [True, False])

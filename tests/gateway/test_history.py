@@ -7,8 +7,9 @@ import pytest
 from thinkcap.core import Vocabulary
 from thinkcap.formats.calls.samples import Samples
 from thinkcap.formats.detect import ModelFiles, detect
-from thinkcap.formats.template_limits import find_template_limits
+from thinkcap.formats.template_limits import TemplateLimits, find_template_limits
 from thinkcap.gateway.spellings import EFFORTS
+from thinkcap.session import chat_form
 from thinkcap.session.history import fit_history
 from thinkcap.session.model import Model, find_efforts
 from thinkcap.session.request import Request, Thinking
@@ -130,3 +131,16 @@ def test_every_effort_becomes_one_that_the_template_takes(name):
 )
 def test_the_nearest_effort(name, levels):
     assert [*map(real_model(name).nearest_effort, EFFORTS)] == levels
+
+
+def test_long_runs_are_joined_and_paired_in_order():
+    words, limits = [f"w{n}" for n in range(5000)], TemplateLimits(later_system=False, parallel_calls=False)
+    messages = [{"role": "system", "content": word} for word in words] + AGENTS_HISTORY[2:3]
+    for word in words:
+        chat_form.add_thought(messages, word)
+        chat_form.add_call(messages, word, "clock", "{}")
+    system, _, *turns = fit_history(messages + [chat_form.result(word, word) for word in reversed(words)], limits)
+    assert (system["content"], turns[0]["reasoning_content"]) == ("\n\n".join(words), "\n".join(words))
+    assert (
+        [turn["tool_calls"][0]["id"] for turn in turns[::2]] == [turn["content"] for turn in turns[1::2]] == words[::-1]
+    )

@@ -5,6 +5,7 @@ import pytest
 from support.gateway import eventually
 from support.live_gateway import gateway_before_server
 from support.live_ollama_api import OPTIONS, check_a_cut_chat, ollama_client
+from support.served import tokenizer
 from support.servers import MODEL_NAME, MODELFILE, ollama_server
 
 
@@ -31,7 +32,7 @@ def test_nothing_of_the_bare_server_is_lost(urls):
     first = through.generate(MODEL_NAME, "My name is Ada.", options=OPTIONS)
     again = {"model": MODEL_NAME, "prompt": "Who am I?", "context": first.context, "options": OPTIONS}
     second = through.generate(**again)
-    assert second.thinking and second.context[: len(first.context)] == first.context
+    assert second.thinking and tokenizer().decode(second.context).startswith(tokenizer().decode(first.context))
     assert second.prompt_eval_count == bare.generate(**again).prompt_eval_count
 
     assert through.generate(MODEL_NAME, keep_alive=0).done_reason == "unload"

@@ -16,9 +16,8 @@ def weather(city: str) -> str:
 
 
 async def main():
-    # With no model named it sends its own default's settings, `text.verbosity` among them.
-    agent = Agent(name="helper", tools=[weather])
-    agent.model_settings = agent.model_settings.resolve(ModelSettings(extra_body={"thinking_budget": budget}))
+    settings = ModelSettings(verbosity="low", extra_body={"thinking_budget": budget})
+    agent = Agent(name="helper", model="toy", model_settings=settings, tools=[weather])
     print((await Runner.run(agent, "Is it warm?")).final_output)
     streamed = Runner.run_streamed(agent, "Is it warm?")
     async for _ in streamed.stream_events():

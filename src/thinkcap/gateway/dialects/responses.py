@@ -126,7 +126,7 @@ class Responses(BlockDialect):
             return {"type": "function_call", **item, "arguments": text}
         if isinstance(first, Reasoning):
             item["summary"] = [{"type": "summary_text", "text": text}] if self._read.summarises else []
-            if self._read.encodes and status != "in_progress":
+            if status != "in_progress":  # Some clients send back no thought without it.
                 item["encrypted_content"] = encode_thought(text)
             return {"type": "reasoning", **item, "content": [{"type": "reasoning_text", "text": text}]}
         part = {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs[block.number]}

@@ -95,7 +95,7 @@ class _Fields(Struct):
     tool_choice: Literal["auto", "none", "required"] | _ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: _TextOptions | None = None
-    include: list[str] = []  # The other names are for the output of hosted tools, which never comes.
+    include: list[str] = []  # Only log-probabilities must be asked for. Hosted tools never run.
     top_logprobs: Annotated[int, Meta(ge=0)] = 0
     chat_template_kwargs: Json = {}
 
@@ -105,7 +105,6 @@ class Read(NamedTuple):
     names: dict[str, Json]  # For each tool in a namespace, from the model's name for it to the client's.
     custom_names: set[str]
     summarises: bool  # Whether a thought comes as its own summary too, for clients that show nothing else.
-    encodes: bool  # Whether it comes as `encrypted_content` too, without which some clients do not send it back.
 
 
 def read_request(body: Json) -> Read:
@@ -142,13 +141,13 @@ def read_request(body: Json) -> Read:
         constraint=_constraint(fields.text.format if fields.text else None),
         passed=without_hints(rest, "metadata", "store", "truncation"),  # The reply says that neither was done.
     )
-    reasoning, stateless = body.get("reasoning"), body.get("store") is False
+    reasoning = body.get("reasoning")
+    wants_summary = isinstance(reasoning, dict) and reasoning.get("summary") not in (None, "none")
     return Read(
         request,
         names={_flat(space, tool.name): {"namespace": space, "name": tool.name} for space, tool in offered if space},
         custom_names={_flat(space, tool.name) for space, tool in offered if tool.type == "custom"},
-        summarises=stateless or (isinstance(reasoning, dict) and reasoning.get("summary") not in (None, "none")),
-        encodes=stateless or "reasoning.encrypted_content" in fields.include,
+        summarises=wants_summary or body.get("store") is False,
     )
 
 
