@@ -11,7 +11,7 @@ from itertools import repeat
 import pytest
 from aiohttp import web
 
-from thinkcap.gateway import body
+from thinkcap.gateway import body, json_limits
 from thinkcap.gateway.access import PassThrough
 from thinkcap.gateway.errors import HttpError
 
@@ -95,11 +95,16 @@ def test_a_compressed_body_is_served_up_to_the_limit(before, monkeypatch, encodi
     assert [running.send(CHAT, each, Content_Encoding=encoding).status for each in sent] == [200, 413, 400]
 
 
+def calling(arguments):
+    return {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": arguments}}]}
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"metadata": [[]] * body.MOST_CONTAINERS}, "arrays and objects"),
-        ({"metadata": [0] * (body.MOST_VALUES + 1)}, "values"),
+        ({"metadata": [[]] * json_limits.MOST_CONTAINERS}, "arrays and objects"),
+        ({"metadata": [0] * (json_limits.MOST_VALUES + 1)}, "values"),
+        ({"messages": [calling("[" + "[]," * 70_000 + "0]")] * 3}, "arguments of all tool calls"),
         ({"metadata": "x" * (3 << 20), "n": 128}, "fewer at once"),
     ],
 )
@@ -110,17 +115,16 @@ def test_a_body_that_would_cost_too_much_is_refused(before, fields, cause):
 
 def test_only_brackets_outside_strings_count_wherever_the_body_is_sliced(monkeypatch):
     chance = random.Random(0)
-    monkeypatch.setattr(body, "_LARGE", 0)
     for _ in range(200):
-        texts = ["".join(chance.choices('[]{},"\\x', k=chance.randrange(8))) for _ in range(6)]
+        texts = ["".join(chance.choices('[]{}:,"\\x', k=chance.randrange(8))) for _ in range(6)]
         data = json.dumps({texts[0]: [texts[1], {texts[2]: [texts[3]]}, [], texts[4]]}).encode()
-        monkeypatch.setattr(body, "_SLICE", chance.randint(1, 9))
-        for limit, exactly in (("MOST_CONTAINERS", 5), ("MOST_VALUES", 3), ("DEEPEST_NESTING", 4)):
-            monkeypatch.setattr(body, limit, exactly - 1)
+        monkeypatch.setattr(json_limits, "_SLICE", chance.randint(1, 9))
+        for limit, exactly in (("MOST_CONTAINERS", 5), ("MOST_KEYS", 2), ("MOST_VALUES", 3), ("DEEPEST_NESTING", 4)):
+            monkeypatch.setattr(json_limits, limit, exactly - 1)
             with pytest.raises(HttpError):
-                body.decode(data)
-            monkeypatch.setattr(body, limit, exactly)
-        assert body.decode(data) == json.loads(data)
+                json_limits.decode(data)
+            monkeypatch.setattr(json_limits, limit, exactly)
+        assert json_limits.decode(data) == json.loads(data)
 
 
 def with_every_route(upstream):

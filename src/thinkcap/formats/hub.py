@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from thinkcap.core import BudgetError, ModelError, Vocabulary
@@ -15,11 +16,13 @@ _CONFIG_FILES = ("config.json", "generation_config.json", "genai_config.json")
 _NESTED_CONFIGS = ("text_config", "model")
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _CONTEXT_KEYS = ("max_position_embeddings", "context_length", "n_positions")
+_IMPORTING = Lock()  # transformers replaces its own module as it loads, and a second thread would get the first one.
 
 
 def load_tokenizer(name: str) -> Any:
     """A model's tokenizer, with none of the model's own code run."""
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    with _IMPORTING:
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)

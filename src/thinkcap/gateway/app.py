@@ -10,11 +10,12 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from thinkcap.core import ThinkcapError
 from thinkcap.gateway.access import check_key
 from thinkcap.gateway.backends import Backends
-from thinkcap.gateway.body import Bodies, decode
+from thinkcap.gateway.body import Bodies
 from thinkcap.gateway.connections import Connections
 from thinkcap.gateway.control import CONTROL_ROUTE, control
 from thinkcap.gateway.cors import Cors, is_preflight
 from thinkcap.gateway.errors import HttpError
+from thinkcap.gateway.json_limits import decode
 from thinkcap.gateway.logs import describe, log_request
 from thinkcap.gateway.metrics import Metrics
 from thinkcap.gateway.reply import ClientGoneError, error_response, json_response

@@ -11,7 +11,7 @@ from thinkcap.client.driver import Driver
 from thinkcap.core import ThinkcapError, UpstreamError
 from thinkcap.gateway.config import Source
 from thinkcap.gateway.errors import HttpError, with_flags
-from thinkcap.gateway.logs import log
+from thinkcap.gateway.logs import describe, log
 from thinkcap.gateway.names import ByName
 from thinkcap.session.request import Json
 from thinkcap.upstreams.http import Http, base_url
@@ -53,10 +53,10 @@ class Backend:
                 await self._warm_up(driver, alone)
                 self.driver, self.fault = driver, None
                 return
-            except ThinkcapError as error:
+            except Exception as error:
                 if alone and not _may_pass(error):
                     raise
-                self._note(with_flags(error))
+                self._note(_cause(error))
                 pause = _RETRY_SECONDS if _may_pass(error) else _SLOW_RETRY_SECONDS
             finally:
                 self.tried.set()
@@ -68,10 +68,10 @@ class Backend:
         try:
             self.cards = await asyncio.wait_for(self.driver.upstream.cards(), PROBE_SECONDS)
             self._note(None)
-        except ThinkcapError as error:
-            self._note(with_flags(error))
         except asyncio.TimeoutError:
             self._note(f"it did not list its models within {PROBE_SECONDS} seconds")
+        except Exception as error:
+            self._note(_cause(error))
 
     async def _warm_up(self, driver: Driver, alone: bool) -> None:
         try:
@@ -90,7 +90,11 @@ class Backend:
         self.fault = fault
 
 
-def _may_pass(error: ThinkcapError) -> bool:
+def _cause(error: Exception) -> str:
+    return with_flags(error) if isinstance(error, ThinkcapError) else describe(error)
+
+
+def _may_pass(error: Exception) -> bool:
     """Whether waiting may mend it."""
     return isinstance(error, UpstreamError) and error.status >= 429 and not error.settings
 

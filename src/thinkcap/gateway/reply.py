@@ -1,5 +1,6 @@
 """Writes a request's events to its client, streamed or whole."""
 
+import asyncio
 import time
 from collections.abc import Mapping
 
@@ -13,6 +14,7 @@ from thinkcap.session.request import Json
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _LONGEST_SILENCE = 3  # Seconds. A held call or a hidden thought shows nothing, and clients hang up on silence.
+_LONG_REPLY = 2048  # Tokens. A whole reply with more is put together off the event loop.
 
 
 class ClientGoneError(Exception):
@@ -61,7 +63,7 @@ class Reply:
 
     async def end(self) -> web.StreamResponse:
         if self._stream is None:
-            return json_response(self._dialect.whole(self._begin, add_up(self._events)))
+            return await asyncio.to_thread(self._whole) if self._is_long() else self._whole()
         await self._write(self._dialect.ends_stream)
         return self._stream
 
@@ -70,6 +72,13 @@ class Reply:
             return error_response(type(self._dialect), error)
         await self._write(self._dialect.stream_error(error))
         return self._stream
+
+    def _whole(self) -> web.Response:
+        return json_response(self._dialect.whole(self._begin, add_up(self._events)))
+
+    def _is_long(self) -> bool:
+        entries_per_token = 1 + (self._dialect.request.logprobs or 0)
+        return sum(finish.completion_tokens for finish in self.finishes) * entries_per_token > _LONG_REPLY
 
     async def _write(self, data: bytes) -> None:
         try:

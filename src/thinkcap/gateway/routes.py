@@ -12,12 +12,13 @@ from thinkcap.core import refusal
 from thinkcap.gateway import ollama_models
 from thinkcap.gateway.access import refuse_dot_segments
 from thinkcap.gateway.backends import Backend, Backends
-from thinkcap.gateway.body import Bodies, decode
+from thinkcap.gateway.body import LARGE, Bodies
 from thinkcap.gateway.dialects.anthropic import CountTokens
 from thinkcap.gateway.dialects.base import Dialect
 from thinkcap.gateway.dialects.ollama import OllamaDialect
 from thinkcap.gateway.dialects.responses_request import NEEDS_STATE
 from thinkcap.gateway.errors import HttpError
+from thinkcap.gateway.json_limits import check_arguments, decode
 from thinkcap.gateway.ollama_routes import is_ollama, serve_or_fit
 from thinkcap.gateway.proxy import pass_through
 from thinkcap.gateway.reply import Reply, json_response
@@ -101,6 +102,9 @@ def _read_request(kind: type[Dialect], data: bytes) -> Dialect:
     body.pop("reasoning_control", None)  # llama.cpp's clients must ask for what is always on here.
     dialect = kind(body)
     request = dialect.request
+    if len(data) <= LARGE:
+        return dialect
+    check_arguments(request.messages)
     if (choices := request.n * max(len(request.prompts), 1)) > 1:
         shared = len(msgspec.json.encode((request.passed, request.constraint)))
         if request.n * (len(data) - shared) + choices * shared > MOST_SENT:

@@ -16,8 +16,9 @@ from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
-from thinkcap.gateway.body import Bodies, decode
+from thinkcap.gateway.body import Bodies
 from thinkcap.gateway.config import Config
+from thinkcap.gateway.json_limits import decode
 
 from support.cases import ENDLESS
 from support.gateway import gateway_before
