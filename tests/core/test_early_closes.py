@@ -20,7 +20,7 @@ def closed_after(text, **policy):
     state = machine.start(prompt_ids(tokenizer))
     for count, token in enumerate(encode(tokenizer, text), 1):
         state = machine.advance(state, token)
-        if machine.table.cutting[state.cursor.parse_state]:
+        if machine.is_cutting(state):
             assert machine.report(machine.replay(state, machine.forced_run(state))).closed_by in ("loop", None)
             return count
     return None

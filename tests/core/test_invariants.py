@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from thinkcap.core.reading import IN_BLOCK, read
+from thinkcap.core.parse_state import IN_BLOCK
+from thinkcap.core.reading import read
 from thinkcap.core.transcript import Transcript
 
 from support.machines import toy_machine
@@ -15,7 +16,8 @@ REASONING_LAYOUTS = [layout for layout in LAYOUTS if layout != "plain"]
 
 def babble(chance, tokenizer, markers):
     """Endless wishes, with each marker whole, cut short, or split where the tokenizer would not split it."""
-    marked = [markers.start, markers.end, markers.close, markers.turn_end, *markers.headers, *markers.tool_openers]
+    marked = [markers.start, markers.end, markers.close, markers.turn_end, *markers.headers, *markers.tool_closers]
+    marked += [opener + call for opener in markers.tool_openers for call in ("", "\n{")] or [" to="]
     if chance.random() < 0.7:
         yield from encode(tokenizer, markers.start)
     while True:
@@ -29,7 +31,7 @@ def babble(chance, tokenizer, markers):
 
 def generate(layout, seed):
     chance = random.Random(seed)
-    policy = {"message": chance.choice([None, "so then"]), "tools": chance.random() < 0.3}
+    policy = {"message": chance.choice([None, "so then"]), "tools": chance.choice([True, False, None])}
     tokenizer, machine = toy_tokenizer(layout), toy_machine(layout, chance.choice([0, 2, 9, 30, None]), **policy)
     prompt, max_tokens = prompt_ids(tokenizer), chance.choice([60, 120])
     transcript, wishes = (
@@ -52,7 +54,11 @@ def test_promises_hold(layout):
     for seed in range(150):
         machine, _, max_tokens, tokens, states, deltas, response = generate(layout, seed)
         report = response.report
-        assert report.reasoning_tokens <= report.budget, seed
+        # A draft is known only once it is whole, so it alone can outrun the budget.
+        drafted = any(machine.parse_state(state).call_pending for state in states)
+        assert drafted or report.reasoning_tokens <= report.budget, seed
+        prefilled = machine.report(states[0]).reasoning_tokens
+        assert sum(token.thinking for token in response.tokens) == report.reasoning_tokens - prefilled, seed
         assert "".join(delta.content for delta in deltas) == response.content
         if response.finish_reason == "stop":
             assert response.content.strip(), seed
@@ -61,12 +67,14 @@ def test_promises_hold(layout):
             closed_at = max(at for at, state in enumerate(states) if machine.parse_state(state).phase in IN_BLOCK)
             assert not response.reasoning.endswith("\ufffd"), seed
             afterwards = "".join(map(machine.table.alphabet.spell_token, tokens[closed_at + 1 :]))
+            for opener in (*machine.table.patterns.tool_openers, "to="):  # A call's arguments may hold any text.
+                afterwards = afterwards.partition(opener)[0]
             assert machine.table.patterns.start not in afterwards, seed
             assert machine.table.patterns.end not in afterwards, seed
         first_thought = next(
             (at for at, state in enumerate(states) if machine.parse_state(state).phase in IN_BLOCK), None
         )
-        if first_thought is not None and first_thought < 10:
+        if first_thought is not None and first_thought < 10 and not drafted:
             assert all(
                 machine.parse_state(state).phase not in IN_BLOCK for state in states[max_tokens * 3 // 4 + 1 :]
             ), seed

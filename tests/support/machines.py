@@ -3,6 +3,7 @@
 from thinkcap.core import Machine, Policy, Transcript
 from thinkcap.formats.load import format_of
 
+from .script import Script
 from .toy import encode, prompt_ids, toy_tokenizer
 
 
@@ -17,3 +18,26 @@ def after(text, layout="pre_opened", budget=100, max_tokens=None, prefill="", **
     for token in encode(tokenizer, text):
         transcript.append(token)
     return transcript
+
+
+def finished(text, layout="pre_opened", **options):
+    """The response, if `text` is all that comes."""
+    transcript = after(text, layout, **options)
+    transcript.finish()
+    return _checked(transcript.response())
+
+
+def steered(wants, budget, layout="pre_opened", after_close="42<|im_end|>", end="</think>", **policy):
+    """The text and the response of a scripted model that obeys each directive."""
+    transcript, script = after("", layout, budget, **policy), Script(toy_tokenizer(layout), wants, after_close, end)
+    while script.goes_on(200):
+        directive = transcript.machine.directive(transcript.state)
+        script.accept(next(filter(directive.permits, (-script.scores()).argsort(kind="stable").tolist())))
+        transcript.append(script.output[-1])
+    transcript.finish()
+    return script.text, _checked(transcript.response())
+
+
+def _checked(response):
+    assert sum(token.thinking for token in response.tokens) == response.report.reasoning_tokens
+    return response

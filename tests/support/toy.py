@@ -97,6 +97,9 @@ LAYOUTS = {
 # These differ from the layouts above only in how they write tool calls.
 CALL_LAYOUTS = {
     "xml_calls": LAYOUTS["pre_opened"]._replace(template=_XML_CALLS),
+    "named_calls": LAYOUTS["pre_opened"]._replace(
+        template=PRE_OPENED.replace("\n{{ c.function | tojson }}\n", "{{ c.function.name }}{{ c.function.arguments }}")
+    ),
     "taught_calls": LAYOUTS["pre_opened"]._replace(template=_TAUGHT_CALLS),
     "quoted_calls": Layout(
         _QUOTED_CALLS, ["<turn|>"], [*LAYOUTS["named_channel"].special, "<|tool_call>", "<tool_call|>", "<|q|>"], []

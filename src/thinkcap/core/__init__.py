@@ -20,6 +20,7 @@ from thinkcap.core.loops import LoopDetector
 from thinkcap.core.machine import Machine, State
 from thinkcap.core.markers import Markers
 from thinkcap.core.options import Feature, Option
+from thinkcap.core.parse_state import IN_BLOCK, Phase
 from thinkcap.core.patterns import find, unfinished
 from thinkcap.core.policy import (
     OPTIONS,
@@ -31,7 +32,6 @@ from thinkcap.core.policy import (
     resolve,
     unsupported,
 )
-from thinkcap.core.reading import IN_BLOCK, Phase
 from thinkcap.core.report import Candidate, ClosedBy, FinishReason, Mode, Report, Response, Token
 from thinkcap.core.steering import MAX_CHAR_TOKENS
 from thinkcap.core.stepper import Cursor, Stepper

@@ -7,7 +7,7 @@ with ordinary string methods. Tokens that no pattern can tell apart share a clas
 
 import re
 from collections.abc import Collection, Iterable
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from thinkcap.core.loops import text_kind
@@ -15,14 +15,16 @@ from thinkcap.core.vocabulary import Vocabulary
 
 WHITESPACE = " \t\r\n"
 _FIRST_ADDED = 0x10000
-_OTHER_TEXT, _OTHER_BLANK = "\0", "\r"  # These stand for text and whitespace that match no pattern.
+# In a class's text, these stand for whatever matches no pattern.
+_OTHER_TEXT, _OTHER_WORD, _OTHER_BLANK = "\0", "\1", "\r"
+_WORD = re.compile(f"([{WHITESPACE}]*)[A-Za-z_{_OTHER_WORD}]")
 
 _LINE_END = re.compile(r"\n[ \t]*\Z")
 _SENTENCE_END = re.compile(r"(?:(?P<ascii>[.!?])|[。！？।؟])[\"'”’)）」』*]*(?P<space> *)\Z")
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
-class Ending(Enum):
+class Ending(IntEnum):
     OTHER = auto()
     DIGIT = auto()
     POINT = auto()  # Ends a sentence, unless it follows a digit as in 3.14.
@@ -33,14 +35,14 @@ class TokenClass(NamedTuple):
     text: str
     visible: bool = False
     ending: Ending = Ending.OTHER
-    pays: int = 0  # UTF-8 continuation bytes at its start.
+    continues: int = 0  # UTF-8 continuation bytes at its start.
     owes: int | None = 0  # Bytes that its last character lacks; None if it only continues a character.
     eos: bool = False
     text_kind: int = 0
     replaces_eos: bool = False  # The end marker, chosen on a score taken over from an EOS.
 
     def still_owed(self, owed: int) -> int:
-        return max(owed - self.pays, 0) if self.owes is None else self.owes
+        return max(owed - self.continues, 0) if self.owes is None else self.owes
 
 
 class Alphabet:
@@ -68,9 +70,9 @@ class Alphabet:
     def token(self, token: int) -> TokenClass:
         return self._describe(token, self.spell_token(token))
 
-    def classify(self, patterns: Iterable[str]) -> tuple[list[TokenClass], list[int]]:
+    def classify(self, patterns: Iterable[str], keep_words: bool) -> tuple[list[TokenClass], list[int]]:
         """Return one token of each class, and each id's class. The last entry serves every unknown id."""
-        abridge = _Abridger(patterns)
+        abridge = _Abridger(patterns, keep_words)
         classes: dict[TokenClass, int] = {}
         tokens = (self._describe(token, abridge(self.spell_token(token))) for token in range(self.size + 1))
         class_of = [classes.setdefault(token, len(classes)) for token in tokens]
@@ -84,17 +86,21 @@ class Alphabet:
         piece = self._piece(token)
         text = piece.decode(errors="replace")
         visible = bool(text.strip()) and token not in self.vocabulary.special
-        pays, owes = (0, 0) if piece.isascii() else _utf8_edges(piece)
+        continues, owes = (0, 0) if piece.isascii() else _utf8_edges(piece)
         eos = token in self.eos_token_ids
-        return TokenClass(spelling or _OTHER_TEXT, visible, _ending(text), pays, owes, eos, text_kind(text))
+        return TokenClass(spelling or _OTHER_TEXT, visible, _ending(text), continues, owes, eos, text_kind(text))
 
 
 def is_blank(spelling: str) -> bool:
     return not spelling.strip(WHITESPACE)
 
 
+def begins_with_word(spelling: str) -> bool:
+    return bool((word := _WORD.match(spelling)) and not word[1])
+
+
 def has_added_token(spelling: str) -> bool:
-    return any(ord(symbol) >= _FIRST_ADDED for symbol in spelling)
+    return ord(max(spelling, default="\0")) >= _FIRST_ADDED
 
 
 def _ending(text: str) -> Ending:
@@ -108,24 +114,25 @@ def _ending(text: str) -> Ending:
 
 
 def _utf8_edges(piece: bytes) -> tuple[int, int | None]:
-    pays = min(len(piece) - len(piece.lstrip(_CONTINUATION_BYTES)), 4)
+    continues = min(len(piece) - len(piece.lstrip(_CONTINUATION_BYTES)), 4)
     head = piece.rstrip(_CONTINUATION_BYTES)
     if not head:
-        return pays, None
+        return continues, None
     needed = sum(head[-1] >= lead for lead in (0xC0, 0xE0, 0xF0))
-    return pays, max(needed - (len(piece) - len(head)), 0)
+    return continues, max(needed - (len(piece) - len(head)), 0)
 
 
 class _Abridger:
-    """Keeps only the parts of a spelling that could take part in a match."""
+    """Keeps only the parts of a spelling that could take part in a match, and if asked, whether it begins a word."""
 
-    def __init__(self, patterns: Iterable[str]) -> None:
+    def __init__(self, patterns: Iterable[str], keep_words: bool) -> None:
+        self._keep_words = keep_words
         self._patterns = set(patterns) - {""}
         spans = [(p, i, j) for p in self._patterns for j in range(len(p) + 1) for i in range(j)]
         self._inner = {p[i:j] for p, i, j in spans}
-        self._head = _any_of(p[i:] for p, i, _ in spans)
-        self._reversed_tail = _any_of(p[:j][::-1] for p, _, j in spans)
-        self._whole = _any_of(self._patterns)
+        self._head = any_of(p[i:] for p, i, _ in spans)
+        self._reversed_tail = any_of(p[:j][::-1] for p, _, j in spans)
+        self._whole = any_of(self._patterns)
 
     def __call__(self, spelling: str) -> str:
         if spelling in self._inner or self._whole.search(spelling):
@@ -134,8 +141,13 @@ class _Abridger:
         left, right = head.end() if head else 0, len(spelling) - (tail.end() if tail else 0)
         if left >= right:
             return spelling
-        return spelling[:left] + (_OTHER_BLANK if is_blank(spelling[left:right]) else _OTHER_TEXT) + spelling[right:]
+        return spelling[:left] + self._stand_in(spelling[left:right]) + spelling[right:]
+
+    def _stand_in(self, text: str) -> str:
+        if self._keep_words and (word := _WORD.match(text)):
+            return _OTHER_BLANK + _OTHER_WORD if word[1] else _OTHER_WORD
+        return _OTHER_BLANK if is_blank(text) else _OTHER_TEXT
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(set(texts), key=len, reverse=True))))

@@ -8,9 +8,9 @@ from typing import NamedTuple, cast
 from thinkcap.core.directive import CONFIDENT, NO_HINT, WANTED_EOS, ConfidenceExit, Directive
 from thinkcap.core.errors import BudgetError
 from thinkcap.core.loops import MIN_LOOP_TOKENS, LoopDetector
+from thinkcap.core.parse_state import CUTTING, IN_BLOCK, ParseState, Phase
 from thinkcap.core.patterns import find
 from thinkcap.core.policy import Policy
-from thinkcap.core.reading import IN_BLOCK, ParseState, Phase
 from thinkcap.core.report import ClosedBy, Report
 from thinkcap.core.stepper import Cursor
 from thinkcap.core.table import Table
@@ -19,9 +19,11 @@ from thinkcap.core.values import UNLIMITED, whole_number
 
 
 class State(NamedTuple):
+    """One sequence. The cursor steers it, and the rest is for the report."""
+
     cursor: Cursor
-    budget: int
-    cause: ClosedBy  # What a cut would be put down to.
+    budget: int  # The one in force.
+    cause: ClosedBy  # What `closed_by` will be if the thought is cut.
     forced_tokens: int = 0
     closed_by: ClosedBy | None = None
     eos_token_id: int | None = None
@@ -31,7 +33,7 @@ class Machine:
     def __init__(self, table: Table, policy: Policy) -> None:
         self.table = table
         self.policy = policy
-        self._stepper = table.stepper
+        self._stepper, self._first_state = table.stepper, table.first_state[policy.tools]
         self.markers = table.markers
         self.vocabulary = table.alphabet.vocabulary
         self.vocab_size = table.alphabet.size
@@ -67,6 +69,7 @@ class Machine:
         return State(self._resettle(cursor._replace(steps_left=steps_left)), budget, cause)
 
     def directive(self, state: State) -> Directive:
+        """What to do to the next token's scores."""
         cursor, margin = state.cursor, self.policy.confidence_margin
         directive: Directive = self.directives[cursor.directive]
         if not margin or not self._stepper.at_boundary[cursor.parse_state]:
@@ -83,6 +86,7 @@ class Machine:
         return self.request_close(state, "confidence")
 
     def advance(self, state: State, token: int, hint: int = NO_HINT) -> State:
+        """The state after a token, in constant time. The token need not be one that the directive permits."""
         before, budget, cause, forced_tokens, closed_by, eos_token_id = self.apply_hint(state, hint) if hint else state
         edge = self._stepper.edge(before.parse_state, token, hint == WANTED_EOS)
         cursor = self._stepper.follow(before, edge, token)
@@ -93,9 +97,10 @@ class Machine:
         elif cursor.detector.looping:
             cause = "loop"
         elif cursor.steps_left < cursor.budget_left and cause == "budget" and self._cut_began(before, cursor):
-            cause = "answer_reserve"  # Extra markers or text have used up the steps.
+            cause = "answer_reserve"  # Tokens that are not thought have used up the room.
         if eos_token_id is None and token in self.eos_token_ids:
             eos_token_id = token
+        # Quicker than the constructor.
         return tuple.__new__(State, (cursor, budget, cause, forced_tokens, closed_by, eos_token_id))
 
     def replay(self, state: State, tokens: Iterable[int]) -> State:
@@ -109,7 +114,7 @@ class Machine:
 
     def request_close(self, state: State, cause: ClosedBy = "request") -> State:
         """Close the block from here, or as soon as one opens. A cut that has begun keeps its cause."""
-        if self.table.cutting[state.cursor.parse_state]:
+        if self.is_cutting(state):
             return state
         cursor = self._stepper.close(state.cursor, now=True, with_message=cause not in ("eos", "confidence"))
         return state._replace(cursor=cursor, cause=cause)
@@ -124,8 +129,8 @@ class Machine:
 
     def tokens_to_cut(self, state: State) -> int:
         """The most tokens that can come before a cut, counting the markers of a block that is yet to open."""
-        cursor, place = state.cursor, self.parse_state(state)
-        uncharged = place.just_opened if place.phase in IN_BLOCK else self.table.opening_tokens
+        cursor, parsed = state.cursor, self.parse_state(state)
+        uncharged = int(parsed.blank_is_free) if parsed.phase in IN_BLOCK else self.table.opening_tokens
         return self.tokens_left(state._replace(cursor=cursor._replace(budget_left=cursor.budget_left + uncharged)))
 
     def tokens_left(self, state: State) -> int:
@@ -144,19 +149,37 @@ class Machine:
         """Whether a line or a sentence of thought has just ended."""
         return bool(self._stepper.at_boundary[state.cursor.parse_state])
 
+    def is_cutting(self, state: State) -> bool:
+        """Whether a cut has begun, and its end marker is yet to come."""
+        return self.phase(state) in CUTTING
+
     def close_forced(self, state: State) -> bool:
         return self.parse_state(state).close_forced
 
     def parse_state(self, state: State) -> ParseState:
-        place: ParseState = self.table.parse_states[state.cursor.parse_state]
-        return place
+        return self.table.parse_states[int(state.cursor.parse_state)]
 
     def parse_state_after(self, state: State, token: int) -> ParseState:
         """Where a token leads, before any cut that it makes due. Much quicker than `advance`."""
-        place: ParseState = self.table.parse_states[
-            self._stepper.edges[self._stepper.edge(state.cursor.parse_state, token, False)][0]
-        ]
-        return place
+        edge = self._stepper.edges[self._stepper.edge(state.cursor.parse_state, token, False)]
+        return self.table.parse_states[int(edge.parse_state)]
+
+    def lasting_ban(self, state: State) -> tuple[int, ...]:
+        """The part of the ban that holds to the response's end, for a server that takes one ban for a whole call.
+
+        With tools there is none, since a call's arguments may hold any text.
+        """
+        parsed = self.parse_state(state)
+        if self.policy.tools or not parsed.close_forced or parsed.partial:
+            return ()
+        markers = set(self.vocabulary.added.values()) - self.eos_token_ids
+        return tuple(token for token in self.directive(state).ban if token in markers)
+
+    def spells_end_marker(self, state: State, token: int) -> bool:
+        """Whether a token spells out some of the end marker in plain text, which a transcript drops from an answer."""
+        stump = self.table.patterns.stump
+        text = self.parse_state(state).partial + self.table.alphabet.spell_token(token)
+        return bool(stump) and (stump in text or stump.startswith(text.lstrip()))
 
     def report(self, state: State) -> Report:
         return Report(
@@ -165,14 +188,15 @@ class Machine:
             reasoning_tokens=state.budget - state.cursor.budget_left,
             forced_tokens=state.forced_tokens,
             eos_token_id=state.eos_token_id,
-            closed_by=state.closed_by,
+            closed_by="tool_call" if self.parse_state(state).call_pending else state.closed_by,
         )
 
     def _steps_until_close(self, max_tokens: int) -> int:
         return max_tokens - self.policy.reserve(max_tokens) - self.table.closing_tokens
 
     def _cut_began(self, before: Cursor, after: Cursor) -> bool:
-        return bool(self.table.cutting[after.parse_state] and not self.table.cutting[before.parse_state])
+        states = self.table.parse_states
+        return states[after.parse_state].phase in CUTTING and states[before.parse_state].phase not in CUTTING
 
     def _follow(self, cursor: Cursor, token: int) -> Cursor:
         return self._stepper.follow(cursor, self._stepper.edge(cursor.parse_state, token, False), token)
@@ -181,28 +205,38 @@ class Machine:
         return self._stepper.settle(cursor.parse_state, *cursor[2:])
 
     def _encode_message(self) -> tuple[list[int], list[int]]:
+        """The line break before the wrap-up message, and its words."""
         message, alphabet, patterns = self.policy.message, self.table.alphabet, self.table.patterns
         if not message:
             return [], []
         spelling = alphabet.spell(message)
         words = alphabet.encode(spelling)
-        if find(spelling, patterns.exits)[1] or not self.eos_token_ids.isdisjoint(words):
+        if find(spelling, (patterns.end, *patterns.tool_openers))[1] or not self.eos_token_ids.isdisjoint(words):
             raise BudgetError(f"the message {message!r} holds a marker or an EOS; give only its words")
         # On a line of its own, it cannot be glued to half a word.
         return [] if message[0].isspace() else alphabet.encode("\n"), words
 
-    def _fresh(self, budget: int, place: int, spent: int = 0, held: int = 0) -> Cursor:
+    def _fresh(self, budget: int, parse_state: int, spent: int = 0, held: int = 0) -> Cursor:
         fits = 2 * len(self._words) <= budget and len(self._message) <= budget - spent
         message_left = len(self._message) if fits else 0
         detector = LoopDetector(MIN_LOOP_TOKENS if self.policy.loop_rescue else UNLIMITED)
         window = self.policy.landing_window(budget)
-        return self._stepper.settle(place, budget - spent, held, UNLIMITED, 0, message_left, window, detector)
+        return self._stepper.settle(
+            parse_state=parse_state,
+            budget_left=budget - spent,
+            held=held,
+            steps_left=UNLIMITED,
+            close_requested=0,
+            message_left=message_left,
+            window=window,
+            detector=detector,
+        )
 
     def _resume(self, turn: list[int], budget: int) -> Cursor | None:
         """Read the turn as earlier output under this budget, so that a close once forced stays forced."""
         if budget == 0:
             return None  # A template's empty block looks just like a close forced at once.
-        cursor = self._fresh(budget, place=bool(self.policy.tools))
+        cursor = self._fresh(budget, self._first_state)
         for token in turn:
             if not self.directives[cursor.directive].permits(token):
                 return None
@@ -210,7 +244,8 @@ class Machine:
         return cursor
 
     def _take_as_prefill(self, turn: list[int], budget: int) -> Cursor:
-        cursor = self._fresh(UNLIMITED, place=bool(self.policy.tools))._replace(detector=LoopDetector(UNLIMITED))
+        """Read the turn as the user's own words, which no budget has shaped, and charge for its thought."""
+        cursor = self._fresh(UNLIMITED, self._first_state)._replace(detector=LoopDetector(UNLIMITED))
         for token in turn:
             cursor = self._follow(cursor, token)
         return self._fresh(budget, cursor.parse_state, UNLIMITED - cursor.budget_left, cursor.held)

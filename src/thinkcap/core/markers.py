@@ -14,6 +14,9 @@ class Markers:
     close: str
     tool_close: str | None = None  # The start of `close`, as far as a tool call shares it.
     tool_openers: tuple[str, ...] = ()
+    tool_closers: tuple[str, ...] = ()  # Without one, a call inside a thought runs on to the end marker or the EOS.
+    call_lead: str | None = None  # What lies between an opener and the tool's name, if known.
+    recipient: str = ""  # Where a call is a message to its tool, what precedes the address, such as `to=`.
     headers: tuple[str, ...] = ()  # The model's turn begins after the last of these in the prompt.
     user_header: str = ""
     turn_end: str = ""

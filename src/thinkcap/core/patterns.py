@@ -2,11 +2,28 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from thinkcap.core.alphabet import WHITESPACE, Alphabet, has_added_token
+from thinkcap.core.alphabet import WHITESPACE, Alphabet, begins_with_word, has_added_token
 from thinkcap.core.markers import Markers
+from thinkcap.core.parse_state import Call, ParseState
 
 _SEGMENT = re.compile(r"[\0-\xff]+|.")  # A run of bytes, or one added token.
+_NAMED_HEADER = re.compile(r"([^\0-\xff])([a-z]+)([^\0-\xff])")  # A name between two added tokens.
+_BLANKS_AFTER_OPENER = ("", " ", "\n", "\n\n")
+_BRACKETS = "{[<"
+
+
+class Channels(NamedTuple):
+    """The words of a format whose messages each have a header, such as `<|channel|>final<|message|>`."""
+
+    channel: str  # The token before a channel's name.
+    message: str  # The token that ends a header.
+    thought: str  # The name of the thought's channel,
+    answer: str  # and of the answer's.
+    recipient: str  # What comes before a tool's name, if known.
+    own_address: str  # The recipient that is the model itself.
+    next_message: tuple[str, ...]  # In an answer, each of these ends one message and begins another.
 
 
 class Patterns:
@@ -14,37 +31,84 @@ class Patterns:
         spell = alphabet.spell
         self.ids_only = markers.ids_only
         self.start, self.end = spell(markers.start), spell(markers.end)
-        self.tool_openers = tuple(map(spell, markers.tool_openers))
-        self.exits = (self.end, *self.tool_openers)
         self.headers = tuple(map(spell, markers.headers))
         self.user_header = spell(markers.user_header)
         self.turn_end = spell(markers.turn_end)
 
-        # The close is `lead end tail`. Both tuples below are indexed by whether tools are on offer.
+        # The close is `lead end tail`. The tail is shorter in some formats if a tool call is to be able to follow.
         self.lead, _, tail = spell(markers.close).partition(self.end)
-        self.tail = (tail, spell(markers.tool_close or markers.close).partition(self.end)[2])
-        self.forbidden = (
-            self._banned_prefixes(unforced=""),
-            self._banned_prefixes(unforced=tail[len(self.tail[True]) :]),
-        )
+        self.tail = {False: tail, True: spell(markers.tool_close or markers.close).partition(self.end)[2]}
 
-        # Channel formats begin a new message after the thought, then say that it is the answer.
+        # Some formats begin a new message after the thought, then say that it is the answer.
         bare_tail = tail.strip(WHITESPACE)
         self.new_message = next((header for header in self.headers if bare_tail.startswith(header)), "")
         self.answer_header = bare_tail.removeprefix(self.new_message).strip(WHITESPACE)
 
-    def all(self) -> Iterator[str]:
-        yield from (self.start, *self.exits, self.new_message, self.answer_header)
-        for tools in (False, True):
-            yield self.lead + self.end + self.tail[tools]
-            yield from self.forbidden[tools]
+        self.tool_openers = tuple(map(spell, markers.tool_openers))
+        self.tool_closers = tuple(map(spell, markers.tool_closers))
+        self.channels = None if self.tool_openers else self._find_channels(spell(markers.recipient))
 
-    def _banned_prefixes(self, unforced: str) -> tuple[str, ...]:
-        """For each thing that may not follow a forced close, the shortest start that gives it away."""
+        # An opener that is only named goes on with prose. A call's goes on with a bracket, or as the template has it.
+        lead = _SEGMENT.match(spell((markers.call_lead or "").lstrip()))
+        leads = sorted({*_BRACKETS, *([lead[0] if begins_with_word(lead[0]) else lead[0][0]] if lead else [])})
+        self.call_starts = tuple(
+            opener + blank + lead for opener in self.tool_openers for blank in _BLANKS_AFTER_OPENER for lead in leads
+        )
+        self.name_follows_opener = markers.call_lead == ""
+
+        # A model whose end marker is banned spells it out in plain text. Its stump is that, less the last character.
+        is_one_tag = _SEGMENT.fullmatch(self.end) and len(markers.end) > 3
+        self.stump = markers.end[:-1].encode().decode("latin-1") if is_one_tag else ""
+        self._banned = {short: self._banned_prefixes(tail[len(self.tail[short]) :]) for short in (False, True)}
+
+    def all(self) -> Iterator[str]:
+        """Everything that the rule looks for. Tokens that none of these can tell apart share a class."""
+        yield from (self.start, self.end, self.new_message, self.answer_header)
+        yield from (*self.tool_openers, *self.tool_closers, *self.call_starts)
+        if channels := self.channels:
+            yield from (channels.channel + channels.thought, channels.channel + channels.answer)
+            yield from (channels.own_address, channels.recipient, *channels.next_message)
+        for tool_close, tail in self.tail.items():
+            yield self.lead + self.end + tail
+            yield from self._banned[tool_close]
+
+    @property
+    def looks_for_words(self) -> bool:
+        return bool(self.channels) or self.name_follows_opener
+
+    def find_call(self, text: str) -> int:
+        """Where a tool call begins in `text`, or -1."""
+        at, opener = find(text, self.tool_openers)
+        if opener and self.name_follows_opener and begins_with_word(text[at + len(opener) :]):
+            return at
+        return find(text, self.call_starts)[0] if opener else -1
+
+    def header_starts(self, may_be_call: bool) -> tuple[str, ...]:
+        if not self.channels:
+            return ()
+        recipient = self.channels.recipient if may_be_call else ""
+        return (self.channels.channel, recipient) if recipient else (self.channels.channel,)
+
+    def banned(self, state: ParseState) -> tuple[str, ...]:
+        """The texts that may not come now. A forced close stays closed, but a call's arguments may hold any text."""
+        return self._banned[state.tool_close] if state.close_forced and state.call is Call.NONE else ()
+
+    def _find_channels(self, recipient: str) -> Channels | None:
+        thought, answer = _NAMED_HEADER.fullmatch(self.start), _NAMED_HEADER.fullmatch(self.answer_header)
+        if not (self.new_message and thought and answer and thought.group(1, 3) == answer.group(1, 3)):
+            return None
+        role = _SEGMENT.findall(self.new_message)[-1]
+        next_message = (self.end + self.new_message, self.end + thought[1])
+        return Channels(
+            thought[1], thought[3], thought[2], answer[2], recipient, recipient and recipient + role, next_message
+        )
+
+    def _banned_prefixes(self, unforced_tail: str) -> tuple[str, ...]:
+        """For each thing that may not follow a forced close, its shortest start that is nothing else's."""
         if self.ids_only:
             return ()
-        needed = (self.turn_end, unforced, *self.tool_openers)
-        patterns = filter(None, (self.start, self.end, self.user_header, *self.headers))
+        needed = (self.turn_end, unforced_tail, *self.tool_openers)
+        patterns = filter(None, (self.start, self.end, self.stump, self.user_header, *self.headers))
         return tuple(filter(None, (_banned_prefix(pattern, needed) for pattern in patterns)))
 
 
@@ -58,10 +122,16 @@ def _banned_prefix(pattern: str, needed: tuple[str, ...]) -> str | None:
 
 def find(text: str, patterns: Iterable[str]) -> tuple[int, str]:
     """The first whole match in `text` as (index, pattern), or (-1, "")."""
-    return min(((text.find(p), p) for p in patterns if p in text), default=(-1, ""))
+    return min([(text.find(pattern), pattern) for pattern in patterns if pattern in text], default=(-1, ""))
 
 
 def unfinished(text: str, patterns: Iterable[str]) -> str:
     """The longest end of `text` with which some pattern begins."""
-    starts = (p[:n] for p in patterns for n in range(1, min(len(p), len(text)) + 1))
-    return max(filter(text.endswith, starts), key=len, default="")
+    longest = ""
+    for pattern in patterns:
+        at = text.find(pattern[:1], max(len(text) - len(pattern), 0))
+        while 0 <= at < len(text) - len(longest):
+            if pattern.startswith(text[at:]):
+                longest = text[at:]
+            at = text.find(pattern[:1], at + 1)
+    return longest

@@ -4,13 +4,16 @@ import codecs
 from functools import lru_cache
 from typing import NamedTuple
 
-from thinkcap.core.alphabet import WHITESPACE, has_added_token
+from thinkcap.core.alphabet import WHITESPACE
 from thinkcap.core.directive import NO_HINT
 from thinkcap.core.machine import Machine, State
-from thinkcap.core.patterns import unfinished
-from thinkcap.core.reading import IN_BLOCK, Phase, Reading, flush, read
+from thinkcap.core.parse_state import Charge, Kind, Phase, Reading, Span
+from thinkcap.core.reading import flush, read
 from thinkcap.core.report import ClosedBy, Response, Token
+from thinkcap.core.strays import StrayFilter
 from thinkcap.core.table import Table
+
+_Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Delta(NamedTuple):
@@ -21,14 +24,14 @@ class Delta(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 15)
-def _read(table: Table, place: int, token: int) -> Reading:
+def _read(table: Table, parse_state: int, token: int) -> Reading:
     """The table knows only a token's class, so its text needs the slow rule."""
     described = table.alphabet.token(token)
-    reading = read(table.patterns, table.parse_states[place], described)
+    reading = read(table.patterns, table.parse_states[parse_state], described)
     if table.alphabet.spell_token(token):
         return reading
-    thought, answer = (text.removesuffix(described.text) for text in (reading.thought, reading.answer))
-    return reading._replace(thought=thought, answer=answer)  # An id beyond the tokenizer has no text.
+    # An id beyond the tokenizer has no text.
+    return reading._replace(spans=tuple(s._replace(text=s.text.removesuffix(described.text)) for s in reading.spans))
 
 
 class Transcript:
@@ -39,42 +42,45 @@ class Transcript:
         self.state = state
         self.tokens: list[Token] = []
         self._deltas: list[Delta] = []
-        self._decode_thought, self._decode_answer = (
-            codecs.getincrementaldecoder("utf-8")(errors="replace").decode for _ in range(2)
-        )
-        place = machine.parse_state(state)
-        self._has_thought = place.phase in IN_BLOCK and machine.report(state).reasoning_tokens > 0
-        self._trailing_space = ""  # Held back, since whitespace before the end marker is the format's.
-        self._turn_end = ""  # Likewise, what may be the format's wrapping after the answer.
+        self._held: list[Token] = []  # The records of the tokens that the cursor holds.
+        self._waiting: list[Span] = []  # Undecided text, and all that has come after it.
+        self._thought = _Thought(machine, machine.in_block(state) and machine.report(state).reasoning_tokens > 0)
+        self._answer = _Answer(machine, has_begun=machine.phase(state) in (Phase.PREAMBLE, Phase.ANSWER))
 
     @property
     def finished(self) -> bool:
         return self.state.eos_token_id is not None
 
+    @property
+    def thinking(self) -> bool:
+        return self.machine.in_block(self.state)
+
     def append(self, token: int, hint: int = NO_HINT) -> Delta:
         return self.record(Token(token), hint)
 
     def record(self, token: Token, hint: int = NO_HINT) -> Delta:
-        """Append a token's record, and fill in whether it was forced and whether it is thought."""
+        """Append a token's record, and fill in whether it was forced and whether it is thought.
+
+        A later token can change `thinking`: whitespace may prove part of the close, and a call may prove a draft.
+        """
         before = self.machine.apply_hint(self.state, hint)
         after = self.state = self.machine.advance(before, token.id, hint)
         self.tokens.append(token)
         if after.forced_tokens > before.forced_tokens:
             token.forced, token.logprob, token.top_logprobs = True, None, ()
-        if charged := before.cursor.budget_left - after.cursor.budget_left:
-            self._mark_thinking(charged)
-        return self._emit(_read(self.machine.table, before.cursor.parse_state, token.id), final=self.finished)
-
-    @property
-    def thinking(self) -> bool:
-        return self.machine.parse_state(self.state).phase in IN_BLOCK
+        reading = _read(self.machine.table, before.cursor.parse_state, token.id)
+        self._mark_thinking(token, reading.charge)
+        self._answer.strays.close_forced = reading.parse_state.close_forced
+        return self._emit(reading.spans, final=self.finished)
 
     def request_close(self, cause: ClosedBy) -> None:
         self.state = self.machine.request_close(self.state, cause)
 
     def finish(self) -> Delta:
         """Release the text held back, once no more tokens will come."""
-        return self._emit(Reading(self.machine.parse_state(self.state)) if self.finished else self._flush(), final=True)
+        state = self.machine.parse_state(self.state)
+        # Half of a close that was being forced is not thought.
+        return self._emit(() if self.finished or state.phase is Phase.CLOSING else flush(state).spans, final=True)
 
     def response(self) -> Response:
         return Response(
@@ -85,41 +91,84 @@ class Transcript:
             tokens=self.tokens,
         )
 
-    def _mark_thinking(self, charged: int) -> None:
-        """A negative charge is a refund: the latest tokens of thought turned out to be part of the close."""
-        thinking, count = charged > 0, abs(charged)
-        for token in reversed(self.tokens):
-            if token.thinking is not thinking:
-                token.thinking, count = thinking, count - 1
-                if not count:
-                    return
+    def _mark_thinking(self, token: Token, charge: Charge) -> None:
+        token.thinking = charge.cost > 0
+        if charge.held_cost:
+            for held in self._held:
+                held.thinking = charge.held_cost > 0
+        if not charge.keeps_held:
+            self._held.clear()
+        if charge.holds:
+            self._held.append(token)
 
-    def _flush(self) -> Reading:
-        place = self.machine.parse_state(self.state)
-        return Reading(place) if place.phase is Phase.CLOSING else flush(place)
-
-    def _emit(self, reading: Reading, final: bool) -> Delta:
-        delta = Delta(self._thought(reading, final), self._answer(reading.answer, final))
+    def _emit(self, spans: tuple[Span, ...], final: bool) -> Delta:
+        reasoning, content = [], []
+        for kind, text, _ in self._decided(spans):
+            if kind is Kind.THOUGHT or kind is Kind.BLOCK_END:
+                reasoning.append(self._thought.feed(text, ends=kind is Kind.BLOCK_END))
+            else:
+                content.append(self._answer.feed(kind, text))
+        if final:
+            reasoning.append(self._thought.feed("", ends=True))
+            content.append(self._answer.finish())
+        delta = Delta("".join(reasoning), "".join(content))
         self._deltas.append(delta)
         return delta
 
-    def _thought(self, reading: Reading, final: bool) -> str:
-        block_ends = final or reading.closed_by is not None
-        if not reading.thought and not block_ends:
-            return ""
-        decoded = self._decode_thought(self.machine.table.alphabet.to_bytes(reading.thought), block_ends)
-        text = self._trailing_space + decoded if self._has_thought else decoded.lstrip(WHITESPACE)
+    def _decided(self, spans: tuple[Span, ...]) -> list[Span]:
+        """The spans whose kind is now known, in their order."""
+        decided = []
+        for span in spans:
+            if span.decides:
+                alike = (Kind.UNDECIDED, Kind.HEADER) if span.kind is Kind.CALL else (Kind.UNDECIDED,)
+                decided += [each._replace(kind=span.kind) if each.kind in alike else each for each in self._waiting]
+                self._waiting.clear()
+            if self._waiting or span.kind is Kind.UNDECIDED or span.kind is Kind.HEADER:
+                self._waiting.append(span)
+            else:
+                decided.append(span)
+        return decided
+
+
+class _Thought:
+    """The reasoning's text, without the format's whitespace at the edges of its blocks."""
+
+    def __init__(self, machine: Machine, has_begun: bool) -> None:
+        self._to_bytes, self._decode = machine.table.alphabet.to_bytes, _Decoder(errors="replace").decode
+        self._has_begun = has_begun
+        self._trailing_space = ""
+
+    def feed(self, spelling: str, ends: bool) -> str:
+        decoded = self._decode(self._to_bytes(spelling), ends)
+        text = self._trailing_space + decoded if self._has_begun else decoded.lstrip(WHITESPACE)
         shown = text.rstrip(WHITESPACE)
-        self._trailing_space = text[len(shown) :] or ("\n" if block_ends else "")  # Keeps two blocks apart.
-        self._has_thought = self._has_thought or bool(shown)
+        self._trailing_space = text[len(shown) :] or ("\n" if ends else "")  # The newline keeps two blocks apart.
+        self._has_begun = self._has_begun or bool(shown)
         return shown
 
-    def _answer(self, spelling: str, final: bool) -> str:
-        if not spelling and not final:
+
+class _Answer:
+    """The answer's text, with its tool calls as the model wrote them."""
+
+    def __init__(self, machine: Machine, has_begun: bool) -> None:
+        table, tools = machine.table, machine.policy.tools
+        self._to_bytes, self._decode = table.alphabet.to_bytes, _Decoder(errors="replace").decode
+        # Where the rule cannot tell a call's start, any of the text may be one.
+        calls_unmarked = not (table.patterns.tool_openers or table.patterns.channels)
+        self.strays = StrayFilter(table.stray_patterns, in_call=bool(tools) and calls_unmarked, has_shown=has_begun)
+        self._shows_calls = tools is not False  # A message to a tool that was never offered is no answer.
+        self._separator = ""
+
+    def feed(self, kind: Kind, spelling: str) -> str:
+        if kind is Kind.HEADER_END and self.strays.has_shown:
+            self._separator = "\n\n"  # It keeps two messages apart.
+        if spelling and kind is Kind.ANSWER:
+            shown, self._separator = self.strays.feed(self._separator + spelling), ""
+        elif spelling and kind is Kind.CALL and self._shows_calls:
+            shown = self.strays.begin_call() + self.strays.feed(spelling)
+        else:
             return ""
-        table = self.machine.table
-        text = self._turn_end + spelling
-        self._turn_end = unfinished(text, [table.patterns.turn_end]) if table.patterns.turn_end[:1] in text else ""
-        if final and self._turn_end != table.patterns.turn_end and not has_added_token(self._turn_end):
-            self._turn_end = ""  # Plain text that only looked like it.
-        return self._decode_answer(table.alphabet.to_bytes(text[: len(text) - len(self._turn_end)]), final)
+        return self._decode(self._to_bytes(shown))
+
+    def finish(self) -> str:
+        return self._decode(self._to_bytes(self.strays.finish()), True)

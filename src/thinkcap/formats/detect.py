@@ -102,12 +102,16 @@ def _markers(block: Block, probe: Probe, declared: ResponseTemplate, added: Mapp
     close = block.close or f"\n{block.end}\n\n"
     tool_close = probe.tool_close(close)
     openers = declared.tool_openers() or tuple(filter(None, [probe.tool_opener(block)]))
+    openers = openers or tuple(opener for opener in known.TOOL_OPENERS if opener in added)
     return Markers(
         start=block.start,
         end=block.end,
         close=close,
         tool_close=tool_close if block.end in tool_close else None,
-        tool_openers=openers or tuple(opener for opener in known.TOOL_OPENERS if opener in added),
+        tool_openers=openers,
+        tool_closers=tuple(filter(None, (probe.tool_closer(opener, added) for opener in openers))),
+        call_lead=probe.call_lead(openers[0]) if openers else None,
+        recipient="" if openers else probe.recipient(),
         headers=tuple(dict.fromkeys((*declared.headers(), *probe.headers(block)))),
         user_header=probe.user_header,
         turn_end=probe.turn_end,

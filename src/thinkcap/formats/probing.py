@@ -1,10 +1,11 @@
 """What a chat template reveals about a model's turn."""
 
 import re
+from collections.abc import Collection
 from functools import cached_property
 from typing import NamedTuple
 
-from thinkcap.formats.template import ANSWER, THOUGHT, Template
+from thinkcap.formats.template import ANSWER, THOUGHT, TOOL, Template
 from thinkcap.formats.text import Splitter, is_about_thought, mirrors
 
 
@@ -104,9 +105,28 @@ class Probe:
         markers = (marker for rest in rests for marker in (self._text.atoms(rest)[0], self._text.first_marker(rest)))
         return next((marker for marker in markers if marker not in others and THOUGHT not in marker), None)
 
+    def tool_closer(self, opener: str, added_tokens: Collection[str]) -> str | None:
+        closers = [tag for tag in (*mirrors(opener), f"</{opener[1:]}") if tag != opener]
+        return next((tag for tag in closers if tag in self._whole_call or tag in added_tokens), None)
+
+    def call_lead(self, opener: str) -> str | None:
+        """What lies between the opener and the tool's name."""
+        _, found, lead = self._tool_turn.partition(opener)
+        return lead if found else None
+
+    def recipient(self) -> str:
+        """The key before a tool's address, as in `to=functions.name`."""
+        match = re.search(r"(\w+=)[\w.]*\Z", self._tool_turn)
+        return match[1] if match else ""
+
     @cached_property
-    def _tool_turn(self) -> str:
+    def _whole_call(self) -> str:
         return self._template.tool_turn()
+
+    @property
+    def _tool_turn(self) -> str:
+        """As far as the tool's name."""
+        return self._whole_call.partition(TOOL)[0]
 
 
 def _before_block(text: str, block: Block) -> str:

@@ -123,7 +123,8 @@ class Template:
         return self._thought_turn(self.thought_shape) if self.thought_shape else ""
 
     def tool_turn(self) -> str:
-        return self._first_with(TOOL, [[turn] for turn in _tool_calls()], False, tools=_TOOLS).partition(TOOL)[0]
+        """A turn that calls a tool, whose name is TOOL."""
+        return self._first_with(TOOL, [[turn] for turn in _tool_calls()], False, tools=_TOOLS)
 
     def after_tool_result(self) -> str:
         result = {"role": "tool", "name": TOOL, "tool_call_id": CALL_ID, "content": RESULT}

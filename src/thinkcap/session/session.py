@@ -181,9 +181,7 @@ class Session:
         elif self.mode is Mode.RETRY:
             max_tokens = MAX_CHAR_TOKENS  # The whole ban holds for one character only.
         else:
-            parsed = self._machine.parse_state(self._state)
-            lasting = parsed.close_forced and not parsed.partial
-            ban = tuple(token for token in ban if lasting and token not in self._eos_token_ids)
+            ban = self._machine.lasting_ban(self._state)
             if may_think:
                 max_tokens = self._machine.tokens_to_cut(self._state)
         watching = self._early_closes if may_think or self._phase is Phase.PREAMBLE else []
@@ -289,6 +287,8 @@ class Session:
             self._close(self._state.cause)  # The next character does not fit.
         elif self.mode is Mode.AWAIT_TOOL_CALL:
             self._on_answer_for_tool_call()
+        elif self._machine.spells_end_marker(self._state, token.id):
+            self._keep(token)  # The transcript drops it whole, where a retry would leave its first half.
         elif not self._retry():
             self._add(token)  # The model goes on from it, but the client never sees its text.
 

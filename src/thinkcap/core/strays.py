@@ -1,0 +1,122 @@
+"""Drops the markers that a model leaves in its answer, and keeps those that it quotes.
+
+A marker is stray if it ends a line, and an end marker also if it begins the answer, runs into a line's first word, or
+follows a forced close unquoted. Inside a code fence, or once a tool call has begun, any text may be meant, so only the
+response's very end is cleaned.
+"""
+
+import re
+from collections.abc import Iterable
+
+from thinkcap.core.alphabet import WHITESPACE, Alphabet, any_of, has_added_token, is_blank
+from thinkcap.core.markers import Markers
+from thinkcap.core.patterns import Patterns
+
+_FENCES, _QUOTES = ("```", "~~~"), "`'\""
+
+
+class StrayPatterns:
+    """Built once for each model."""
+
+    def __init__(self, markers: Markers, patterns: Patterns, alphabet: Alphabet) -> None:
+        # A model can spell a marker in plain text although it has a token for it.
+        plain_start, plain_end = (marker.encode().decode("latin-1") for marker in (markers.start, markers.end))
+        stumps = [stump for stump in _prefixes(patterns.stump) if 2 * len(stump) > len(plain_end)]
+        self.start_markers = (patterns.start, plain_start)
+        self.end_markers = (patterns.end, plain_end, *stumps)
+        # What wraps the answer, up to the EOS that ends it.
+        turn_ends = [patterns.turn_end, *filter(has_added_token, _prefixes(patterns.turn_end))]
+        whole = [patterns.start, patterns.end, plain_start, plain_end, *filter(None, turn_ends)]
+        # An opener is left to the reader of calls.
+        special = {alphabet.spell_token(token) for token in alphabet.vocabulary.special}
+        special = {text for text in special if has_added_token(text)} - set("".join(patterns.tool_openers))
+
+        in_call = any_of(whole).pattern + "".join(f"|{re.escape(stump)}(?![a-z])" for stump in reversed(stumps))
+        in_text = in_call + (f"|[{''.join(special)}]" if special else "")
+        self.split_call, self.split_text = (re.compile(f"({each})").split for each in (in_call, in_text))
+        self.unfinished = re.compile(rf"(?:{any_of(p for text in whole for p in _prefixes(text)).pattern})\Z")
+
+
+class StrayFilter:
+    """Follows one answer, in the alphabet's spelling."""
+
+    def __init__(self, patterns: StrayPatterns, in_call: bool, has_shown: bool) -> None:
+        self._patterns = patterns
+        self._in_call, self._in_fence = in_call, False
+        self._partial = ""  # What may be the start of a marker.
+        self._held: list[str] = []  # Markers and the whitespace after them, until the next text shows what they are.
+        self._line_start = ""  # The first three characters shown on this line, less its indent.
+        self._line_quotes = False  # The line has quoted a start marker, so its end marker is quoted too.
+        self.close_forced = False
+        self.has_shown = has_shown
+
+    def begin_call(self) -> str:
+        """Markers before a call are stray too."""
+        if self._in_call:
+            return ""
+        shown, self._in_call, self._line_quotes = self.finish(), True, False
+        return shown
+
+    def feed(self, text: str) -> str:
+        text = self._partial + text
+        unfinished = self._patterns.unfinished.search(text)
+        self._partial = unfinished[0] if unfinished else ""
+        return self._read(text.removesuffix(self._partial))
+
+    def finish(self) -> str:
+        shown, self._partial = self._read(self._partial), ""
+        return shown + self._release(keep=self._ends_quote)
+
+    def _read(self, text: str) -> str:
+        first, *others = (self._patterns.split_call if self._in_call else self._patterns.split_text)(text)
+        shown = self._read_plain(first)
+        for marker, plain in zip(others[::2], others[1::2], strict=True):
+            self._held.append(marker)
+            shown += self._read_plain(plain)
+        return shown
+
+    def _read_plain(self, text: str) -> str:
+        if self._held:
+            verbatim = self._in_call or self._in_fence or self._ends_quote
+            words = text.lstrip(WHITESPACE if verbatim else " \t\r")
+            if not words:
+                self._held += filter(None, [text])
+                return ""
+            if verbatim or not self._is_stray(text, words):
+                self._line_quotes |= self._held[0] in self._patterns.start_markers
+                return self._show(self._release(keep=True) + text)
+            self._release(keep=False)
+            text = words if self._line_start else words.removeprefix("\n")  # A line that held nothing else goes too.
+        return self._show(text if self.has_shown else text.lstrip(WHITESPACE))
+
+    def _is_stray(self, text: str, words: str) -> bool:
+        """Judges the held markers by the text after them, and that text less its leading spaces."""
+        if words.startswith("\n"):
+            return True
+        if self._held[-1 if text[0].isalnum() else 0] not in self._patterns.end_markers:
+            return False
+        if not self.has_shown or (self.close_forced and text[0] not in _QUOTES):
+            return True
+        return not self._line_start and text[0].isalnum()
+
+    @property
+    def _ends_quote(self) -> bool:
+        return self._line_quotes and any(marker in self._patterns.end_markers for marker in self._held[:1])
+
+    def _release(self, keep: bool) -> str:
+        held, self._held = self._held, []
+        return "".join(held) if keep else ""
+
+    def _show(self, text: str) -> str:
+        for number, line in enumerate(text.split("\n")):
+            if number:
+                self._line_start, self._line_quotes = "", False
+            if len(self._line_start) < 3:
+                self._line_start = (self._line_start + line).lstrip(WHITESPACE)[:3]
+                self._in_fence ^= self._line_start in _FENCES
+        self.has_shown = self.has_shown or not is_blank(text)
+        return text
+
+
+def _prefixes(text: str) -> Iterable[str]:
+    return (text[:size] for size in range(1, len(text) + 1))
