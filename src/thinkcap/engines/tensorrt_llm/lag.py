@@ -18,7 +18,8 @@ def foresee(machine: Machine, beam: Beam, state: State, scores: torch.Tensor, hi
         return Step(directive.force, forced=True)
     if machine.markers.ids_only:
         return _foresee_marker(machine, state, scores) if beam.has_lagged else Step()
-    is_over = directive is LEAVE_ALONE and machine.parse_state(state).phase is Phase.ANSWER
+    parsed = machine.parse_state(state)
+    is_over = directive is LEAVE_ALONE and parsed.phase is Phase.ANSWER and not parsed.call_pending
     if is_over or not (beam.has_lagged or beam.is_new):  # A lag shows on the second call at the earliest.
         return Step(hint=hint)
     best = int(scores.argmax())
