@@ -4,7 +4,7 @@ from thinkcap import BudgetError
 from thinkcap.core.policy import Policy, fit_context
 
 from support.cases import CLOSE
-from support.machines import after, toy_machine
+from support.machines import after, preview, toy_machine
 from support.script import run_on
 from support.toy import encode, prompt_ids, toy_tokenizer
 
@@ -70,9 +70,9 @@ def test_lagging_view_can_be_caught_up_with_the_forced_run():
 def test_drafts_are_judged_by_position_and_leave_no_trace():
     transcript = after(run_on(4), budget=5)
     machine, state, tokenizer = transcript.machine, transcript.state, toy_tokenizer("pre_opened")
-    forced = [directive.force for directive in machine.preview(state, encode(tokenizer, " so\n</think>"))]
+    forced = [directive.force for directive in preview(machine, state, encode(tokenizer, " so\n</think>"))]
     assert forced == [None, *encode(tokenizer, ["\n", "</think>", "\n\n"])]
-    machine.preview(state, encode(tokenizer, "</think>42"))
+    preview(machine, state, encode(tokenizer, "</think>42"))
     assert machine.report(state).closed_by is None
 
 

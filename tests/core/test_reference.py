@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from support.machines import toy_machine
+from support.machines import preview, toy_machine
 from support.toy import encode, prompt_ids, toy_tokenizer
 
 START, END, TOOL, HEADER = b"<think>", b"</think>", b"<tool_call>", b"<|im_start|>"
@@ -169,7 +169,7 @@ def test_machine_agrees_under_drafts_rollbacks_and_forks(seed):
         for _ in range(chance.randint(1, 6)):
             expected.append(reference.judge(output + draft)[0])
             draft.append(b"so" if expected[-1] == {b"so"} else pick(chance, expected[-1], output + draft))
-        directives = machine.preview(state, [id_of[piece] for piece in draft])
+        directives = preview(machine, state, [id_of[piece] for piece in draft])
         for at, allowed in enumerate(expected):
             permitted = {piece for piece in {*PIECES, *allowed} if directives[at].permits(id_of[piece])}
             assert permitted == allowed, output + draft[:at]

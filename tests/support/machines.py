@@ -1,5 +1,7 @@
 """The core, over a toy tokenizer."""
 
+from itertools import accumulate
+
 from thinkcap.core import Machine, Policy, Transcript
 from thinkcap.formats.load import format_of
 
@@ -18,6 +20,11 @@ def after(text, layout="pre_opened", budget=100, max_tokens=None, prefill="", **
     for token in encode(tokenizer, text):
         transcript.append(token)
     return transcript
+
+
+def preview(machine, state, draft):
+    """The k + 1 directives for k draft tokens."""
+    return [machine.directive(step) for step in accumulate(draft, machine.advance, initial=state)]
 
 
 def finished(text, layout="pre_opened", **options):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple, cast
 
 from thinkcap.core.directive import CONFIDENT, NO_HINT, WANTED_EOS, ConfidenceExit, Directive
@@ -107,10 +106,6 @@ class Machine:
         for token in tokens:
             state = self.advance(state, token)
         return state
-
-    def preview(self, state: State, draft: Iterable[int]) -> list[Directive]:
-        """The k + 1 directives for k draft tokens."""
-        return [self.directive(step) for step in accumulate(draft, self.advance, initial=state)]
 
     def request_close(self, state: State, cause: ClosedBy = "request") -> State:
         """Close the block from here, or as soon as one opens. A cut that has begun keeps its cause."""

@@ -48,12 +48,8 @@ class Patterns:
         self.tool_closers = tuple(map(spell, markers.tool_closers))
         self.channels = None if self.tool_openers else self._find_channels(spell(markers.recipient))
 
-        # An opener that is only named goes on with prose. A call's goes on with a bracket, or as the template has it.
-        lead = _SEGMENT.match(spell((markers.call_lead or "").lstrip()))
-        leads = sorted({*_BRACKETS, *([lead[0] if begins_with_word(lead[0]) else lead[0][0]] if lead else [])})
-        self.call_starts = tuple(
-            opener + blank + lead for opener in self.tool_openers for blank in _BLANKS_AFTER_OPENER for lead in leads
-        )
+        leads = _call_leads(spell(markers.call_lead or ""))
+        self.call_starts = tuple(opener + lead for opener in self.tool_openers for lead in leads)
         self.name_follows_opener = markers.call_lead == ""
 
         # A model whose end marker is banned spells it out in plain text. Its stump is that, less the last character.
@@ -110,6 +106,13 @@ class Patterns:
         needed = (self.turn_end, unforced_tail, *self.tool_openers)
         patterns = filter(None, (self.start, self.end, self.stump, self.user_header, *self.headers))
         return tuple(filter(None, (_banned_prefix(pattern, needed) for pattern in patterns)))
+
+
+def _call_leads(lead: str) -> list[str]:
+    """What may follow a call's opener, given what the template writes there. One that is only named has prose."""
+    if begins_with_word(lead):
+        return _SEGMENT.findall(lead)[:1]
+    return [blank + bracket for blank in _BLANKS_AFTER_OPENER for bracket in lead.lstrip()[:1] or _BRACKETS]
 
 
 def _banned_prefix(pattern: str, needed: tuple[str, ...]) -> str | None:
