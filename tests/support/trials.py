@@ -32,13 +32,13 @@ def sure_after(upstream, sentences):
 def ask_real_weights(client, **options):
     start = {"role": "assistant", "content": "<think>\nCat 20 sleeps.\nCat 21 sleeps.\n"}
     messages = [{"role": "user", "content": _COUNTING}, start]
-    return client.chat(messages, **{"budget": 48, "max_tokens": 46, "answer_tokens": 2, "temperature": 0, **options})
+    return client.chat(messages, **{"budget": 40, "max_tokens": 48, "answer_tokens": 2, "temperature": 0, **options})
 
 
-def check_trials_leave_no_trace(source, caplog):
+def check_trials_leave_no_trace(source, caplog, **sampling):
     """Trials that are never sure change no token, and the upstream's cache serves them all."""
     with Client(source) as client:
         plain = ask_real_weights(client)
-        tried = ask_real_weights(client, trial_threshold=1, trial_every=7, trial_text="So")
+        tried = ask_real_weights(client, trial_threshold=1, trial_every=7, trial_text="So", **sampling)
     assert [token.id for token in tried.tokens] == [token.id for token in plain.tokens]
     assert (tried.report.trials >= 2, caplog.messages) == (True, [])

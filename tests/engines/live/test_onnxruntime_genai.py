@@ -121,5 +121,6 @@ def test_run_takes_a_folder():
     assert reply["report"]["reasoning_tokens"] == 8 and reply["content"].strip()
 
 
-def test_the_embedded_engine_makes_trials_from_its_cache(caplog):
-    check_trials_leave_no_trace(FOLDER, caplog)
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_k": 1}])
+def test_the_embedded_engine_makes_trials_from_its_cache(caplog, sampling):
+    check_trials_leave_no_trace(FOLDER, caplog, **sampling)
