@@ -50,4 +50,5 @@ step install_packages --no-deps sglang==1.0.1 torchvision==0.29.1
 step stub_compiled_modules
 step fetch_model >/dev/null
 step check_imports sglang.srt.entrypoints.http_server
+step install_packages sglang-router==0.3.2
 finish
