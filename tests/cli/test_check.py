@@ -12,7 +12,8 @@ from thinkcap.check.examination import FIELDS
 
 from support.cases import ENDLESS
 from support.faulty import faulty_server
-from support.gateway import gateway_before
+from support.gateway import gateway_before, stand_in
+from support.script import run_on
 from support.servers import free_port
 from support.standin import KINDS
 
@@ -42,7 +43,7 @@ def test_each_field_is_honoured_refused_or_ignored(check, layout):
     assert (status, result["verdict"], result["fields"]) == (1, "fail", expected)
     assert promises(result, "broken") == ["answer_room", "stop_in_answer_only"]
     assert promises(result, "kept") == ["no_stray_marker", "no_second_turn"]
-    assert list(result) == ["url", "server", "model", "verdict", "fields", "promises", "cure"]
+    assert list(result) == ["url", "server", "model", "verdict", "fields", "promises", "cure", "no_cure"]
 
 
 @pytest.mark.parametrize("layout", ["parsed", "tags"])
@@ -112,9 +113,21 @@ def test_the_cure_is_quoted_and_holds_no_secret(thinkcap, monkeypatch):
     assert "sesame" not in outcome.out and "password" not in outcome.out
 
 
-def test_no_cure_is_offered_for_a_server_that_the_gateway_does_not_know(check):
+def test_no_cure_is_offered_for_a_server_on_which_no_cut_could_be_made(check):
     status, result = check(owner="someone")
     assert (status, result["server"], result["cure"]) == (1, None, None)
+    assert "needs that route" in result["no_cure"]
+
+
+def test_a_server_that_hides_its_tokenizer_is_cured_once_it_is_named(thinkcap):
+    with stand_in("text") as server:
+        server.say(run_on())
+        server.card, uncut = {"id": "./toy"}, {"choices": [{"message": {"reasoning": run_on(40)}}]}
+        server.intercept = lambda path, _: uncut if path == "/v1/chat/completions" else None
+        bare = thinkcap("check", server.url)
+        named = thinkcap("check", server.url, "--tokenizer", folder := server.tokenizer.name_or_path)
+    assert "could not cut a thought" in bare.out and "--tokenizer" in bare.out and "thinkcap serve" not in bare.out
+    assert named.out.endswith(f"--upstream {server.url} --tokenizer {folder}\n")
 
 
 def test_one_of_several_models_is_chosen(check):

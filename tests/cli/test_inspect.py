@@ -4,6 +4,7 @@ import sys
 
 from thinkcap.cli import main
 
+from support.gateway import stand_in
 from support.toy import encode, toy_folder, toy_tokenizer
 
 
@@ -25,6 +26,18 @@ def test_reasoning_model(thinkcap):
         "eos_token_ids": encode(tokenizer, "<|im_end|><|endoftext|>"),
         "context_tokens": None,
     }
+
+
+def test_a_servers_model(thinkcap):
+    with stand_in("llamacpp") as server:
+        facts = json.loads(thinkcap("inspect", server.url, "--json").out)
+    assert {
+        "server": "llama.cpp",
+        "model": "toy",
+        "steered_on": "token ids",
+        "end": "</think>",
+    }.items() <= facts.items()
+    assert facts["context_tokens"] == server.context_tokens - 1
 
 
 def test_plain_model_is_no_error(thinkcap):

@@ -48,7 +48,7 @@ def test_an_image_goes_to_the_upstreams_own_cap_with_the_budget_in_force(before,
 @pytest.mark.parametrize(("kind", "section"), [("vllm", "vllm_xargs"), ("sglang", "custom_params")])
 def test_the_plugin_is_preferred_and_markers_are_split_without_a_parser(kind, section):
     with gateway_before(kind, mode="delegate") as running:
-        running.upstream.chat_refusal = with_plugin
+        running.upstream.chat_refusal, running.upstream.chat_message = with_plugin, {"content": "so we"}
         running.upstream.chat_chunks = chunks({"content": "so we\n"}, {"content": "</think>\n\n42"})
         message = running.chat(thinking_budget=50, **{section: {"theirs": 1}}).choices[0].message
     assert (message.reasoning, message.content) == ("so we", "42")

@@ -37,7 +37,7 @@ def test_the_end_marker_in_sglangs_count_is_not_reported():
 
 def test_a_vllm_with_a_cap_but_no_parser_leaves_the_split_to_the_gateway():
     with gateway_before("vllm", mode="delegate") as running:
-        running.upstream.chat_content = "</think>Hello"
+        running.upstream.chat_message = {"content": "</think>Hello"}
         message = delegated(running, {"content": "so we</think>42"}).choices[0].message
     assert (message.reasoning, message.content) == ("so we", "42")
     [(_, body, _)] = running.upstream.calls

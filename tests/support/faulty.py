@@ -2,11 +2,14 @@
 
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from aiohttp import web
 
 from .gateway import in_thread, listen, site
 from .script import run_on
+from .standin import StandIn
+from .toy import toy_tokenizer
 
 
 @dataclass
@@ -71,6 +74,11 @@ def faulty_server(prefix="", **faults):
     server, app, (listener, url) = Faulty(**faults), web.Application(), listen()
     app.router.add_get(f"{prefix}/v1/models", server._models)
     app.router.add_post(f"{prefix}/v1/chat/completions", server._chat)
+    if server.owner == "llamacpp":  # The routes with which the gateway would make its cut.
+        steered = StandIn("llamacpp", toy_tokenizer("pre_opened"))
+        steered.say(run_on())
+        for path in ("/props", "/apply-template", "/tokenize", "/detokenize", "/completion"):
+            app.router.add_route("*", prefix + path, partial(steered.handle, path=path))
     app.router.add_get("/{path:.*}", server._page)
     with in_thread(site(app, listener)):
         yield server, url + prefix

@@ -118,7 +118,7 @@ def stand_in(kind, layout="pre_opened", tokenizer=None, prepare=None):
 def gateway_before(kind, layout="pre_opened", tokenizer=None, prepare=None, **settings):
     """A gateway in front of a stand-in server. `prepare` sets the stand-in up before the gateway first sees it."""
     with stand_in(kind, layout, tokenizer, prepare) as upstream:
-        if kind == "tensorrt_llm":
+        if kind in ("tensorrt_llm", "text"):
             settings.setdefault("tokenizer", upstream.tokenizer.name_or_path)
         with gateway(upstream=upstream.url, **settings) as running:
             running.upstream = upstream

@@ -37,14 +37,14 @@ def metric(url, name):
 
 def direct(url, messages=STORY, **fields):
     """The server's own reply to a chat."""
-    status, text = fetch(f"{url}/v1/chat/completions", {"model": MODEL_NAME, "messages": messages, **fields})
+    status, text = fetch(f"{url}/v1/chat/completions", {"model": MODEL_NAME, "messages": messages} | fields)
     assert status == 200, text
     return json.loads(text)
 
 
 def gateway_before_server(url, **settings):
     fetch(f"{url}/v1/models")  # Raises if the server has died, for which the gateway would wait without end.
-    return gateway(upstream=url, model_name=MODEL_NAME, **settings)
+    return gateway(upstream=url, **{"model_name": MODEL_NAME, **settings})
 
 
 def check(capsys, url):
@@ -57,10 +57,10 @@ def fields_that_are(verdict, result):
     return tuple(field for field, found in result["fields"].items() if found == verdict)
 
 
-class _Either:
-    mode: str
-    seed: ClassVar = {"seed": 1}
-    refused: ClassVar = {"temperature": "warm"}
+class Cutting:
+    """What every server is held to. Routers and older builds run this much, and the rest run on what is behind them."""
+
+    mode = "steer"
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -69,7 +69,7 @@ class _Either:
             yield running
 
     def test_the_thought_is_the_servers_own_up_to_the_budget(self, url, running):
-        own = direct(url, max_tokens=12, temperature=0)
+        own = direct(url, model=running.model, max_tokens=12, temperature=0)
         reply = running.chat(STORY, thinking_budget=8, max_tokens=24, **GREEDY)
         message, own_message = reply.choices[0].message, own["choices"][0]["message"]
         own_thought = own_message.get("reasoning_content") or own_message.get("reasoning") or own_message["content"]
@@ -93,6 +93,15 @@ class _Either:
         reply = running.chat(STORY, max_tokens=24, **GREEDY)
         assert (reply.thinkcap["closed_by"], bool(reply.choices[0].message.content.strip())) == ("answer_reserve", True)
 
+    def test_off_uses_the_templates_switch(self, running):
+        reply = running.chat(STORY, reasoning_effort="none", max_tokens=6, temperature=0)
+        assert (reply.choices[0].message.reasoning, bool(reply.choices[0].message.content)) == (None, True)
+
+
+class _Either(Cutting):
+    seed: ClassVar = {"seed": 1}
+    refused: ClassVar = {"temperature": "warm"}
+
     def test_a_stop_string_holds_in_the_answer_only(self, running):
         fields = {"thinking_budget": 8, "max_tokens": 28, **GREEDY}
         free = running.chat(STORY, **fields).choices[0].message
@@ -107,10 +116,6 @@ class _Either:
         assert [choice.index for choice in reply.choices] == [0, 1]
         assert all(0 < choice.thinkcap["reasoning_tokens"] <= 6 for choice in reply.choices)
         assert reply.choices[0].message != reply.choices[1].message
-
-    def test_off_uses_the_templates_switch(self, running):
-        reply = running.chat(STORY, reasoning_effort="none", max_tokens=6, temperature=0)
-        assert (reply.choices[0].message.reasoning, bool(reply.choices[0].message.content)) == (None, True)
 
     def test_the_servers_refusal_reaches_the_client(self, running):
         with pytest.raises(openai.APIStatusError, match="the upstream answered"):
@@ -136,7 +141,6 @@ class DelegatingToThePlugin:
 
 
 class Steering(_Either):
-    mode = "steer"
     names_the_eos = True
     prefill = "<think>\nOnce upon a time"
 

@@ -16,6 +16,7 @@ from .thinker import thinker_folder
 
 MODEL_NAME = "smollm2"
 FLOAT32_THINKER = "thinker-f32.gguf"  # Tests that compare two runs need it; see `thinker.py`.
+REVERSED_THINKER = "thinker-reversed.gguf"  # It writes the same words with other ids.
 LLAMA_SERVERS = {"compiled": "build/bin/llama-server", "conda-forge": "conda/bin/llama-server"}
 CONTEXT_TOKENS = 1024
 START_SECONDS, STOP_SECONDS, REPLY_SECONDS = 600, 10, 600
@@ -37,6 +38,7 @@ PARAMETER stop <|im_start|>
 PARAMETER repeat_penalty 1
 '''
 
+_FLOAT32 = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
 _SETUP = Path(__file__).resolve().parents[1] / "engines" / "setup"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -93,16 +95,41 @@ def serve(command, port, env=None, health="/health"):
             _stop(process)
 
 
-def llama_server(*flags, model=FLOAT32_THINKER, build="compiled"):
+def llama_server(*flags, model=FLOAT32_THINKER, build="compiled", port=None):
     """`model` is a path, or a file that the setup script builds. A flag given again overrides the one here."""
-    folder, port, threads = engine_folder("llama_cpp"), free_port(), os.environ.get("OMP_NUM_THREADS", "1")
+    folder, port, threads = engine_folder("llama_cpp"), port or free_port(), os.environ.get("OMP_NUM_THREADS", "1")
     options = (
         f"--alias {MODEL_NAME} --host 127.0.0.1 --port {port} --threads {threads} --parallel 2 "
         f"--ctx-size {2 * CONTEXT_TOKENS} --metrics --offline --no-warmup --fit off"
     ).split()
     if model == FLOAT32_THINKER:
-        options += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
+        options += _FLOAT32
     return serve([folder / LLAMA_SERVERS[build], "--model", folder / model, *options, *flags], port)
+
+
+@contextmanager
+def llama_router(*flags, build="compiled", **models):
+    """It loads each of these files, under its keyword, when a request first names it."""
+    folder, port = engine_folder("llama_cpp"), free_port()
+    with tempfile.TemporaryDirectory(prefix="thinkcap-router-") as home:
+        for name, file in models.items():
+            Path(home, f"{name}.gguf").symlink_to(folder / file)
+        options = (
+            f"--host 127.0.0.1 --port {port} --threads 1 --ctx-size {CONTEXT_TOKENS} --offline --no-warmup --fit off"
+        )
+        command = [folder / LLAMA_SERVERS[build], "--models-dir", home, *options.split(), *_FLOAT32, *flags]
+        with serve(command, port, {"LLAMA_CACHE": home + "/cache", "HF_HUB_CACHE": home + "/cache"}) as url:
+            yield url
+
+
+@contextmanager
+def mlx_server(model):
+    """It lists every model in the Hub's cache, so it is given an empty one."""
+    port = free_port()
+    with tempfile.TemporaryDirectory(prefix="thinkcap-mlx-") as cache:
+        command = _in_environment("mlx", "mlx_lm", "server", "--model", model, "--host", "127.0.0.1", "--port", port)
+        with serve(command, port, {"HF_HUB_CACHE": cache, "HF_HUB_OFFLINE": "1"}) as url:
+            yield url
 
 
 @contextmanager
@@ -120,7 +147,7 @@ def ollama_server(modelfile, model=FLOAT32_THINKER):
             yield url
 
 
-def vllm_server(*flags, env=None, model=None):
+def vllm_server(*flags, env=None, model=None, engine="vllm"):
     """Sampling with `top_k` or `top_p` ends this server: Triton's interpreter cannot run that kernel."""
     port = free_port()
     command = (
@@ -128,7 +155,7 @@ def vllm_server(*flags, env=None, model=None):
         f"--dtype float32 --enforce-eager --max-model-len {CONTEXT_TOKENS} --max-num-seqs 4"
     ).split()
     command.insert(2, model or thinker_folder())
-    return serve(_in_environment("vllm", *command, *flags), port, env)
+    return serve(_in_environment(engine, *command, *flags), port, env)
 
 
 def sglang_server(*flags, env=None, model=None):
@@ -141,6 +168,13 @@ def sglang_server(*flags, env=None, model=None):
         f"--context-length {CONTEXT_TOKENS} --max-total-tokens 4096 --max-running-requests 4"
     ).split()
     return serve(_in_environment("sglang", *command, "--model-path", model or thinker_folder(), *flags), port, env)
+
+
+def sglang_router(*workers):
+    port = free_port()
+    options = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()}".split()
+    command = _in_environment("sglang", "sglang_router.launch_router", *options, "--policy", "round_robin")
+    return serve([*command, "--worker-urls", *workers], port, health="/readiness")
 
 
 def _in_environment(engine, module, *arguments):

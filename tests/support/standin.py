@@ -9,12 +9,15 @@ from itertools import chain
 from aiohttp import web
 
 from thinkcap.formats.hub import from_tokenizer
+from thinkcap.upstreams.base import PROBE_AFFINITY
 
-from .script import Script
+from .script import Script, run_on
 from .toy import encode
 
 KINDS = ["llamacpp", "vllm", "sglang", "tensorrt_llm", "ollama"]
 MODEL = "toy"
+_OWNERS = {"ollama": "library", "text": None}  # "text" is a bare Completions route, as mlx_lm.server has.
+_STARTS = ("<think>", "<|channel>thought\n", "<|channel|>analysis<|message|>")
 
 
 class _Sampled(int):
@@ -31,19 +34,28 @@ class StandIn:
     """`writes(prompt_text, body)` gives the Script for a call.
 
     `interfere(request, sent)` is awaited before each streamed event, and may return an event or a response instead.
+    The gateway's own probes meet neither, and are not among the `calls`.
     """
 
     def __init__(self, kind, tokenizer, context_tokens=4096):
-        self.kind, self.tokenizer, self.context_tokens = kind, tokenizer, context_tokens
+        self.kind, self.context_tokens = kind, context_tokens
+        self.card = {}  # Fields to change in the model's card.
+        self.intercept = None  # Given any request's path and body, a reply to send instead, or None.
+        self.hidden = []  # Tokens that a text route gives no text.
+        self.counts_cached = None  # Given a call's prompt, how much of it was cached.
+        self.requests = []  # The path and body of every request.
         self.writes = self.interfere = None
         self.chat_chunks = []  # What the chat route streams.
-        self.chat_content = "42"  # What it says when it does not stream.
+        self.chat_message = {"reasoning": "so", "content": "42"}  # What it says when it does not stream.
         self.chat_refusal = None  # Given a chat body, a reason for HTTP 400 or None.
         self.server_info = {}
         self.calls = []  # The path, body and headers of each request that generates.
         self.generating = 0
         self.prompts = []  # Needed only where even the first call has more than the prompt.
-        self._files = from_tokenizer(tokenizer)
+        self.load(tokenizer)
+
+    def load(self, tokenizer):
+        self.tokenizer, self._files = tokenizer, from_tokenizer(tokenizer)
         self._pieces = self._files.vocabulary.pieces
         self._prompts = defaultdict(lambda: list(self.prompts))
 
@@ -51,6 +63,22 @@ class StandIn:
         self.writes = lambda prompt, body: Script(self.tokenizer, wants, after_close, end)
 
     def application(self):
+        app = web.Application(client_max_size=1 << 30)
+        for path in self._routes():
+            app.router.add_route("*", path, self.handle)
+        return app
+
+    async def handle(self, request, path=None):
+        path = path or request.path
+        body = await request.json() if request.body_exists else {}
+        self.requests.append((path, body))
+        if path not in self._routes():
+            raise web.HTTPNotFound
+        reply = self.intercept(path, body) if self.intercept else None
+        reply = await self._routes()[path](request, body) if reply is None else reply
+        return reply if isinstance(reply, web.StreamResponse) else web.json_response(reply)
+
+    def _routes(self):
         own = {
             "llamacpp": {
                 "/props": self._props,
@@ -65,19 +93,17 @@ class StandIn:
                 "/server_info": self._info,
             },
             "tensorrt_llm": {"/v1/completions": self._completions},
+            "text": {"/v1/completions": self._text_completions},
             "ollama": {"/api/version": self._version, "/api/show": self._show}
             | {"/api/chat": self._render_only, "/api/generate": self._generate},
         }[self.kind]
-        app = web.Application(client_max_size=1 << 30)
-        for path, handler in {"/v1/models": self._models, "/v1/chat/completions": self._chat, **own}.items():
-            app.router.add_route("*", path, _with_json(handler))
-        return app
+        return {"/v1/models": self._models, "/v1/chat/completions": self._chat, **own}
 
     async def _models(self, request, body):
-        card = {"id": MODEL, "object": "model", "created": 0, "owned_by": self.kind.replace("ollama", "library")}
+        card = {"id": MODEL, "object": "model", "created": 0, "owned_by": _OWNERS.get(self.kind, self.kind)}
         if self.kind in ("vllm", "sglang"):
             card |= {"root": self.tokenizer.name_or_path, "max_model_len": self.context_tokens}
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [card | self.card]}
 
     async def _info(self, request, body):
         return {"tokenizer_path": self.tokenizer.name_or_path, **self.server_info}
@@ -139,11 +165,11 @@ class StandIn:
 
     def _tokens(self, request, body, ids, limit, banned=()):
         """Calls keep no state, so the script is played again from the first prompt that this request sent."""
-        known = self._prompts[request.headers.get("X-Session-Id")]
+        known = [] if _is_probe(request) else self._prompts[request.headers.get("X-Session-Id")]
         prompt = next((prompt for prompt in known if ids[: len(prompt)] == prompt), None)
         if prompt is None:
             known.append(prompt := ids)
-        script = self.writes(self.tokenizer.decode(prompt), body)
+        script = (self._idle if _is_probe(request) else self.writes)(self.tokenizer.decode(prompt), body)
         for token in ids[len(prompt) :]:
             script.accept(token)
         limit += len(script.output)
@@ -152,6 +178,28 @@ class StandIn:
             scores[list(banned)] = -100
             script.choose(scores)
             yield _Sampled(script.output[-1], scores)
+
+    def _idle(self, prompt, body):
+        """It opens a thought unless the template has, and heeds a schema and a bias that forces a token."""
+        forced = [self.tokenizer.decode(int(n)) for n, bias in dict(body.get("logit_bias", {})).items() if bias == 100]
+        added = [text.decode() for text in self._files.vocabulary.added]
+        start = next((text for text in _STARTS if text.startswith(tuple(added))), "")
+        opening = "" if start in prompt[-16:] else start
+        return Script(self.tokenizer, [*forced, "{}" if "response_format" in body else opening, run_on(20)])
+
+    def _texts(self, tokens, hidden):
+        """Each token's text. An open character's comes with its last byte."""
+        decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
+        return [decode(b"" if token in hidden or self._is_eos(token) else self._pieces[token]) for token in tokens]
+
+    def _ids_of(self, request, text):
+        known = self._prompts[request.headers.get("X-Session-Id")]
+        first = next((each for each in map(self.tokenizer.decode, known) if text.startswith(each)), "")
+        return encode(self.tokenizer, [first, text[len(first) :]])
+
+    def _usage(self, ids):
+        details = self.counts_cached and {"cached_tokens": self.counts_cached(ids)}
+        return {"choices": [], "usage": {"prompt_tokens": len(ids), "prompt_tokens_details": details}}
 
     def _top_by_name(self, token, body):
         name = "token_id:{}".format if body.get("return_tokens_as_token_ids") else self.tokenizer.decode
@@ -174,6 +222,8 @@ class StandIn:
             for count, token in enumerate(self._tokens(request, body, body["prompt"], body["n_predict"], banned), 1):
                 if (text := decode(shown[token])) or not shown[token]:
                     event = {"content": text, "tokens": [token], "stop": False, "tokens_predicted": count}
+                    timings = {"cache_n": len(body["prompt"]) - 3, "prompt_n": 3, "prompt_ms": 6.0}
+                    event["timings"] = timings | {"predicted_n": count, "predicted_ms": 10.0 * count}
                     top = [{"id": each, "logprob": logprob} for each, logprob in token.top.items()]
                     step = {"id": token, "logprob": token.logprob, "top_logprobs": top}
                     yield event | ({"completion_probabilities": [step]} if "n_probs" in body else {})
@@ -186,32 +236,45 @@ class StandIn:
         if self.kind == "tensorrt_llm" and (unknown := body.keys() & {"return_token_ids", "store", "metadata"}):
             return web.json_response({"object": "error", "message": f"extra fields: {unknown}"}, status=400)
         banned = [int(token) for token, bias in body.get("logit_bias", {}).items() if bias == -100]
-        tokens = list(self._tokens(request, body, body["prompt"], body["max_tokens"], banned))
+        ids = self._ids_of(request, body["prompt"]) if isinstance(body["prompt"], str) else body["prompt"]
+        tokens = list(self._tokens(request, body, ids, body["max_tokens"], banned))
         ending = {"finish_reason": "stop" if tokens and self._is_eos(tokens[-1]) else "length"}
         if ending["finish_reason"] == "stop" and self.kind != "vllm":
             ending["matched_stop" if self.kind == "sglang" else "stop_reason"] = tokens[-1]
             tokens = tokens[:-1] if self.kind == "tensorrt_llm" else tokens
         size = 3 if self.kind == "vllm" else 1
-        choices = [{"text": "", "token_ids": tokens[at : at + size]} for at in range(0, len(tokens) or 1, size)]
+        texts = self._texts(tokens, tokens if self.kind == "tensorrt_llm" else self._files.vocabulary.special)
+        places = (slice(at, at + size) for at in range(0, len(tokens) or 1, size))
+        choices = [{"text": "".join(texts[place]), "token_ids": tokens[place]} for place in places]
         for choice in choices if "logprobs" in body else []:
             choice["logprobs"] = {
                 "token_logprobs": [token.logprob for token in choice["token_ids"]],
                 "top_logprobs": [self._top_by_name(token, body) for token in choice["token_ids"]],
             }
         choices[-1] |= ending
-        return await self._stream(request, body, [*({"choices": [choice]} for choice in choices), "[DONE]"])
+        events = [*({"choices": [choice]} for choice in choices), self._usage(ids), "[DONE]"]
+        return await self._stream(request, body, events)
+
+    async def _text_completions(self, request, body):
+        if not isinstance(body["prompt"], str) or not isinstance(body.get("logprobs", False), bool):
+            return web.json_response({"error": "prompt must be text, and logprobs true or false"}, status=400)
+        if not body.get("stream"):
+            return {"choices": [{"text": " so", "finish_reason": "length"}]}
+        banned = [int(token) for token, bias in body.get("logit_bias", {}).items() if bias == -100]
+        ids = self._ids_of(request, body["prompt"])
+        tokens = list(self._tokens(request, body, ids, body["max_tokens"], banned))
+        choices = [{"text": text} for text in self._texts(tokens, encode(self.tokenizer, self.hidden)) if text]
+        choices.append({"text": "", "finish_reason": "stop" if tokens and self._is_eos(tokens[-1]) else "length"})
+        return await self._stream(request, body, [*({"choices": [each]} for each in choices), self._usage(ids)])
 
     async def _generate(self, request, body):
         """Text only: no ids, no EOS and no bans."""
-        known = self._prompts[request.headers.get("X-Session-Id")]
-        texts = [self.tokenizer.decode(prompt) for prompt in known]
-        first = next((text for text in texts if body["prompt"].startswith(text)), "")
-        ids = encode(self.tokenizer, [first, body["prompt"][len(first) :]])
+        ids, hidden = self._ids_of(request, body["prompt"]), encode(self.tokenizer, self.hidden)
 
         def events():
             decode, token = codecs.getincrementaldecoder("utf-8")().decode, None
             for token in self._tokens(request, body, ids, body["options"]["num_predict"]):
-                if not self._is_eos(token) and (text := decode(self._pieces[token])):
+                if not self._is_eos(token) and token not in hidden and (text := decode(self._pieces[token])):
                     top = [
                         {"token": each, "logprob": logprob} for each, logprob in self._top_by_name(token, {}).items()
                     ]
@@ -227,16 +290,20 @@ class StandIn:
         if reason := self.chat_refusal and self.chat_refusal(body):
             return web.json_response({"error": {"message": reason}}, status=400)
         if not body.get("stream"):
-            return {"echo": body, "choices": [{"message": {"content": self.chat_content}}]}
+            if "custom_params" in body and not self.server_info.get("enable_strict_thinking"):
+                return {"choices": [{"message": {"reasoning": run_on(16)}, "finish_reason": "length"}]}
+            return {"echo": body, "choices": [{"message": self.chat_message}]}
         return await self._stream(request, body, chain(self.chat_chunks, ["[DONE]"]))
 
     async def _stream(self, request, body, events, framing="data: {}\n\n"):
-        self.calls.append((request.path, body, request.headers))
+        interfere = None if _is_probe(request) else self.interfere
+        if not _is_probe(request):
+            self.calls.append((request.path, body, request.headers))
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         self.generating += 1
         try:
             for sent, event in enumerate(events):
-                if self.interfere and (instead := await self.interfere(request, sent)) is not None:
+                if interfere and (instead := await interfere(request, sent)) is not None:
                     if not isinstance(instead, dict):
                         return instead
                     event = instead
@@ -251,9 +318,10 @@ class StandIn:
             self.generating -= 1
 
 
-def _with_json(handler):
-    async def handle(request):
-        reply = await handler(request, await request.json() if request.can_read_body else {})
-        return web.json_response(reply) if isinstance(reply, dict) else reply
+def _is_probe(request):
+    return request.headers.get("X-Session-Id") == PROBE_AFFINITY
 
-    return handle
+
+def refusal(message, status=400):
+    """For `intercept`."""
+    return web.json_response({"error": {"message": message}}, status=status)

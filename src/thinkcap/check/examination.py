@@ -7,10 +7,13 @@ from typing import Literal
 from thinkcap.check import verdicts
 from thinkcap.check.replies import Reply, leave_markers_in
 from thinkcap.check.verdicts import TINY_BUDGET, FieldVerdict, Finding
-from thinkcap.core import ModelError, UpstreamError
+from thinkcap.client.async_client import AsyncClient
+from thinkcap.core import ModelError, ThinkcapError, UpstreamError
 from thinkcap.session.request import Json
+from thinkcap.upstreams.completions import Completions
 from thinkcap.upstreams.http import Http, KeyRefusedError
-from thinkcap.upstreams.probe import recognise
+from thinkcap.upstreams.listing import Listing
+from thinkcap.upstreams.probe import Kind, recognise
 
 # Each is what some server documents. The gateway takes more, but every one here costs a request.
 FIELDS = (
@@ -38,12 +41,13 @@ class Result:
     fields: dict[str, FieldVerdict]
     promises: dict[str, Finding]
     cure: str | None
+    no_cure: str | None  # Why the gateway could not make a cut on this server.
 
 
-async def examine(url: str, model: str | None = None, key: str | None = None) -> Result:
+async def examine(url: str, model: str | None = None, key: str | None = None, tokenizer: str | None = None) -> Result:
     http = Http(url, key, _STALL_SECONDS)
     try:
-        kind, listing = await recognise(http)
+        kind, listing = await _recognise(http)
         examination = _Examination(http, model or _only_model(http.url, listing))
         uncapped, fields = await examination.try_fields()
         promises = await examination.try_promises(uncapped, fields)
@@ -55,10 +59,34 @@ async def examine(url: str, model: str | None = None, key: str | None = None) ->
         await http.close()
 
     verdict = _overall(fields, promises)
-    server = "thinkcap" if uncapped.from_gateway else kind.name if kind else None
-    curable = verdict == "fail" and kind and not uncapped.from_gateway
-    cure = shlex.join(["thinkcap", "serve", "--upstream", http.url]) if curable else None
-    return Result(http.url, server, examination.model, verdict, fields, promises, cure)
+    server = "thinkcap" if uncapped.from_gateway else None if kind.name == Completions.name else kind.name
+    cure = no_cure = None
+    if verdict == "fail" and not uncapped.from_gateway:
+        no_cure = await _why_no_cut(url, examination.model, key, tokenizer)
+        command = ["thinkcap", "serve", "--upstream", http.url, *(("--tokenizer", tokenizer) if tokenizer else ())]
+        cure = None if no_cure else shlex.join(command)
+    return Result(http.url, server, examination.model, verdict, fields, promises, cure, no_cure)
+
+
+async def _recognise(http: Http) -> tuple[Kind, Listing]:
+    """A server that lists no models can still be asked about one by name."""
+    try:
+        return await recognise(http)
+    except ModelError:
+        return Kind(Completions.name), Listing({"data": []})
+
+
+async def _why_no_cut(url: str, model: str, key: str | None, tokenizer: str | None) -> str | None:
+    """Does what the gateway would do."""
+    source = url if "://" in url else f"http://{url}"
+    try:
+        async with AsyncClient(source, model=model, api_key=key, tokenizer=tokenizer) as client:
+            reply = await client.chat(_QUESTION, budget=TINY_BUDGET, max_tokens=_MAX_TOKENS, temperature=0)
+    except ThinkcapError as error:
+        return f"{error} (see --tokenizer)" if "tokenizer" in error.settings else str(error)
+    if reply.report.closed_by != "budget":
+        return "the model ended its thought before there was anything to cut"
+    return None if reply.content.strip() else "no answer followed the cut"
 
 
 class _Examination:
@@ -124,8 +152,8 @@ def _spelled(field: str, budget: int) -> Json:
     return {section: {name: budget, **beside}} if section else {name: budget}
 
 
-def _only_model(url: str, listing: list[Json]) -> str:
-    names = [str(card["id"]) for card in listing]
+def _only_model(url: str, listing: Listing) -> str:
+    names = [entry.id for entry in listing.bases]
     if not names:
         raise ModelError(f"{url} lists no models at /v1/models; check the URL, or name one with --model")
     if len(names) > 1:

@@ -27,11 +27,13 @@ def check(
     url: Annotated[str, Argument(help="The server's address, such as http://127.0.0.1:8080.", show_default=False)],
     model: Annotated[str | None, Option(help="The model to ask, if the server has several.")] = None,
     api_key: Annotated[str | None, Option(envvar="THINKCAP_CHECK_KEY", help="The key that the server wants.")] = None,
+    tokenizer: Annotated[str | None, Option(help="The model's Hub id or folder, if the server hides it.")] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Show which budget fields a server honours, and which promises it breaks.
 
-    It sends at most 16 short chats. The exit status is 0 for a pass, 1 for a fault and 3 if it could not tell.
+    It sends at most 16 short chats, and tries a cut of its own before it prescribes the gateway.
+    The exit status is 0 for a pass, 1 for a fault and 3 if it could not tell.
     """
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise BadParameter("it holds a character that a header cannot", param_hint="--api-key")
@@ -44,7 +46,7 @@ def check(
 
     try:
         with Console(stderr=True).status("asking the server"):
-            result = asyncio.run(examine(url, model, api_key))
+            result = asyncio.run(examine(url, model, api_key, tokenizer))
     except ModelError as error:
         raise ModelError(_printable(str(error)), settings=error.settings) from None
     if as_json:
@@ -74,7 +76,7 @@ def _lines(result: "Result", needs_key: bool) -> Iterator[str]:
     elif result.server == "thinkcap":
         yield "Fail. If the gateway runs with --mode delegate, start it without: the server's own cap keeps less."
     else:
-        yield "Fail. thinkcap serve can cure this only for llama.cpp, vLLM, SGLang, trtllm-serve and Ollama."
+        yield f"Fail. thinkcap could not cut a thought on this server either: {result.no_cure}"
 
 
 def _printable(text: str) -> str:

@@ -8,30 +8,55 @@ import typer
 from thinkcap.cli import flags
 
 if TYPE_CHECKING:
+    from thinkcap.client.async_client import AsyncClient
     from thinkcap.formats.detect import Format
 
 
 def inspect(
-    model: Annotated[str, typer.Argument(help="A Hub id, a folder or a GGUF file.", show_default=False)],
+    model: Annotated[
+        str, typer.Argument(help="A Hub id, a folder, a GGUF file or a server's URL.", show_default=False)
+    ],
+    name: Annotated[str | None, typer.Option("--model", help="The model to show, if the server has several.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="The model's Hub id or folder, if the server hides it.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="THINKCAP_UPSTREAM_KEY", help="The server's key.")] = None,
     as_json: flags.Json = False,
     start: flags.Start = None,
     end: flags.End = None,
     close: flags.Close = None,
 ) -> None:
     """Show a model's reasoning markers and EOS set, without loading its weights."""
+    import asyncio
+
+    from thinkcap.client.async_client import AsyncClient, is_url
     from thinkcap.formats.detect import detect, override
     from thinkcap.formats.load import read_model
 
     given = override(start, end, close)
-    facts = _facts(detect(read_model(model), given))
+    if is_url(model):
+        client = AsyncClient(model, tokenizer=tokenizer, api_key=api_key, start=start, end=end, close=close)
+        facts = asyncio.run(_served_facts(client, name))
+    elif name or tokenizer:
+        raise typer.BadParameter("they are for a server's URL", param_hint="--model and --tokenizer")
+    else:
+        facts = _facts(detect(read_model(model), given))
     if as_json:
         print(json.dumps(facts, ensure_ascii=False))
         return
-    for name, value in facts.items():
+    for fact, value in facts.items():
         if value not in (None, []):
-            print(f"{name:<15}{json.dumps(value, ensure_ascii=False)}")
+            print(f"{fact:<15}{json.dumps(value, ensure_ascii=False)}")
     if not facts["reasoning"]:
         print("No reasoning markers were found. If this model does reason, name them with --start and --end.")
+
+
+async def _served_facts(client: "AsyncClient", name: str | None) -> dict[str, Any]:
+    async with client:
+        upstream = (await client.connect()).upstream
+        model = await upstream.model(name)
+    can = upstream.can(model)
+    steered_on = None if can.hindrance or not model.reasons else "token ids" if can.token_ids else "text"
+    served = {"server": upstream.name, "model": model.id, "steered_on": steered_on, "hindrance": can.hindrance}
+    return served | _facts(model.format) | {"context_tokens": model.context_tokens}
 
 
 def _facts(detected: "Format") -> dict[str, Any]:

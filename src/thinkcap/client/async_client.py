@@ -18,12 +18,16 @@ from thinkcap.session.request import Request
 from thinkcap.session.rules import Rules
 from thinkcap.upstreams.base import Hints, Upstream
 from thinkcap.upstreams.http import Http
-from thinkcap.upstreams.probe import connect
+from thinkcap.upstreams.server import connect
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _URL = re.compile(r"\w+://.*|(?:[\w.-]+|\[[\w:]+\]):\d+(?:/.*)?")
+
+
+def is_url(source: str) -> bool:
+    return bool(_URL.fullmatch(source))
 
 
 class ClientKeywords(BudgetKeywords, total=False):
@@ -47,7 +51,7 @@ class AsyncClient:
     def __init__(self, source: str | os.PathLike[str], **keywords: "Unpack[ClientKeywords]") -> None:
         self._rules = Rules(pick_options(keywords, ClientKeywords.__optional_keys__))
         self._source = os.fspath(source)
-        self._is_url = isinstance(source, str) and bool(_URL.fullmatch(source))
+        self._is_url = isinstance(source, str) and is_url(source)
         self._model, self._api_key = keywords.get("model"), keywords.get("api_key")
         self._mode = keywords.get("mode", "steer")
         self._timeout = amount("timeout", keywords.get("timeout")) or 600

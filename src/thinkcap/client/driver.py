@@ -24,7 +24,7 @@ from thinkcap.session.request import Json, Request
 from thinkcap.session.rules import Rules
 from thinkcap.session.session import Session
 from thinkcap.session.tool_choice import as_prompted
-from thinkcap.upstreams.base import Cap, Job, Upstream
+from thinkcap.upstreams.base import Cap, Job, StaleModelError, Upstream
 
 log = logging.getLogger("thinkcap")
 
@@ -52,11 +52,28 @@ class Driver:
     mode: Mode = "steer"
 
     async def run(self, model: Model, request: Request, rules: Rules, emit: Emit, turn: Turn) -> None:
+        """If the model proves not to be what it was taken for before anything has been said, it begins again."""
+        has_spoken = False
+
+        async def emit_noting(events: list[Event]) -> None:
+            nonlocal has_spoken
+            has_spoken = has_spoken or any(not isinstance(event, Begin) for event in events)
+            await emit(events)
+
+        try:
+            await self._run(model, request, rules, emit_noting, turn)
+        except StaleModelError:
+            fresh = None if has_spoken else await self.upstream.model(model.name)
+            if fresh is None or fresh.id != model.id:  # The rules were chosen by its id.
+                raise
+            await self._run(fresh, request, rules, emit, turn)
+
+    async def _run(self, model: Model, request: Request, rules: Rules, emit: Emit, turn: Turn) -> None:
         refuse_budget_on_plain_model(model, request)
         refuse_uncarried(request)
         request = _fitted(model, request)
-        if not model.reasons and self.upstream.can.chat:
-            check_chat_route(self.upstream, request)
+        if not model.reasons and self.upstream.can(model).chat:
+            check_chat_route(self.upstream, model, request)
             await self._delegate(model, request, None, Cap(), emit, turn)
             return
         plan = make_plan(model, rules, request)
@@ -69,7 +86,7 @@ class Driver:
         prompts = await self.prompts(plan)
         choices = range(len(prompts) * request.n)
         turn.sessions = [
-            Session(plan, prompts[choice // request.n], choice, [turn.close], self.upstream.can.schemas)
+            Session(plan, prompts[choice // request.n], choice, [turn.close], self.upstream.can(model).schemas)
             for choice in choices
         ]
         await emit([Begin(model.name, model.format.files.vocabulary, prompts)])
@@ -122,7 +139,7 @@ class Driver:
         while call := session.next_call():
             await emit(session.take_events())
             if not ran_to_its_end:
-                await self.upstream.wait_after_cancel(arrivals[1] - arrivals[0])
+                await self.upstream.wait_after_cancel(job.model, arrivals[1] - arrivals[0])
             turn.calls += 1
             cut_at = arrivals[1] if was_thinking and not session.may_think else 0
             try:
@@ -146,7 +163,7 @@ class Driver:
 
         async def one(choice: int) -> None:
             turn.calls += 1
-            delegation = Delegation(model, request, plan, choice, split, capped=bool(cap.fields))
+            delegation = Delegation(model, request, plan, choice, split, capped=cap.holds)
 
             async def receive(chunk: Json) -> bool:
                 if ids := chunk.get("prompt_token_ids"):

@@ -1,6 +1,7 @@
 """Sets a request against what its upstream can do: picks the mode, and refuses what that mode cannot keep."""
 
 from thinkcap.core import OPTIONS, BudgetError, Feature, Mode, refusal, unsupported
+from thinkcap.session.model import Model
 from thinkcap.session.plan import Plan
 from thinkcap.session.request import Request
 from thinkcap.session.tool_choice import why_not_steered
@@ -21,11 +22,13 @@ def refuse_uncarried(request: Request) -> None:
 
 async def choose_cap(upstream: Upstream, plan: Plan, preferred: Mode) -> Cap | None:
     """The upstream's own cap if the request is to be delegated, or None if it is to be steered."""
-    request, can = plan.request, upstream.can
+    request, can = plan.request, upstream.can(plan.model)
     hindrance = why_not_steered(plan.model, request)
     if hindrance and not can.chat:
         raise refusal("tools", f"cannot be served by {upstream.name}: {hindrance}")
-    if not (request.messages and (preferred == "delegate" or request.has_media or hindrance)):
+    if can.hindrance and not request.messages:
+        raise BudgetError(f"{plan.model.name} cannot be steered, since {can.hindrance}; send a chat with no budget")
+    if not (request.messages and (preferred == "delegate" or request.has_media or hindrance or can.hindrance)):
         features = ~Feature.NONE if can.logprobs else ~Feature.SCORES
         _refuse_options(request, features, f"needs log-probabilities, which {upstream.name} does not stream")
         _refuse_token_fields(request, upstream.name, logprobs=can.logprobs, token_ids=can.token_ids)
@@ -33,17 +36,19 @@ async def choose_cap(upstream: Upstream, plan: Plan, preferred: Mode) -> Cap | N
     try:
         cap = await upstream.cap(plan)
     except BudgetError as error:
+        if can.hindrance:
+            raise BudgetError(f"{plan.model.name} cannot be steered, since {can.hindrance}; and {error}") from None
         if hindrance:
             raise refusal("tools", f"need the upstream's chat route, because {hindrance}; but {error}") from None
         raise
     _refuse_options(request, cap.features, "needs steer mode, but this request goes to the upstream's own cap")
-    check_chat_route(upstream, request)
+    check_chat_route(upstream, plan.model, request)
     return cap
 
 
-def check_chat_route(upstream: Upstream, request: Request) -> None:
+def check_chat_route(upstream: Upstream, model: Model, request: Request) -> None:
     route = f"the chat route of {upstream.name}"
-    _refuse_token_fields(request, route, logprobs=True, token_ids=upstream.can.chat_token_ids)
+    _refuse_token_fields(request, route, logprobs=True, token_ids=upstream.can(model).chat_token_ids)
 
 
 def _refuse_options(request: Request, features: Feature, why: str) -> None:

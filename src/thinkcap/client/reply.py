@@ -38,8 +38,8 @@ class Reply(Response):
 
 
 def reply_from(all_events: Sequence[events.Event]) -> Reply:
-    begin, [choice] = all_events[0], events.add_up(all_events)
-    assert isinstance(begin, events.Begin)
+    *_, begin = (event for event in all_events if isinstance(event, events.Begin))
+    [choice] = events.add_up(all_events)
     finish = choice.finish
     return Reply(
         choice.reasoning,

@@ -52,7 +52,7 @@ class Reply:
             elif isinstance(event, Content | ToolCall):
                 self.answered.add(event.choice)
             elif isinstance(event, Begin):
-                self._begin, self.began = event, time.monotonic()
+                self._begin, self.began, self._events = event, time.monotonic(), []
             elif isinstance(event, Finish):
                 self.finishes.append(event)
             self._events.append(event)

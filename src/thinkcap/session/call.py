@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from thinkcap.core import NO_HINT, Machine, State, Token
 from thinkcap.session.request import Json
 
+End = Literal["stop", "length", "loop"]  # With "loop", the upstream gave up on a model that repeats itself.
 Timings = dict[str, float]  # As llama.cpp writes them: prompt_n, prompt_ms, predicted_n and so on.
 
 
@@ -45,9 +46,10 @@ class Chunk(NamedTuple):
     """Tokens from the upstream. With `end`, the call is over; `eos` is the token that ended it, if known."""
 
     tokens: list[Token]
-    end: Literal["stop", "length"] | None = None
+    end: End | None = None
     eos: Token | None = None
     hint: int = NO_HINT
+    text: str = ""  # The tokens as a server spelled them.
     prompt_tokens: int | None = None  # This call's, from an upstream that counts better than we can.
     cached_tokens: int | None = None  # How many of this call's prompt the upstream did not have to compute.
     timings: Timings | None = None  # This call's, so far.

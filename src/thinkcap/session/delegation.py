@@ -46,7 +46,8 @@ class Delegation:
     def receive(self, chunk: Json) -> list[Event]:
         before, tokens_before = len(self._said), len(self._tokens)
         self._usage = chunk.get("usage") or self._usage
-        self._timings = chunk.get("timings") or self._timings
+        if timings := chunk.get("timings"):
+            self._timings = {name: value for name, value in timings.items() if value is not None}
         for choice in [] if self.answer.over else chunk.get("choices") or []:
             self._read(choice.get("delta") or {})
             self._read_tokens(choice)
@@ -81,7 +82,9 @@ class Delegation:
         return [*self._said[before:], finish]
 
     def _read(self, delta: Json) -> None:
-        self._say(Delta(delta.get("reasoning_content") or delta.get("reasoning") or "", ""))
+        if thought := delta.get("reasoning_content") or delta.get("reasoning"):
+            self._splitter = None  # It parses after all.
+            self._say(Delta(thought, ""))
         if (text := delta.get("content")) and self._splitter:
             for token in self._vocabulary.encode(text.encode()):
                 self._say(self._splitter.append(token))
@@ -114,14 +117,16 @@ class Delegation:
         return len(self._vocabulary.encode((text.strip() if kind is Reasoning else text).encode()))
 
     def _report(self, reasoning_tokens: int) -> Report:
-        """The upstream does not say what it forced or why, so a thought that ends near the budget is taken as cut."""
+        """The upstream does not say what it forced or why, so a thought that ends at the budget is taken as cut."""
         if self._plan is None:
             return Report(None, None, reasoning_tokens, None, None, None)
         machine = self._plan.machine
         state = machine.start([], self._plan.request.max_tokens if self._capped else None)
         report = replace(machine.report(state), reasoning_tokens=reasoning_tokens)
         if reasoning_tokens and not isinstance(self._said[-1] if self._said else None, Reasoning):
-            cut = reasoning_tokens > state.budget - max(machine.policy.landing_window(state.budget), MAX_CHAR_TOKENS)
+            early = max(machine.policy.landing_window(state.budget), MAX_CHAR_TOKENS)
+            late = MAX_CHAR_TOKENS + len(self._vocabulary.encode((machine.policy.message or "").encode()))
+            cut = self._capped and -early < reasoning_tokens - state.budget <= late
             report = replace(report, closed_by=state.cause if cut else "model")
         return report
 

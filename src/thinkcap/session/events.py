@@ -10,7 +10,7 @@ from thinkcap.session.call import Prompt, Timings
 
 @dataclass(slots=True)
 class Begin:
-    """Always first. There are no prompts where only the upstream can see them; `Finish` then has their length."""
+    """First, and again if the request begins anew. There are no prompts where only the upstream sees them."""
 
     model: str
     vocabulary: Vocabulary

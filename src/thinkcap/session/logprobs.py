@@ -1,12 +1,12 @@
 """Reads a step's log-probabilities in OpenAI's chat form, which llama.cpp and Ollama use on their own routes too."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from thinkcap.core import Candidate, Token, Vocabulary
-from thinkcap.session.request import Json
 
 
-def read_step(step: Json, vocabulary: Vocabulary) -> list[Token]:
+def read_step(step: Mapping[str, Any], vocabulary: Vocabulary) -> list[Token]:
     """One token, unless the step has no id and its text takes several to spell. The first gets the figures."""
     chosen = _candidate(step, vocabulary)
     top = best_first(_candidate(each, vocabulary) for each in step.get("top_logprobs") or ())
@@ -18,7 +18,7 @@ def best_first(candidates: Iterable[Candidate]) -> tuple[Candidate, ...]:
     return tuple(sorted(candidates, key=lambda candidate: -candidate.logprob))
 
 
-def _candidate(entry: Json, vocabulary: Vocabulary) -> Candidate:
+def _candidate(entry: Mapping[str, Any], vocabulary: Vocabulary) -> Candidate:
     if (token := entry.get("id")) is not None:  # Control tokens come with no text.
         return Candidate(token, vocabulary.piece(token), entry["logprob"])
-    return Candidate(None, bytes(entry.get("bytes") or entry["token"].encode()), entry["logprob"])
+    return Candidate(None, bytes(entry.get("bytes") or entry.get("token", "").encode()), entry["logprob"])

@@ -25,6 +25,8 @@ class Model:
     template_limits: TemplateLimits = field(default_factory=TemplateLimits)
     calls: CallFormat | None = None
     why_no_calls: str = "it has no chat template"
+    output_tokens: int | None = None  # Its server's cap on a response.
+    default_budget: int | None = None  # Its server's, for its own chat route.
     id: str = ""  # What its server lists it as, however the request spelled it.
     aliases: tuple[str, ...] = ()  # Its other names there. An adapter's include those of its base.
 

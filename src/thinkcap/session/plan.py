@@ -18,7 +18,8 @@ class Plan:
     machine: Machine
 
     def max_tokens(self, prompt_tokens: int) -> int:
-        room = fit_context(self.request.max_tokens, prompt_tokens, self.model.context_tokens) or _MAX_TOKENS_IF_UNKNOWN
+        asked = min(filter(None, (self.request.max_tokens, self.model.output_tokens)), default=None)
+        room = fit_context(asked, prompt_tokens, self.model.context_tokens) or _MAX_TOKENS_IF_UNKNOWN
         if self.request.thinking.names_a_limit or self.request.thinking.required:
             self.machine.check(room)
         return room
@@ -45,6 +46,7 @@ def make_plan(model: Model, rules: Rules, request: Request) -> Plan:
         thinking.options,
         {"budget": rules.budget_for(thinking.effort)} if thinking.effort else {},
         rules.options,
+        {"budget": model.default_budget},
         max_budget=rules.max_budget,
         tools=bool(request.tools) and request.tool_choice != "none",
     )

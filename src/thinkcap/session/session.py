@@ -91,6 +91,7 @@ class Session:
         self._pending: list[Token] = []  # An open character or marker, which the next call may yet drop.
         self._usage = Usage()
         self._retries = 0
+        self._tried: set[int | None] = set()  # The forbidden tokens that the model has written.
 
     @property
     def wants_more(self) -> bool:
@@ -155,6 +156,8 @@ class Session:
             self._on_eos(chunk.eos)
         elif self.status is Status.RECEIVING and chunk.end == "length":
             self._on_limit()
+        elif self.status is Status.RECEIVING and chunk.end == "loop":
+            self._on_loop()
 
     def end_call(self) -> None:
         """The upstream will send no more. Only a side call may break off."""
@@ -181,7 +184,7 @@ class Session:
         elif self.mode is Mode.RETRY:
             max_tokens = MAX_CHAR_TOKENS  # The whole ban holds for one character only.
         else:
-            ban = self._machine.lasting_ban(self._state)
+            ban = self._machine.lasting_ban(self._state) if self._tried else ()  # Some servers refuse any ban.
             if may_think:
                 max_tokens = self._machine.tokens_to_cut(self._state)
         watching = self._early_closes if may_think or self._phase is Phase.PREAMBLE else []
@@ -190,12 +193,16 @@ class Session:
             self._prompt,
             self._ids(),
             max(min(max_tokens, self._tokens_left), 1),
-            ban + banned_openers(self._plan.model, request),
+            banned_openers(self._plan.model, request) + self._tried_first(ban),
             constrained=self.mode is Mode.CONSTRAINED,
             schema=self._guided.schema if self.mode is Mode.GUIDED_TOOL_CALL else None,
             logprobs=max((count for count in wanted if count is not None), default=None),
             steering=steering,
         )
+
+    def _tried_first(self, ban: tuple[int, ...]) -> tuple[int, ...]:
+        """A server may take only the start of a long ban."""
+        return tuple(sorted(ban, key=lambda token: token not in self._tried))
 
     def _is_time_for_tool_call(self) -> bool:
         """Once the thought is over, or the model has shown that it will have none."""
@@ -289,7 +296,7 @@ class Session:
             self._on_answer_for_tool_call()
         elif self._machine.spells_end_marker(self._state, token.id):
             self._keep(token)  # The transcript drops it whole, where a retry would leave its first half.
-        elif not self._retry():
+        elif not self._retry(token.id):
             self._add(token)  # The model goes on from it, but the client never sees its text.
 
     def _on_eos(self, token: Token | None) -> None:
@@ -304,7 +311,7 @@ class Session:
         elif self.mode is Mode.GUIDED_TOOL_CALL and (closing := self._guided.end()) is not None:
             self._end_call(Mode.STEER)
             self._add_to_tool_call(closing)
-        elif not (too_soon and self._retry()):
+        elif not (too_soon and self._retry(known)):
             if known is not None and self._tokens_left:
                 self._add(token or Token(known))
                 self._say(self._transcript.append(known))
@@ -321,6 +328,12 @@ class Session:
             ):
                 self._close(self._state.cause)
         elif not received or len(call.generated) + call.max_tokens == self._max_tokens:
+            self._finish("length")
+
+    def _on_loop(self) -> None:
+        if self._transcript.thinking:
+            self._close("loop")
+        else:
             self._finish("length")
 
     # Closing early.
@@ -367,7 +380,8 @@ class Session:
         if self.status is Status.RECEIVING:
             self.status = Status.READY
 
-    def _retry(self) -> bool:
+    def _retry(self, forbidden: int | None) -> bool:
+        self._tried.add(forbidden)
         self._retries += 1
         if self._retries > MOST_RETRIES:
             self._enter(Mode.STEER)

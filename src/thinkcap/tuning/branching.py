@@ -5,7 +5,7 @@ from thinkcap.session.call import Call, Chunk, Prompt
 from thinkcap.session.model import Model
 from thinkcap.session.request import Request
 from thinkcap.tuning.results import Thought
-from thinkcap.upstreams.base import Job, Receive, Upstream
+from thinkcap.upstreams.base import Capabilities, Job, Receive, Upstream
 
 
 class Branching(Upstream):
@@ -15,11 +15,13 @@ class Branching(Upstream):
 
     def __init__(self, upstream: Upstream, prompt: Prompt, thought: Thought) -> None:
         self._upstream, self._prompt, self._thought = upstream, prompt, thought
-        self.can = upstream.can
         self._answers: dict[tuple[object, ...], list[Chunk]] = {}
 
     async def model(self, name: str | None) -> Model:
         return await self._upstream.model(name)
+
+    def can(self, model: Model) -> Capabilities:
+        return self._upstream.can(model)
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
         # A template may print the time, and every branch must grow from the same prompt.
@@ -29,8 +31,8 @@ class Branching(Upstream):
     async def encode(self, model: Model, text: str) -> Prompt:
         return await self._upstream.encode(model, text)
 
-    async def wait_after_cancel(self, seconds_per_token: float) -> None:
-        await self._upstream.wait_after_cancel(seconds_per_token)
+    async def wait_after_cancel(self, model: Model, seconds_per_token: float) -> None:
+        await self._upstream.wait_after_cancel(model, seconds_per_token)
 
     async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
         key = tuple(call.prompt.ids), tuple(call.generated), call.ban, call.max_tokens, call.logprobs, call.constrained

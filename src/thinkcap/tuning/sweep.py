@@ -141,6 +141,7 @@ class Sweep:
         if not chunks or not (end := chunks[-1].end):
             raise UpstreamError("the upstream's reply broke off")
         tokens, eos = [token for chunk in chunks for token in chunk.tokens], chunks[-1].eos
+        end = "length" if end == "loop" else end
         gaps = [gap if isfinite(gap := end_marker_gap(machine, token)) else None for token in tokens]
         return Thought(
             question.key, [token.id for token in tokens], end, eos.id if eos else None, gaps if watched else None

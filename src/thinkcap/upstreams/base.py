@@ -1,12 +1,10 @@
 """What a client needs of an upstream."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from thinkcap.core import BudgetError, Feature, refusal
-from thinkcap.formats.detect import ModelFiles, detect
+from thinkcap.core import BudgetError, Feature, UpstreamError, refusal
 from thinkcap.formats.probing import Block
 from thinkcap.session.call import Call, Chunk, Prompt
 from thinkcap.session.model import Model
@@ -20,7 +18,22 @@ _SAMPLING = {
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "repeat_penalty"),
 }
 
+PROBE_AFFINITY = "thinkcap-probe"  # The session id of thinkcap's own requests, for a server's logs.
+PROBE_QUESTION = [{"role": "user", "content": "What is 17 times 23?"}]
+
 Receive = Callable[[Chunk], Awaitable[bool]]
+
+
+class StaleModelError(UpstreamError):
+    """The request was planned for a model that has since been learnt anew. It can be made again at once."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(f"{why}; send the request again", 503, retry_after="0")
+
+
+class SwappedError(StaleModelError):
+    def __init__(self) -> None:
+        super().__init__("the upstream has changed its model")
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,7 @@ class Capabilities:
     schemas: bool = True  # It can hold a reply to a JSON schema.
     chat: bool = True  # It has a chat route, to delegate to.
     chat_token_ids: bool = False  # That route returns ids if asked.
+    hindrance: str | None = None  # Why it cannot be steered at all.
 
 
 @dataclass(frozen=True)
@@ -48,6 +62,7 @@ class Cap:
 
     fields: Json = field(default_factory=dict)
     features: Feature = Feature.NONE
+    holds: bool = False  # Whether a budget is among the fields.
 
 
 @dataclass(frozen=True)
@@ -83,10 +98,12 @@ class Job:
 
 class Upstream(ABC):
     name: str
-    can = Capabilities()
 
     @abstractmethod
     async def model(self, name: str | None) -> Model: ...
+
+    @abstractmethod
+    def can(self, model: Model) -> Capabilities: ...
 
     async def cards(self) -> list[Json]:
         """Its models as /v1/models lists them now. Raises UpstreamError if it is not answering."""
@@ -105,7 +122,7 @@ class Upstream(ABC):
     async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
         """Cancel as soon as `receive` returns False. Returns whether the call ran to its own end."""
 
-    async def wait_after_cancel(self, seconds_per_token: float) -> None:  # noqa: B027
+    async def wait_after_cancel(self, model: Model, seconds_per_token: float) -> None:  # noqa: B027
         """Called between a cancelled call and the next."""
 
     async def warm_up(self) -> None:  # noqa: B027
@@ -119,10 +136,6 @@ class Upstream(ABC):
 
     async def chat(self, job: Job, cap: Cap, receive: Callable[[Json], Awaitable[bool]]) -> None:
         raise NotImplementedError
-
-
-async def compile_model(name: str, files: ModelFiles, markers: Block | None, context_tokens: int | None) -> Model:
-    return await asyncio.to_thread(lambda: Model.compiled(name, detect(files, markers), context_tokens))
 
 
 def combine(own: Json, passed: Json) -> Json:

@@ -1,214 +1,269 @@
-"""vLLM, SGLang and trtllm-serve, which all take and return token ids on OpenAI's Completions route."""
+"""Any server with OpenAI's Completions route: on token ids if it takes and returns them, and otherwise on text."""
 
 import asyncio
 import re
 from dataclasses import replace
 from functools import partial
 from itertools import starmap
-from typing import ClassVar
+from pathlib import Path
+from typing import Any, ClassVar
 
-from thinkcap.core import BudgetError, Candidate, ModelError, Token, UpstreamError, Vocabulary, refusal
-from thinkcap.engines._shared.plugin import PLUGIN_FEATURES, request_fields
-from thinkcap.formats.hub import load_tokenizer, sampling_defaults
+from thinkcap.core import Candidate, ModelError, Token, UpstreamError, Vocabulary, refusal
+from thinkcap.formats.detect import ModelFiles
+from thinkcap.formats.hub import load_tokenizer
 from thinkcap.formats.load import read_model
-from thinkcap.session.call import Call, Chunk, Prompt
+from thinkcap.session.call import Call, Chunk, End, Prompt
+from thinkcap.session.chat_form import schema_constraint
 from thinkcap.session.logprobs import best_first
 from thinkcap.session.model import Model
 from thinkcap.session.plan import Plan
 from thinkcap.session.request import Json, Request
-from thinkcap.upstreams.base import LABELS, Cap, Capabilities, Job, Receive, combine, compile_model
-from thinkcap.upstreams.local_prompt import render
-from thinkcap.upstreams.server import Server, chat_fields
+from thinkcap.upstreams.backend import PROBE_TOKENS, SENTENCE, Backend
+from thinkcap.upstreams.base import PROBE_AFFINITY, PROBE_QUESTION, Cap, Job, Receive, combine
+from thinkcap.upstreams.local_prompt import render, server_rendered
+from thinkcap.upstreams.shapes import CompletionEvent, CompletionLogprobs, Tokenized
+from thinkcap.upstreams.spelling import roughly_agrees
+from thinkcap.upstreams.text import decode, text_prompt
 
 _BANNED = -100  # The strongest bias that OpenAI's API allows.
+_MOST_BIASES = 1024  # More end vLLM's worker, and with it everyone's requests.
 _TOKEN_ID = re.compile(r"token_id:(\d+)")
-_MARKERS_TOKENS = 12  # Enough to open a thought and close it.
+_ROUTE = "/v1/completions"
+_ENDS: dict[str | None, End] = {"stop": "stop", "eos_token": "stop", "length": "length"}
 
 
-class _CompletionsServer(Server):
+class Completions(Backend):
+    name = "an OpenAI-compatible server"
     _ids_fields: ClassVar[Json] = {"return_token_ids": True}
     _logprobs_fields: ClassVar[Json] = {}
-    _tokenize_route: ClassVar[str]
-    _plugin_section: ClassVar[str]
+    _tokenize_route: str | None = None  # None too once it is found not to take a chat.
+    _expects_ids: ClassVar[bool] = False  # Ids are tried first only where they cannot upset the server.
 
-    async def load(self) -> None:
-        self._probes: dict[str, Json | UpstreamError] = {}
-        self._source = self._hints.tokenizer or await self._tokenizer_name()
+    _takes_ids = _returns_ids = _adds_bos = False
+    _keeps_schemas: bool | None = None
+    _tokenizer: Any = None
+
+    # Meeting the model.
+
+    async def _read_model(self) -> Model:
+        if not self._expects_ids:
+            await self._check_route()
+        self._source = self._hints.tokenizer or self._tokenizer_name()
         try:
             files = await asyncio.to_thread(read_model, self._source)
         except ModelError as error:
-            cure = "" if self._hints.tokenizer else f". {self.name} does not send its vocabulary, so name its tokenizer"
+            cure = "" if self._hints.tokenizer else ". The server does not send its vocabulary, so name its tokenizer"
             raise ModelError(f"{error}{cure}", settings=("tokenizer",)) from error
-        first = self._listing[0]
-        # SGLang keeps back the context's last positions.
-        context_tokens = first["max_model_len"] - 2 if first.get("max_model_len") else files.context_tokens
-        self._model = await compile_model(first["id"], files, self._hints.markers, context_tokens)
+        chat = {"model": self.card["id"], "messages": PROBE_QUESTION}
+        if self._tokenize_route and not await self._tokenizes(self._tokenize_route, chat):
+            self._tokenize_route = None
+        if self._tokenize_route and not files.chat_template:  # The server has its own code for this model.
+            files = server_rendered(files, "enable_thinking thinking", partial(self._render_there, files))
+        self.model = await self._compile(files, self._context_tokens() or files.context_tokens)
+        if self._tokenize_route and SENTENCE not in decode(self.model, await self._identify() or []):
+            raise self._wrong_tokenizer()
+        return self.model
 
-    async def model(self, name: str | None) -> Model:
-        """Other names are adapters on the same model, or errors that the upstream will report."""
-        return replace(self._model, name=name) if name else self._model
+    async def _tokenizes(self, route: str, body: Json) -> bool:
+        reply = await self.http.if_served(route, body, Tokenized)
+        return bool(reply and reply["tokens"])
+
+    def _tokenizer_name(self) -> str:
+        return str(self.card.get("root") or self.card["id"])
+
+    def _context_tokens(self) -> int | None:
+        declared = self.card.get("max_model_len")
+        return declared - 2 if isinstance(declared, int) and declared > 2 else None  # SGLang keeps back two.
+
+    async def _identify(self) -> list[int] | None:
+        if not self._tokenize_route:
+            return None
+        return (await self._tokenized({"model": self.card["id"], "prompt": self._sample_text(self.model)})).ids
+
+    async def _check_route(self) -> None:
+        body = {"model": self.card["id"], "prompt": SENTENCE, "max_tokens": 1}
+        try:
+            await self.http.json(_ROUTE, body, dict, PROBE_AFFINITY)
+        except UpstreamError as error:
+            if error.status not in (404, 405):
+                raise
+            raise ModelError(
+                f"{self.http.url} does not serve {self.card['id']} on {_ROUTE} ({error}). thinkcap needs that route "
+                "to go on from a cut thought, which a chat route cannot do"
+            ) from None
+
+    async def _learn(self) -> None:
+        vocabulary = self.model.format.files.vocabulary
+        sample = await self._sample_on_ids() if self._expects_ids else None
+        if not (sample and self._returns_ids):
+            self._takes_ids = False
+            sample = await self._probe(Call(await self._sample_prompt(), [], PROBE_TOKENS))
+        self._checks_text = self._returns_ids and bool(sample.text or self._tokenize_route)
+        if self._returns_ids and not self._tokenize_route and not roughly_agrees(vocabulary, sample):
+            raise self._wrong_tokenizer()
+        if self._takes_ids:
+            return
+        prompt = await self._sample_prompt()
+        self._adds_bos = sample.prompt_tokens == prompt.tokens + 1
+        self.can = replace(self.can, token_ids=False, logprobs=self.can.logprobs and await self._has_logprobs(prompt))
+        if not self._returns_ids:
+            await self._look_for_markers(can_force=True)
+
+    async def _sample_on_ids(self) -> Chunk | None:
+        """None if the server refuses a prompt of ids."""
+        if not self._tokenize_route:
+            if Path(self._source).is_file():  # A GGUF file holds a vocabulary, but nothing that tokenises exactly.
+                return None
+            self._tokenizer = await asyncio.to_thread(load_tokenizer, self._source)
+        self._takes_ids = True
+        return await self._unless_refused(Call(await self._sample_prompt(), [], PROBE_TOKENS))
+
+    async def _has_logprobs(self, prompt: Prompt) -> bool:
+        sample = await self._unless_refused(Call(prompt, [], PROBE_TOKENS, logprobs=1))
+        return sample is not None and any(token.logprob is not None for token in sample.tokens)
+
+    async def _unless_refused(self, call: Call, constraint: Json | None = None) -> Chunk | None:
+        try:
+            return await self._probe(call, constraint)
+        except UpstreamError as error:
+            if error.status not in (400, 422):
+                raise
+            return None
+
+    async def _has_our_vocabulary(self) -> bool:
+        if self._tokenize_route:
+            return await self.is_current()
+        sample = await self._probe(Call(await self._sample_prompt(), [], 2 * PROBE_TOKENS))
+        return roughly_agrees(self.model.format.files.vocabulary, sample)
+
+    async def _applies_schemas(self, prompt: Prompt) -> bool:
+        """Whether a schema changes what follows this prompt."""
+        if self._keeps_schemas is None:
+            call = Call(prompt, [], PROBE_TOKENS)
+            free, held = (
+                await self._probe(call),
+                await self._unless_refused(call, schema_constraint({"type": "object"})),
+            )
+            self._keeps_schemas = held is None or held.text != free.text or held.text.lstrip().startswith("{")
+        return self._keeps_schemas
+
+    # Prompts.
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
-        return await self._tokenized(chat_fields(model.name, request))
+        if (
+            request.constraint
+            and not self._expects_ids
+            and not await self._applies_schemas(await self._sample_prompt())
+        ):
+            raise refusal(min(request.constraint), f"is ignored by this server on {_ROUTE}; leave it out")
+        return await super().chat_prompt(model, request)
+
+    async def _chat_prompt(self, model: Model, request: Request) -> Prompt:
+        if self._tokenize_route:
+            prompt = await self._tokenized(self._prompt_fields(model, request))
+            return prompt if self._takes_ids else replace(prompt, text=decode(model, prompt.ids))
+        text = await asyncio.to_thread(render, model, request)
+        return await asyncio.to_thread(self._encode_here, model, text, add_special_tokens=False)
 
     async def encode(self, model: Model, text: str) -> Prompt:
-        return await self._tokenized({"model": model.name, "prompt": text})
+        if self._tokenize_route and self._takes_ids:
+            return await self._tokenized({"model": model.name, "prompt": text})
+        return await asyncio.to_thread(self._encode_here, model, text, add_special_tokens=True)
 
-    async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
+    def _prompt_fields(self, model: Model, request: Request) -> Json:
+        return self._chat_fields(model, request)
+
+    async def _tokenized(self, body: Json) -> Prompt:
+        assert self._tokenize_route
+        ids = (await self.http.json(self._tokenize_route, body, Tokenized))["tokens"]
+        return Prompt(ids, len(ids))
+
+    def _encode_here(self, model: Model, text: str, add_special_tokens: bool) -> Prompt:
+        if not self._takes_ids:
+            return text_prompt(model, text)
+        ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return Prompt(ids, len(ids))
+
+    async def _render_there(self, files: ModelFiles, messages: list[Json], options: Json) -> str:
+        body = {"model": self.card["id"], "messages": messages, "tools": options.pop("tools", None)}
+        body |= {"chat_template_kwargs": options, "add_generation_prompt": messages[-1]["role"] != "assistant"}
+        return b"".join(map(files.vocabulary.piece, (await self._tokenized(body)).ids)).decode(errors="replace")
+
+    # Generating.
+
+    async def _send(self, job: Job, call: Call, receive: Receive) -> bool:
         passed = self._passed(job.passed(call.greedy), job)
         own = {
             "model": job.model.name,
-            "prompt": call.prompt.ids + call.generated,
+            "prompt": call.prompt.ids + call.generated if self._takes_ids else self._text_of(job.model, call),
             "max_tokens": call.max_tokens,
             "stream": True,
             "stream_options": {"include_usage": True},
             **self._ids_fields,
-            **(job.request.constraint if call.constrained else {}),
+            **(self._constraint(job) if call.constrained else {}),
         }
+        if not self._returns_ids:
+            own |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
         if call.ban:
-            if not isinstance(biases := passed.pop("logit_bias", {}), dict):
+            if not isinstance(biases := passed.pop("logit_bias", None) or {}, dict):
                 raise refusal("logit_bias", "must map token ids to numbers")
-            own["logit_bias"] = biases | dict.fromkeys(map(str, call.ban), _BANNED)
+            room = max(_MOST_BIASES - len(biases), 0)
+            own["logit_bias"] = biases | dict.fromkeys(map(str, call.ban[:room]), _BANNED)
         if call.logprobs is not None:
             own |= {"logprobs": call.logprobs, **self._logprobs_fields}
-        read = partial(_read, job.model.format.files.vocabulary)
-        return await self._generate(job, "/v1/completions", combine(own, passed), read, receive)
+        read = partial(self._read, job.model.format.files.vocabulary)
+        return await self._stream(job, _ROUTE, combine(own, passed), CompletionEvent, read, receive)
 
-    async def cap(self, plan: Plan) -> Cap:
-        budget = plan.delegated_budget
-        shown = {} if await self.parses_reasoning(plan.model) else {"skip_special_tokens": False}
-        if await self._has_plugin():
-            return Cap({self._plugin_section: request_fields(plan.machine.policy, budget), **shown}, PLUGIN_FEATURES)
-        return Cap(shown if budget is None else shown | await self._native_cap(budget))
-
-    async def _native_cap(self, budget: int) -> Json:
-        return {"thinking_token_budget": budget}  # Without a reasoning parser, the server refuses it and says so.
-
-    async def _has_plugin(self) -> bool:
-        outcome = await self._probe("plug-in", {self._plugin_section: {"thinking_budget": "probe"}, "max_tokens": 1})
-        return isinstance(outcome, UpstreamError) and "thinkcap" in str(outcome)
-
-    async def _probe(self, question: str, fields: Json) -> Json | UpstreamError:
-        """The reply to a short chat with these fields, or its refusal. Each question is asked once."""
-        if question not in self._probes:
-            body = {"model": self._model.name, "messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
-            try:
-                self._probes[question] = await self.http.json("/v1/chat/completions", body | fields)
-            except UpstreamError as error:
-                if error.status != 400:
-                    raise
-                self._probes[question] = error
-        return self._probes[question]
-
-    async def _tokenizer_name(self) -> str:
-        return str(self._listing[0].get("root") or self._listing[0]["id"])
-
-    async def _tokenized(self, body: Json) -> Prompt:
-        ids = (await self.http.json(self._tokenize_route, body))["tokens"]
-        return Prompt(ids, len(ids))
+    def _text_of(self, model: Model, call: Call) -> str:
+        bos = model.format.files.special_tokens.get("bos_token", "") if self._adds_bos else ""
+        return call.prompt.text.removeprefix(bos) + decode(model, call.generated)
 
     def _passed(self, passed: Json, job: Job) -> Json:
         return passed
 
-
-class Vllm(_CompletionsServer):
-    name, _tokenize_route, _plugin_section = "vLLM", "/tokenize", "vllm_xargs"
-    can = Capabilities(chat_token_ids=True)
-    _logprobs_fields: ClassVar[Json] = {"return_tokens_as_token_ids": True}
-
-    async def parses_reasoning(self, model: Model) -> bool:
-        """Its cap needs a parser or only --reasoning-config. With just that, the end marker stays in the content."""
-        template, end = model.format.template, model.format.table.markers.end
-        fields = {"thinking_token_budget": 0, "max_tokens": _MARKERS_TOKENS, "skip_special_tokens": False}
-        outcome = await self._probe("parser", fields | {"chat_template_kwargs": template.switch.on if template else {}})
-        return not isinstance(outcome, UpstreamError) and end not in (
-            outcome["choices"][0]["message"].get("content") or ""
+    def _read(self, vocabulary: Vocabulary, event: CompletionEvent) -> Chunk:
+        usage = event.get("usage") or {}
+        counts = Chunk(
+            [],
+            prompt_tokens=None if self._takes_ids else usage.get("prompt_tokens"),
+            cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
         )
+        if not (choices := event.get("choices")):
+            return counts
+        choice = choices[0]
+        ids, text, reason = choice.get("token_ids"), choice.get("text") or "", choice.get("finish_reason")
+        if ids:
+            self._returns_ids = True
+        elif text and not self._returns_ids:
+            ids = vocabulary.encode(text.encode())
+        tokens = [*map(Token, ids or ())]
+        if logprobs := choice.get("logprobs"):
+            _add_logprobs(tokens, logprobs, vocabulary)
+        if reason and reason not in _ENDS:
+            raise UpstreamError(f"the upstream gave up on the request: {reason}")
+        stopped_at, eos = choice.get("stop_reason", choice.get("matched_stop")), None
+        if reason == "stop" and isinstance(stopped_at, int) and stopped_at >= 0:
+            eos = tokens.pop() if tokens and tokens[-1].id == stopped_at else Token(stopped_at)
+        return counts._replace(tokens=tokens, text=text, eos=eos, end=_ENDS.get(reason))
 
-
-class Sglang(_CompletionsServer):
-    name, _tokenize_route, _plugin_section = "SGLang", "/v1/tokenize", "custom_params"
-
-    async def load(self) -> None:
-        self._info = await self.http.json("/server_info")
-        await super().load()
-        wanted = self._info.get("sampling_defaults", "model") == "model"
-        self._defaults = await asyncio.to_thread(sampling_defaults, self._source) if wanted else {}
-
-    async def chat_prompt(self, model: Model, request: Request) -> Prompt:
-        """It continues a message by writing it after a generation prompt, and refuses to be told to add none."""
-        fields = chat_fields(model.name, request)
-        if fields.get("continue_final_message"):
-            fields.pop("add_generation_prompt", None)
-        return await self._tokenized(fields)
-
-    async def parses_reasoning(self, model: Model) -> bool:
-        return bool(self._info.get("reasoning_parser"))
-
-    async def _native_cap(self, budget: int) -> Json:
-        if not self._info.get("enable_strict_thinking"):
-            raise BudgetError(
-                "this SGLang server cannot keep a budget on its chat route, which this request needs; "
-                "start it with thinkcap's plug-in or with --enable-strict-thinking"
-            )
-        return {"custom_params": {"thinking_budget": budget}}
-
-    async def _tokenizer_name(self) -> str:
-        return str(self._info.get("tokenizer_path") or await super()._tokenizer_name())
-
-    def _passed(self, passed: Json, job: Job) -> Json:
-        """Only its chat route falls back on the model's own sampling settings."""
-        return (self._defaults if job.request.messages else {}) | passed
-
-
-class TrtllmServe(_CompletionsServer):
-    """It has no route that tokenises, and refuses any field that it does not know."""
-
-    name, can = "trtllm-serve", Capabilities(logprobs=False)
-    _ids_fields: ClassVar[Json] = {"detokenize": False}
-
-    async def load(self) -> None:
-        await super().load()
-        self._tokenizer = await asyncio.to_thread(load_tokenizer, self._source)
-
-    async def chat_prompt(self, model: Model, request: Request) -> Prompt:
-        return await asyncio.to_thread(lambda: self._encode(render(model, request), add_special_tokens=False))
-
-    async def encode(self, model: Model, text: str) -> Prompt:
-        return await asyncio.to_thread(self._encode, text, add_special_tokens=True)
+    # Delegating.
 
     async def cap(self, plan: Plan) -> Cap:
-        budget = plan.delegated_budget
-        return Cap({} if budget is None else await self._native_cap(budget))
+        if await self.parses_reasoning():
+            return await self._cap(plan)
+        if self.can.hindrance:
+            raise refusal("model", f"cannot be served: {self.can.hindrance}, and its chat route parses no thought")
+        cap = await self._cap(plan)
+        return replace(cap, fields=cap.fields | {"skip_special_tokens": False})
 
-    def _encode(self, text: str, add_special_tokens: bool) -> Prompt:
-        ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        return Prompt(ids, len(ids))
+    async def _cap(self, plan: Plan) -> Cap:
+        return await super().cap(plan)
 
-    def _passed(self, passed: Json, job: Job) -> Json:
-        return {name: value for name, value in passed.items() if name not in LABELS}
-
-
-def _read(vocabulary: Vocabulary, event: Json) -> Chunk:
-    if not event.get("choices"):
-        details = (event.get("usage") or {}).get("prompt_tokens_details") or {}
-        return Chunk([], cached_tokens=details.get("cached_tokens"))
-    choice = event["choices"][0]
-    tokens, reason = [*map(Token, choice.get("token_ids") or ())], choice.get("finish_reason")
-    if choice.get("text") and not tokens and not reason:
-        raise UpstreamError("the upstream streams no token ids; upgrade it, or use delegate mode", settings=("mode",))
-    if reason not in (None, "stop", "length"):
-        raise UpstreamError(f"the upstream gave up on the request: {reason}")
-    if logprobs := choice.get("logprobs"):
-        _add_logprobs(tokens, logprobs, vocabulary)
-    stopped_at = choice.get("stop_reason", choice.get("matched_stop"))
-    if reason == "stop" and isinstance(stopped_at, int):
-        eos = tokens.pop() if tokens and tokens[-1].id == stopped_at else Token(stopped_at)
-        return Chunk(tokens, reason, eos)
-    return Chunk(tokens, reason)
+    def _own_cap(self, budget: int, message: str | None) -> Cap:
+        return Cap({"thinking_token_budget": budget}, holds=True)
 
 
-def _add_logprobs(tokens: list[Token], logprobs: Json, vocabulary: Vocabulary) -> None:
+def _add_logprobs(tokens: list[Token], logprobs: CompletionLogprobs, vocabulary: Vocabulary) -> None:
     def candidate(name: str, logprob: float) -> Candidate:
         if by_id := _TOKEN_ID.fullmatch(name):
             return Candidate(int(by_id[1]), vocabulary.piece(int(by_id[1])), logprob)

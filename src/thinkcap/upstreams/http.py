@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from copy import copy
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, overload
 from weakref import WeakSet
 
 import aiohttp
@@ -21,10 +22,11 @@ _LONGEST_LINE = 64 << 20
 _LONGEST_MESSAGE = 2000
 _FIELD_PREFIXES = (b"data:", b"error:")
 
+T = TypeVar("T")
 
-class NotJsonError(UpstreamError):
-    def __init__(self) -> None:
-        super().__init__("the upstream's reply is not JSON")
+
+class ShapeError(UpstreamError):
+    """The reply is not JSON, or not what that route gives on the servers that we know."""
 
 
 class KeyRefusedError(UpstreamError):
@@ -73,6 +75,12 @@ class Http:
         self._pooled = session(connector=_Pool(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS))
         self._unpooled = session(connector=aiohttp.TCPConnector(limit=0, force_close=True))
 
+    def under(self, prefix: str) -> "Http":
+        """The same connections, for a server that lies below this path."""
+        inner = copy(self)
+        inner.url += prefix
+        return inner
+
     async def close(self) -> None:
         await self._pooled.close()
         await self._unpooled.close()
@@ -106,26 +114,42 @@ class Http:
         except aiohttp.ClientError:
             raise UpstreamError("the upstream's reply broke off") from None
 
-    async def json(self, path: str, body: Json | None = None) -> Any:
+    @overload
+    async def json(self, path: str, body: Json | None = None) -> Any: ...
+
+    @overload
+    async def json(self, path: str, body: Json | None, shape: type[T], affinity: str = "") -> T: ...
+
+    async def json(self, path: str, body: Json | None = None, shape: Any = Any, affinity: str = "") -> Any:
         """GET, or POST `body`."""
         data = None if body is None else msgspec.json.encode(body)
-        async with self.open("GET" if body is None else "POST", path, data) as response:
+        async with self.open("GET" if body is None else "POST", path, data, _routing(affinity)) as response:
             await self._check(response)
-            return _decode(await response.read())
+            return shaped(_decode(await response.read()), shape, path)
+
+    async def if_served(self, path: str, body: Json | None, shape: type[T]) -> T | None:
+        """None if the server has no such route, or another one by that name. Being down or busy is still an error."""
+        try:
+            return await self.json(path, body, shape)
+        except ShapeError:  # A web app answers every path with its page.
+            return None
+        except UpstreamError as error:
+            if error.status >= 429 or error.status == 408:
+                raise
+            return None
 
     async def stream(
-        self, path: str, body: Json, affinity: str, receive: Callable[[list[Json]], Awaitable[bool]]
+        self, path: str, body: Json, shape: Any, affinity: str, receive: Callable[[list[Any]], Awaitable[bool]]
     ) -> bool:
         """Hand on the objects of each read, from server-sent events or JSON lines. Returns False if told to stop."""
-        headers = {"X-Session-Id": affinity, "X-SMG-Routing-Key": affinity}
-        async with self.open("POST", path, msgspec.json.encode(body), headers) as response:
+        async with self.open("POST", path, msgspec.json.encode(body), _routing(affinity)) as response:
             await self._check(response)
             lines = JsonLines()
             while data := await response.content.readany():
                 objects = lines.feed(data)
                 failure = next((each for each in objects if each.get("error") or each.get("object") == "error"), None)
                 sound = objects if failure is None else objects[: objects.index(failure)]
-                if sound and not await receive(sound):
+                if sound and not await receive(shaped(sound, list[shape], path)):
                     return False
                 if failure:
                     raise self._failure(_status_in(failure), failure)
@@ -193,7 +217,18 @@ def _decode(data: bytes | bytearray) -> Any:
     try:
         return msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        raise NotJsonError from None
+        raise ShapeError("the upstream's reply is not JSON") from None
+
+
+def shaped(value: object, shape: Any, path: str) -> Any:
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        raise ShapeError(f"the upstream's reply to {path} is malformed: {error}") from None
+
+
+def _routing(affinity: str) -> dict[str, str]:
+    return {"X-Session-Id": affinity, "X-SMG-Routing-Key": affinity} if affinity else {}
 
 
 def _status_in(failure: Json) -> int:

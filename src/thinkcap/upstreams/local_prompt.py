@@ -1,6 +1,12 @@
-"""Renders a chat here, for upstreams with no route that does."""
+"""Renders a chat here for upstreams with no route that does, and there for models with no Jinja template."""
 
-from thinkcap.core import FormatError
+import asyncio
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from thinkcap.core import FormatError, UpstreamError
+from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.template import THOUGHT_FIELDS, THOUGHT_SHAPES
 from thinkcap.session.chat_form import CONTINUE
 from thinkcap.session.history import with_parsed_arguments
@@ -19,6 +25,23 @@ def render(model: Model, request: Request) -> str:
     if template.thought_shape not in (None, "fields") and any("reasoning_content" in each for each in messages):
         messages = [_shaped(each, str(template.thought_shape)) for each in messages]
     return template.render(messages, **options)
+
+
+def server_rendered(
+    files: ModelFiles, mentions: str, render_there: Callable[[list[Json], Json], Coroutine[None, None, str]]
+) -> ModelFiles:
+    """Detection then probes the server's template, from the compiling thread. It tries the switches in `mentions`."""
+    loop = asyncio.get_running_loop()
+
+    def renderer(messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
+        try:
+            return asyncio.run_coroutine_threadsafe(render_there([*map(dict, messages)], dict(options)), loop).result()
+        except UpstreamError as error:
+            if error.status == 400:
+                raise FormatError(str(error)) from None
+            raise
+
+    return replace(files, chat_template=mentions, renderer=renderer)
 
 
 def template_form(message: Json) -> Json:

@@ -1,12 +1,9 @@
-"""Ollama, which takes and returns only text. Its text is spelled back into tokens, so counts can be a little off."""
+"""Ollama, which takes and returns only text."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
-from thinkcap.core import BudgetError, FormatError, Token, UpstreamError, Vocabulary, refusal
+from thinkcap.core import ModelError, Token, UpstreamError, Vocabulary, refusal
 from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.gguf import from_metadata
 from thinkcap.formats.load import read_model
@@ -16,58 +13,107 @@ from thinkcap.session.logprobs import read_step
 from thinkcap.session.model import Model
 from thinkcap.session.plan import Plan
 from thinkcap.session.request import Json, Request
-from thinkcap.upstreams.base import LABELS, Cap, Capabilities, Job, Receive, combine, compile_model, refuse_unknown
-from thinkcap.upstreams.local_prompt import template_form
-from thinkcap.upstreams.server import Server
+from thinkcap.upstreams.backend import Backend
+from thinkcap.upstreams.base import LABELS, Cap, Capabilities, Job, Receive, combine, refuse_unknown
+from thinkcap.upstreams.http import shaped
+from thinkcap.upstreams.local_prompt import server_rendered, template_form
+from thinkcap.upstreams.own_cap import without_cap
+from thinkcap.upstreams.shapes import Count, Step
+from thinkcap.upstreams.text import decode, text_prompt
 
-_PROMPT_TAIL = 16384  # Characters in which the current turn is looked for.
+_MOST_REPEATS = 30  # It gives up on a model that writes one token more often in a row.
 _OPTIONS = {
     *("temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "num_ctx"),
     *("presence_penalty", "frequency_penalty", "repeat_penalty", "repeat_last_n"),
 }
 
 
-class Ollama(Server):
+class _Debug(TypedDict):
+    rendered_template: str
+
+
+class _Rendered(TypedDict, total=False):
+    _debug_info: _Debug
+
+
+_Tokenizer = TypedDict(
+    "_Tokenizer",
+    {"tokenizer.ggml.tokens": list[str] | None, "tokenizer.ggml.token_type": list[int] | None},
+    total=False,
+)
+
+
+class _Identity(TypedDict, total=False):
+    modified_at: str
+    modelfile: str
+    template: str
+    capabilities: list[str] | None
+    remote_host: str
+
+
+class _Shown(_Identity, total=False):
+    model_info: dict[str, Any] | None
+
+
+class _Event(TypedDict, total=False):
+    response: str
+    logprobs: list[Step] | None
+    done: bool
+    done_reason: str
+    prompt_eval_count: Count
+
+
+class Ollama(Backend):
     name, can = "Ollama", Capabilities(token_ids=False)
 
-    async def load(self) -> None:
-        self._models: dict[str, Model] = {}
-        self._loading = asyncio.Lock()
+    async def answers(self) -> bool:
+        """Others serve /api/version too."""
+        return await self.http.if_served("/api/show", {"model": self.card["id"]}, _Identity) is not None
 
-    async def model(self, name: str | None) -> Model:
-        if not name:
-            if len(cards := await self.cards()) != 1:
-                raise refusal("model", "is needed, since Ollama serves several")
-            name = str(cards[0]["id"])
-        key = name.lower().removesuffix(":latest")
-        if key not in self._models:
-            async with self._loading:
-                if key not in self._models:
-                    self._models[key] = await compile_model(key, await self._files(name), self._hints.markers, None)
-        return replace(self._models[key], name=name)
+    async def _read_model(self) -> Model:
+        shown = await self.http.json("/api/show", {"model": self.card["id"], "verbose": True}, _Shown)
+        if shown.get("remote_host"):
+            raise ModelError(
+                f"{self.card['id']} runs in Ollama's cloud, where no thought can be cut; pull a local model"
+            )
+        switches = " enable_thinking" if "thinking" in (shown.get("capabilities") or []) else ""
+        levels = " reasoning_effort 'low' 'medium' 'high'" if ".ThinkLevel" in shown.get("template", "") else ""
+        mentions = f"{shown.get('template', '')} {switches}{levels}"
+        files = server_rendered(await self._files(shown.get("model_info") or {}), mentions, self._render)
+        return await self._compile(files, None)
 
-    async def chat_prompt(self, model: Model, request: Request) -> Prompt:
+    async def _files(self, metadata: Json) -> ModelFiles:
+        if self._hints.tokenizer:
+            return await asyncio.to_thread(read_model, self._hints.tokenizer)
+        if not shaped(metadata, _Tokenizer, "/api/show").get("tokenizer.ggml.tokens"):
+            why = f"Ollama shows no vocabulary for {self.card['id']}, as for all its MLX models; name its tokenizer"
+            raise ModelError(why, settings=("tokenizer",))
+        return await asyncio.to_thread(from_metadata, self.card["id"], metadata)
+
+    async def _learn(self) -> None:
+        self._checks_text = self._limits.takes_bans = False
+        await self._look_for_markers(can_force=False)
+
+    async def _identify(self) -> object:
+        shown = await self.http.json("/api/show", {"model": self.card["id"]}, _Identity)
+        # The parameters in its Modelfile come in another order each time.
+        return shown.get("modified_at"), shown.get("template"), sorted(shown.get("modelfile", "").splitlines())
+
+    async def _chat_prompt(self, model: Model, request: Request) -> Prompt:
         refuse_unknown(request.prompt_fields, {*CONTINUE}, "is unknown to Ollama; leave it out")
         known, why = {"enable_thinking", "reasoning_effort"}, "cannot reach Ollama's templates; leave it out"
         refuse_unknown(request.template_options, known, why, prefix="chat_template_kwargs.")
         options = {**request.template_options, "tools": request.tools}
-        return await self.encode(
-            model, await self._render(model.name, request.messages, options, _options(request.passed))
-        )
+        return text_prompt(model, await self._render(request.messages, options, _options(request.passed)))
 
     async def encode(self, model: Model, text: str) -> Prompt:
-        tail = text[-_PROMPT_TAIL:]
-        ids = model.format.files.vocabulary.encode(tail.encode())
-        return Prompt(ids, len(ids) * len(text) // max(len(tail), 1), text)
+        return text_prompt(model, text)
 
-    async def raw_prompt(self, model: Model, prompt: str | list[int]) -> Prompt:
-        return await self.encode(model, prompt if isinstance(prompt, str) else _decode(model, prompt))
-
-    async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
+    async def _send(self, job: Job, call: Call, receive: Receive) -> bool:
         refuse_unknown(job.request.constraint, {"response_format"}, "is unknown to Ollama; use response_format")
         body = {
             "model": job.model.name,
-            "prompt": call.prompt.text + _decode(job.model, call.generated),
+            "prompt": call.prompt.text + decode(job.model, call.generated),
             "raw": True,
             "think": False,  # Or it would take the markers out of the text.
             "format": job.schema() if call.constrained else None,
@@ -76,65 +122,66 @@ class Ollama(Server):
         }
         if call.logprobs is not None:
             body |= {"logprobs": True, "top_logprobs": call.logprobs}
-        read = partial(_read, job.model.format.files.vocabulary)
-        return await self._generate(job, "/api/generate", body, read, receive)
+        reader, wanted = _Reader(job.model.format.files.vocabulary), True
+
+        async def receive_noting(chunk: Chunk) -> bool:
+            nonlocal wanted
+            return (wanted := await receive(chunk))
+
+        try:
+            ended = await self._stream(job, "/api/generate", body, _Event, reader.read, receive_noting)
+        except UpstreamError as error:
+            if "token repeat limit" not in str(error):  # Newer versions say so, where older ones only stop.
+                raise
+        else:
+            if ended or not wanted or reader.repeats < _MOST_REPEATS:
+                return ended
+        await receive(Chunk([], "loop"))
+        return True
+
+    def _own_cap(self, budget: int, message: str | None) -> Cap:
+        return Cap({"reasoning_effort": "none"}, holds=True)
 
     async def cap(self, plan: Plan) -> Cap:
         if plan.machine.policy.ceiling == 0:
-            return Cap({"reasoning_effort": "none"})
-        if plan.request.thinking.names_a_limit or plan.machine.report(plan.machine.start([])).budget is not None:
-            raise BudgetError(
-                "Ollama has no thinking cap of its own, which this request needs; turn thinking off, "
-                "or send thinking_budget -1 to go without a budget"
-            )
-        return Cap()
+            return self._own_cap(0, None)
+        return without_cap(self.name, plan, "it can only turn thinking on or off")
 
-    async def _files(self, name: str) -> ModelFiles:
-        shown = await self.http.json("/api/show", {"model": name, "verbose": True})
-        if self._hints.tokenizer:
-            files = await asyncio.to_thread(read_model, self._hints.tokenizer)
-        else:
-            files = await asyncio.to_thread(from_metadata, name, shown.get("model_info") or {})
-        loop = asyncio.get_running_loop()
+    async def parses_reasoning(self) -> bool:
+        return True
 
-        def render(messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
-            """Its templates are Go's, so detection probes them through the server, from the compiling thread."""
-            try:
-                return asyncio.run_coroutine_threadsafe(self._render(name, messages, options, {}), loop).result()
-            except UpstreamError as error:
-                if error.status == 400:
-                    raise FormatError(str(error)) from None
-                raise
-
-        # Detection tries only the switches that a template's source mentions.
-        switches = " enable_thinking" if "thinking" in shown.get("capabilities", []) else ""
-        levels = " reasoning_effort 'low' 'medium' 'high'" if ".ThinkLevel" in shown.get("template", "") else ""
-        return replace(files, chat_template=f"{shown.get('template', '')} {switches}{levels}", renderer=render)
-
-    async def _render(
-        self, name: str, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any], runner_options: Json
-    ) -> str:
+    async def _render(self, messages: list[Json], options: Json, runner_options: Json | None = None) -> str:
         body = {
-            "model": name,
-            "messages": [_message(template_form(dict(message))) for message in messages],
+            "model": self.card["id"],
+            "messages": [_message(template_form(message)) for message in messages],
             "tools": options.get("tools") or None,
             "think": options.get("reasoning_effort", options.get("enable_thinking")),
-            "options": runner_options,  # The same as for generating, or the model would be loaded twice.
+            "options": runner_options or {},  # The same as for generating, or the model would be loaded twice.
             "stream": False,
             "_debug_render_only": True,
         }
-        return str((await self.http.json("/api/chat", body))["_debug_info"]["rendered_template"])
+        if not (debug := (await self.http.json("/api/chat", body, _Rendered)).get("_debug_info")):
+            raise ModelError("this Ollama cannot show the prompt that it makes of a chat; upgrade it")
+        return debug["rendered_template"]
 
 
-def _read(vocabulary: Vocabulary, event: Json) -> Chunk:
-    text = event.get("response", "").encode()
-    tokens = [token for step in event.get("logprobs") or () for token in read_step(step, vocabulary)]
-    if b"".join(vocabulary.piece(token.id) for token in tokens) != text:  # None were asked for, or some were held back.
-        tokens = [*map(Token, vocabulary.encode(text))]
-    if not event.get("done"):
-        return Chunk(tokens)
-    cut_short = event.get("done_reason") == "length"
-    return Chunk(tokens, "length" if cut_short else "stop", prompt_tokens=event.get("prompt_eval_count"))
+class _Reader:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.repeats = 0
+        self._vocabulary, self._last = vocabulary, ""
+
+    def read(self, event: _Event) -> Chunk:
+        text, vocabulary = event.get("response", ""), self._vocabulary
+        self.repeats, self._last = (self.repeats + 1 if text.strip() == self._last else 0), text.strip()
+        tokens = [token for step in event.get("logprobs") or () for token in read_step(step, vocabulary)]
+        if (
+            b"".join(vocabulary.piece(token.id) for token in tokens) != text.encode()
+        ):  # None were asked for, or held back.
+            tokens = [*map(Token, vocabulary.encode(text.encode()))]
+        if not event.get("done"):
+            return Chunk(tokens, text=text)
+        cut_short = event.get("done_reason") == "length"
+        return Chunk(tokens, "length" if cut_short else "stop", text=text, prompt_tokens=event.get("prompt_eval_count"))
 
 
 def _message(message: Json) -> Json:
@@ -149,8 +196,3 @@ def _options(given: Json) -> Json:
     if not isinstance(native, dict) or "stop" in native:
         raise refusal("options", "must be an object, with any stop strings in the request's own stop field")
     return native | {name: value for name, value in passed.items() if name in _OPTIONS}
-
-
-def _decode(model: Model, tokens: list[int]) -> str:
-    pieces = model.format.files.vocabulary.pieces
-    return b"".join(pieces[token] for token in tokens).decode(errors="replace")

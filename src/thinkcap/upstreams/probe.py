@@ -1,42 +1,67 @@
-"""Recognises a server by what it says of its models."""
+"""Finds out how to talk to a server. What it calls itself only says which routes to try first."""
 
-from thinkcap.core import ModelError, UpstreamError
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from thinkcap.core import ModelError
 from thinkcap.session.request import Json
+from thinkcap.upstreams.backend import Backend
 from thinkcap.upstreams.base import Hints
-from thinkcap.upstreams.completions import Sglang, TrtllmServe, Vllm
-from thinkcap.upstreams.http import Http, NotJsonError
+from thinkcap.upstreams.completions import Completions
+from thinkcap.upstreams.http import Http, ShapeError
+from thinkcap.upstreams.listing import Listing
 from thinkcap.upstreams.llama_cpp import LlamaCpp
 from thinkcap.upstreams.ollama import Ollama
-from thinkcap.upstreams.server import Server
+from thinkcap.upstreams.sglang import Sglang
+from thinkcap.upstreams.trtllm import TrtllmServe
+from thinkcap.upstreams.vllm import Vllm
 
-_OWNERS: dict[str, type[Server]] = {"llamacpp": LlamaCpp, "vllm": Vllm, "sglang": Sglang, "tensorrt_llm": TrtllmServe}
-
-
-async def recognise(http: Http) -> tuple[type[Server] | None, list[Json]]:
-    """The kind of server, if it is one that we know, and its list of models."""
-    cards = (await _ask(http, "/v1/models")).get("data")
-    listing = [card for card in cards if isinstance(card, dict) and "id" in card] if isinstance(cards, list) else []
-    if listing and (kind := _OWNERS.get(str(listing[0].get("owned_by")))):
-        return kind, listing
-    return Ollama if "version" in await _ask(http, "/api/version") else None, listing
-
-
-async def connect(http: Http, hints: Hints) -> Server:
-    kind, listing = await recognise(http)
-    if kind is None:
-        raise ModelError(f"{http.url} is not a llama.cpp, vLLM, SGLang, trtllm-serve or Ollama server; check the URL")
-    server = kind(http, hints, listing)
-    await server.load()
-    return server
+_OWNERS: dict[str, type[Backend]] = {
+    "llamacpp": LlamaCpp,
+    "vllm": Vllm,
+    "sglang": Sglang,
+    "tensorrt_llm": TrtllmServe,
+    "self_hosted": Sglang,  # Its router.
+    "koboldcpp": Completions,  # It imitates Ollama's routes, without the raw mode that we need there.
+}
+_SWAP = "llama-swap"
 
 
-async def _ask(http: Http, path: str) -> Json:
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    loads_on_demand: bool = False  # To ask about a model is to make the server load it.
+    is_ollama: bool = False
+
+
+async def recognise(http: Http) -> tuple[Kind, Listing]:
     try:
-        reply = await http.json(path)
-    except NotJsonError:  # A web app answers every path with its page.
-        return {}
-    except UpstreamError as error:
-        if error.status >= 429:  # It is down or busy, which says nothing of its kind.
-            raise
-        return {}
-    return reply if isinstance(reply, dict) else {}
+        listing = Listing(await http.if_served("/v1/models", None, dict))
+    except ShapeError:
+        raise ModelError(f"{http.url} lists no models at /v1/models, as model servers do; check the URL") from None
+    first = listing.cards[0] if listing.cards else {}
+    if (owner := str(first.get("owned_by"))) == _SWAP:
+        return Kind(_SWAP, loads_on_demand=True), listing
+    if backend := _OWNERS.get(owner):
+        return Kind(backend.name, loads_on_demand="status" in first), listing  # llama.cpp's router gives a status.
+    if "version" in (await http.if_served("/api/version", None, dict) or {}):
+        return Kind(Ollama.name, loads_on_demand=True, is_ollama=True), listing
+    return Kind(Completions.name), listing
+
+
+async def load_backend(kind: Kind, http: Http, hints: Hints, card: Json) -> Backend:
+    backend = await _backend(kind, http, hints, card)
+    backend.listed_as = card
+    await backend.load()
+    return backend
+
+
+async def _backend(kind: Kind, http: Http, hints: Hints, card: Json) -> Backend:
+    if kind.name == _SWAP:  # It has a path to each model's own server, with all of that server's routes.
+        inner = http.under(f"/upstream/{quote(card['id'])}")
+        own = Listing(await inner.if_served("/v1/models", None, dict) or {"data": []}).cards
+        if own:
+            http, card = inner, own[0] | {"id": card["id"]}
+    candidate = Ollama if kind.is_ollama else _OWNERS.get(str(card.get("owned_by")), Completions)
+    backend = candidate(http, hints, card)
+    return backend if await backend.answers() else Completions(http, hints, card)

@@ -1,90 +1,169 @@
-"""What all HTTP upstreams share: an OpenAI chat route, and a stream of chunks to read."""
+"""A server at one URL, with one model or many. Each is loaded at its first use, and again if it has been swapped."""
 
-from abc import abstractmethod
-from collections.abc import Awaitable, Callable
-from functools import reduce
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 
-from thinkcap.session.call import Chunk
+from cachetools import LRUCache
+
+from thinkcap.core import UpstreamError, refusal
+from thinkcap.session.call import Call, Prompt
+from thinkcap.session.model import Model
+from thinkcap.session.plan import Plan
 from thinkcap.session.request import Json, Request
-from thinkcap.upstreams.base import Cap, Hints, Job, Receive, Upstream, combine
+from thinkcap.upstreams.backend import Backend, log
+from thinkcap.upstreams.base import Cap, Capabilities, Hints, Job, Receive, SwappedError, Upstream
 from thinkcap.upstreams.http import Http
+from thinkcap.upstreams.limits import as_context_error
+from thinkcap.upstreams.listing import Entry, Listing, is_same_model
+from thinkcap.upstreams.probe import Kind, load_backend, recognise
+
+MOST_LOADED = 32
+TRUSTED_SECONDS = 2  # After so long, a request first makes sure that its model is still the one served.
+
+
+@dataclass(frozen=True)
+class _Served(Model):
+    """A request holds on to its backend, which the cache may drop while the request runs."""
+
+    backend: Backend = field(kw_only=True)
+
+
+@dataclass
+class _Loaded:
+    task: "asyncio.Task[Backend]"
+    backend: Backend | None = None  # Once the task is done.
+    checked_at: float = 0
+
+
+async def connect(http: Http, hints: Hints) -> "Server":
+    return Server(http, hints, *await recognise(http))
 
 
 class Server(Upstream):
-    def __init__(self, http: Http, hints: Hints, listing: list[Json]) -> None:
-        self.http = http
-        self._hints = hints
-        self._listing = listing
-
-    @abstractmethod
-    async def load(self) -> None:
-        """Learn what is needed before the first request."""
+    def __init__(self, http: Http, hints: Hints, kind: Kind, listing: Listing) -> None:
+        self.http, self.name = http, kind.name
+        self._hints, self._kind, self._listing = hints, kind, listing
+        self._loaded: LRUCache[str, _Loaded] = LRUCache(MOST_LOADED)
 
     async def cards(self) -> list[Json]:
-        return read_cards(await self.http.json("/v1/models"))
+        self._listing = Listing(await self.http.json("/v1/models"))
+        return self._listing.cards
+
+    async def warm_up(self) -> None:
+        if len(self._listing.bases) == 1 and not self._kind.loads_on_demand:
+            await self.model(None)
+
+    async def model(self, name: str | None) -> Model:
+        if name and not self._listing.find(name) and len(self._listing.bases) != 1:
+            await self.cards()  # It may be new.
+        entry, spelled = self._find(name)
+        loaded = self._loaded.get(entry.card["id"])
+        if loaded and loaded.backend and time.monotonic() - loaded.checked_at > TRUSTED_SECONDS:
+            loaded.checked_at = time.monotonic()
+            await self._is_current(loaded.backend)
+            entry, spelled = self._find(name)
+        backend = await self._backend(entry.card)
+        sent = spelled or (name if name and backend.judges_names else entry.id)
+        fields: Json = vars(backend.model) | {"name": sent, "id": entry.id, "aliases": entry.aliases}
+        return _Served(**fields, backend=backend)
+
+    def can(self, model: Model) -> Capabilities:
+        return _backend_of(model).can
+
+    async def chat_prompt(self, model: Model, request: Request) -> Prompt:
+        async with self._watching(model) as backend:
+            return await backend.chat_prompt(model, request)
+
+    async def encode(self, model: Model, text: str) -> Prompt:
+        return await self.raw_prompt(model, text)
+
+    async def raw_prompt(self, model: Model, prompt: str | list[int]) -> Prompt:
+        async with self._watching(model) as backend:
+            return await backend.raw_prompt(model, prompt)
+
+    async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
+        async with self._watching(job.model) as backend:
+            return await backend.generate(job, call, receive)
+
+    async def wait_after_cancel(self, model: Model, seconds_per_token: float) -> None:
+        await _backend_of(model).wait_after_cancel(seconds_per_token)
+
+    async def cap(self, plan: Plan) -> Cap:
+        async with self._watching(plan.model) as backend:
+            return await backend.cap(plan)
+
+    async def parses_reasoning(self, model: Model) -> bool:
+        return await _backend_of(model).parses_reasoning()
 
     async def chat(self, job: Job, cap: Cap, receive: Callable[[Json], Awaitable[bool]]) -> None:
-        request, passed = job.request, job.passed()
-        own = chat_fields(job.model.name, request) | request.constraint | cap.fields
-        for name, section in cap.fields.items():
-            if isinstance(section, dict) and isinstance(passed.get(name), dict):
-                own[name] = passed.pop(name) | section
-        if request.logprobs is not None:
-            own |= {"logprobs": True, "top_logprobs": request.logprobs}
-        if request.token_ids:
-            own["return_token_ids"] = True
-        own |= {"stream": True, "stream_options": {"include_usage": True}}
-        if request.max_tokens:
-            own["max_tokens"] = request.max_tokens
+        async with self._watching(job.model) as backend:
+            await backend.chat(job, cap, receive)
 
-        async def receive_each(objects: list[Json]) -> bool:
-            return all([await receive(each) for each in objects])
+    def _find(self, name: str | None) -> tuple[Entry, str | None]:
+        """With the name as the server spells it, if it lists it."""
+        bases = self._listing.bases
+        if name and (found := self._listing.find(name)):
+            return found
+        if len(bases) == 1 and not (name and self._kind.loads_on_demand):
+            return bases[0], None
+        if not name:
+            raise refusal("model", f"is needed, since {self.name} lists {len(bases)} models")
+        if not bases and not self._kind.loads_on_demand:  # mlx_lm.server lists only some of what it serves.
+            return Entry(name, (), {"id": name}), name
+        raise UpstreamError(f"the upstream has no model {name[:200]!r}; /v1/models lists those that it has", 404)
 
-        await self.http.stream("/v1/chat/completions", combine(own, passed), job.affinity, receive_each)
+    async def _backend(self, card: Json) -> Backend:
+        """Requests share one load, which outlives any of them. One that fails is not remembered."""
+        key = card["id"]
+        if (loaded := self._loaded.get(key)) is None:
+            task = asyncio.create_task(load_backend(self._kind, self.http, self._hints, card))
+            loaded = self._loaded[key] = _Loaded(task)
 
-    async def _generate(self, job: Job, path: str, body: Json, read: Callable[[Json], Chunk], receive: Receive) -> bool:
-        """The events that arrive together make one chunk."""
-        last: Chunk | None = None
+            def settle(_: object) -> None:
+                if not task.cancelled() and not task.exception():
+                    loaded.backend, loaded.checked_at = task.result(), time.monotonic()
+                elif self._loaded.get(key) is loaded:
+                    del self._loaded[key]
 
-        async def receive_together(events: list[Json]) -> bool:
-            nonlocal last
-            chunk = reduce(_joined, map(read, events), last or Chunk([]))
-            last = chunk if chunk.end else None  # The usage follows it, so it waits for the end of the stream.
-            return last is not None or await receive(chunk)
+            task.add_done_callback(settle)
+        return loaded.backend or await asyncio.shield(loaded.task)
 
-        await self.http.stream(path, body, job.affinity, receive_together)
-        if last:
-            await receive(last)
-        return last is not None
+    async def _is_current(self, backend: Backend) -> bool:
+        """Drops the backend if not. A server that cannot say is left for the request itself to meet."""
+        with suppress(UpstreamError):
+            await self.cards()
+            found = self._listing.find(backend.listed_as["id"])
+            is_listed = is_same_model(found[0].card, backend.listed_as) if found else not self._listing.cards
+            if not (is_listed and await backend.is_current()):
+                self._drop(backend)
+                return False
+        return True
+
+    def _drop(self, backend: Backend) -> None:
+        key = backend.listed_as["id"]
+        if (loaded := self._loaded.get(key)) and loaded.backend is backend:
+            log.info("%s at %s is no longer the model that it was", key, self.http.url)
+            del self._loaded[key]
+
+    @asynccontextmanager
+    async def _watching(self, model: Model) -> AsyncIterator[Backend]:
+        """A refusal may be the first sign of a swap, since another model has another name and other ids."""
+        backend = _backend_of(model)
+        try:
+            yield backend
+        except SwappedError:
+            self._drop(backend)
+            await self.cards()
+            raise
+        except UpstreamError as error:
+            if error.status in (400, 404) and not await self._is_current(backend):
+                raise SwappedError from error
+            raise as_context_error(error) or error from None
 
 
-def _joined(earlier: Chunk, later: Chunk) -> Chunk:
-    if not earlier.end:
-        earlier.tokens.extend(later.tokens)
-    ending = earlier if earlier.end else later
-    return Chunk(
-        earlier.tokens,
-        ending.end,
-        ending.eos,
-        prompt_tokens=later.prompt_tokens or earlier.prompt_tokens,
-        cached_tokens=earlier.cached_tokens if later.cached_tokens is None else later.cached_tokens,
-        timings=later.timings or earlier.timings,
-    )
-
-
-def read_cards(listing: object) -> list[Json]:
-    cards = listing.get("data") if isinstance(listing, dict) else None
-    return [card for card in cards if isinstance(card, dict) and "id" in card] if isinstance(cards, list) else []
-
-
-def chat_fields(model: str, request: Request) -> Json:
-    """The part of a chat request that makes its prompt."""
-    optional = {
-        "tools": request.tools,
-        "tool_choice": request.tools and request.tool_choice,
-        "chat_template_kwargs": request.template_options,
-    }
-    fields = {"model": model, "messages": request.messages, **request.prompt_fields}
-    if request.tools and request.parallel_tool_calls is not None:
-        fields["parallel_tool_calls"] = request.parallel_tool_calls
-    return fields | {name: value for name, value in optional.items() if value}
+def _backend_of(model: Model) -> Backend:
+    assert isinstance(model, _Served), "the model came from another upstream"
+    return model.backend

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # llama-server and llama-cpp-python compiled for this CPU, conda-forge's llama-server, the test model as smollm2.gguf,
-# thinker.gguf and thinker-f32.gguf, and a real reasoning model as smollm3.gguf.
+# the thinker*.gguf files, and a real reasoning model as smollm3.gguf.
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/common.sh"
 
@@ -49,6 +49,26 @@ make_float32_thinker() {
     rm f32.gguf
 }
 
+# Another vocabulary for the same weights: all but the special tokens change places, with their embeddings.
+make_reversed_thinker() {
+    cp thinker.gguf thinker-reversed.gguf
+    "$PY" - <<'PYTHON'
+import gguf
+import numpy
+
+file = gguf.GGUFReader("thinker-reversed.gguf", "r+")
+kinds = file.fields["tokenizer.ggml.token_type"].contents()
+first = max(token for token, kind in enumerate(kinds) if kind != gguf.TokenType.NORMAL) + 1
+tokens = file.fields["tokenizer.ggml.tokens"]
+entries = [tokens.parts[at - 1].tobytes() + tokens.parts[at].tobytes() for at in tokens.data[first:]]
+size, end = sum(map(len, entries)), tokens.offset + sum(part.nbytes for part in tokens.parts)
+file.data[end - size : end] = numpy.frombuffer(b"".join(reversed(entries)), numpy.uint8)
+[embeddings] = [tensor.data for tensor in file.tensors if tensor.name == "token_embd.weight"]
+embeddings[first:] = embeddings[first:][::-1].copy()
+file.data.flush()
+PYTHON
+}
+
 install_packaged_server() {
     rm -rf conda
     micromamba create -y -q -p "$ROOT/conda" --override-channels -c conda-forge "llama.cpp=$1=cpu*" >/dev/null
@@ -70,4 +90,5 @@ step quantize_reasoner HuggingFaceTB/SmolLM3-3B
 step check_imports llama_cpp
 step make_float32_thinker "$(thinking_template)"
 step install_packaged_server 9222
+step make_reversed_thinker
 finish

@@ -29,7 +29,8 @@ from thinkcap.upstreams.local_prompt import render
 class Embedded(Upstream):
     """The weights are loaded at the first need, so that a request can be refused before they are fetched."""
 
-    name, can = "the embedded engine", Capabilities(chat=False, schemas=find_spec("llguidance") is not None)
+    name = "the embedded engine"
+    _can = Capabilities(chat=False, schemas=find_spec("llguidance") is not None)
 
     def __init__(self, name: str, markers: Block | None) -> None:
         files = read_model(name)
@@ -49,6 +50,9 @@ class Embedded(Upstream):
 
     async def model(self, name: str | None) -> Model:
         return self._model
+
+    def can(self, model: Model) -> Capabilities:
+        return self._can
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
         return await self.encode(model, await asyncio.to_thread(render, model, request))
