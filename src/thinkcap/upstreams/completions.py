@@ -150,11 +150,9 @@ class Completions(Backend):
     # Prompts.
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
-        if (
-            request.constraint
-            and not self._expects_ids
-            and not await self._applies_schemas(await self._sample_prompt())
-        ):
+        if (request.constraint or request.tools) and not self._expects_ids and self._keeps_schemas is None:
+            self.can = replace(self.can, schemas=await self._applies_schemas(await self._sample_prompt()))
+        if request.constraint and not self.can.schemas:
             raise refusal(min(request.constraint), f"is ignored by this server on {_ROUTE}; leave it out")
         return await super().chat_prompt(model, request)
 

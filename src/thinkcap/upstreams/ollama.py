@@ -7,7 +7,7 @@ from thinkcap.core import ModelError, Token, UpstreamError, Vocabulary, refusal
 from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.gguf import from_metadata
 from thinkcap.formats.load import read_model
-from thinkcap.session.call import Call, Chunk, Prompt
+from thinkcap.session.call import Call, Chunk, End, Prompt
 from thinkcap.session.chat_form import CONTINUE
 from thinkcap.session.logprobs import read_step
 from thinkcap.session.model import Model
@@ -22,6 +22,7 @@ from thinkcap.upstreams.shapes import Count, Step
 from thinkcap.upstreams.text import decode, text_prompt
 
 _MOST_REPEATS = 30  # It gives up on a model that writes one token more often in a row.
+_FIELDS = {"keep_alive", "truncate", "shift", "runner"}  # Its own, beside the options.
 _OPTIONS = {
     *("temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "num_ctx"),
     *("presence_penalty", "frequency_penalty", "repeat_penalty", "repeat_last_n"),
@@ -61,6 +62,7 @@ class _Event(TypedDict, total=False):
     done: bool
     done_reason: str
     prompt_eval_count: Count
+    prompt_eval_cached_count: Count
 
 
 class Ollama(Backend):
@@ -104,7 +106,7 @@ class Ollama(Backend):
         known, why = {"enable_thinking", "reasoning_effort"}, "cannot reach Ollama's templates; leave it out"
         refuse_unknown(request.template_options, known, why, prefix="chat_template_kwargs.")
         options = {**request.template_options, "tools": request.tools}
-        return text_prompt(model, await self._render(request.messages, options, _options(request.passed)))
+        return text_prompt(model, await self._render(request.messages, options, request.passed))
 
     async def encode(self, model: Model, text: str) -> Prompt:
         return text_prompt(model, text)
@@ -117,7 +119,7 @@ class Ollama(Backend):
             "raw": True,
             "think": False,  # Or it would take the markers out of the text.
             "format": job.schema() if call.constrained else None,
-            "keep_alive": job.request.passed.get("keep_alive"),
+            **_fields(job.request.passed),
             "options": combine({"num_predict": call.max_tokens}, _options(job.passed(call.greedy))),
         }
         if call.logprobs is not None:
@@ -150,13 +152,14 @@ class Ollama(Backend):
     async def parses_reasoning(self) -> bool:
         return True
 
-    async def _render(self, messages: list[Json], options: Json, runner_options: Json | None = None) -> str:
+    async def _render(self, messages: list[Json], options: Json, passed: Json | None = None) -> str:
         body = {
             "model": self.card["id"],
             "messages": [_message(template_form(message)) for message in messages],
             "tools": options.get("tools") or None,
             "think": options.get("reasoning_effort", options.get("enable_thinking")),
-            "options": runner_options or {},  # The same as for generating, or the model would be loaded twice.
+            **_fields(passed or {}),
+            "options": _options(passed or {}),  # The same as for generating, or the model would be loaded twice.
             "stream": False,
             "_debug_render_only": True,
         }
@@ -180,19 +183,24 @@ class _Reader:
             tokens = [*map(Token, vocabulary.encode(text.encode()))]
         if not event.get("done"):
             return Chunk(tokens, text=text)
-        cut_short = event.get("done_reason") == "length"
-        return Chunk(tokens, "length" if cut_short else "stop", text=text, prompt_tokens=event.get("prompt_eval_count"))
+        counted, cached = event.get("prompt_eval_count"), event.get("prompt_eval_cached_count")
+        end: End = "length" if event.get("done_reason") == "length" else "stop"
+        return Chunk(tokens, end, text=text, prompt_tokens=counted, cached_tokens=cached)
 
 
 def _message(message: Json) -> Json:
     return message | {"thinking": message.get("reasoning_content") or message.get("reasoning") or ""}
 
 
+def _fields(passed: Json) -> Json:
+    return {name: value for name, value in passed.items() if name in _FIELDS}
+
+
 def _options(given: Json) -> Json:
     """Ollama ignores an option that it does not know, so we refuse it."""
     passed = {name.replace("repetition_", "repeat_"): value for name, value in given.items()}
     native = passed.pop("options", {})
-    refuse_unknown(passed, {*_OPTIONS, *LABELS, "keep_alive"}, "is unknown to Ollama; leave it out")
+    refuse_unknown(passed, {*_OPTIONS, *LABELS, *_FIELDS}, "is unknown to Ollama; leave it out")
     if not isinstance(native, dict) or "stop" in native:
         raise refusal("options", "must be an object, with any stop strings in the request's own stop field")
     return native | {name: value for name, value in passed.items() if name in _OPTIONS}
