@@ -64,6 +64,12 @@ def test_what_the_server_would_ignore_is_refused(served):
         client.chat("Hi", confidence_margin=2)
 
 
+def test_a_server_that_refuses_unknown_fields_is_sent_none(served):
+    known = {"model", "prompt", "max_tokens", "stream", "temperature", "logit_bias"}
+    _, client = served("text", intercept=lambda _, body: refusal("unknown field", 422) if body.keys() - known else None)
+    assert client.chat("Hi", budget=6).content == "42"
+
+
 def test_a_chat_only_server_is_told_apart_from_a_wrong_url(served):
     server, client = served("text", intercept=lambda path, _: refusal("no", 404) if path == "/v1/completions" else None)
     with pytest.raises(ModelError, match=r"on /v1/completions.*needs that route"):

@@ -1,7 +1,6 @@
 """One model on one server: what is common to every kind, from learning it to noticing that it has been swapped."""
 
 import asyncio
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -25,6 +24,7 @@ from thinkcap.upstreams.base import (
     StaleModelError,
     SwappedError,
     combine,
+    log,
 )
 from thinkcap.upstreams.http import Http
 from thinkcap.upstreams.limits import Limits
@@ -32,8 +32,6 @@ from thinkcap.upstreams.own_cap import TINY_BUDGET, ChatRoute, without_cap
 from thinkcap.upstreams.shapes import ChatEvent
 from thinkcap.upstreams.spelling import Spelling
 from thinkcap.upstreams.text import VisibleMarkers, decode
-
-log = logging.getLogger("thinkcap")
 
 SENTENCE = "Count 35 heads and 94 legs, then answer briefly."
 PROBE_TOKENS = 4

@@ -1,5 +1,6 @@
 """What a client needs of an upstream."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from thinkcap.session.call import Call, Chunk, Prompt
 from thinkcap.session.model import Model
 from thinkcap.session.plan import Plan
 from thinkcap.session.request import Json, Request
+
+log = logging.getLogger("thinkcap")
 
 # They label a request and change no token, so an upstream with no place for them need not refuse them.
 LABELS = {"user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}

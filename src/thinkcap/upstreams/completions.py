@@ -28,6 +28,7 @@ from thinkcap.upstreams.text import decode, text_prompt
 _BANNED = -100  # The strongest bias that OpenAI's API allows.
 _MOST_BIASES = 1024  # More end vLLM's worker, and with it everyone's requests.
 _TOKEN_ID = re.compile(r"token_id:(\d+)")
+_SPECIAL_TOKENS_SHOWN = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
 _ROUTE = "/v1/completions"
 _ENDS: dict[str | None, End] = {"stop": "stop", "eos_token": "stop", "length": "length"}
 
@@ -40,6 +41,7 @@ class Completions(Backend):
     _expects_ids: ClassVar[bool] = False  # Ids are tried first only where they cannot upset the server.
 
     _takes_ids = _returns_ids = _adds_bos = False
+    _takes_extras = True  # Fields beyond the oldest form of the route.
     _keeps_schemas: bool | None = None
     _tokenizer: Any = None
 
@@ -54,8 +56,7 @@ class Completions(Backend):
         except ModelError as error:
             cure = "" if self._hints.tokenizer else ". The server does not send its vocabulary, so name its tokenizer"
             raise ModelError(f"{error}{cure}", settings=("tokenizer",)) from error
-        chat = {"model": self.card["id"], "messages": PROBE_QUESTION}
-        if self._tokenize_route and not await self._tokenizes(self._tokenize_route, chat):
+        if self._tokenize_route and not await self._tokenizes(self._tokenize_route):
             self._tokenize_route = None
         if self._tokenize_route and not files.chat_template:  # The server has its own code for this model.
             files = server_rendered(files, "enable_thinking thinking", partial(self._render_there, files))
@@ -64,9 +65,10 @@ class Completions(Backend):
             raise self._wrong_tokenizer()
         return self.model
 
-    async def _tokenizes(self, route: str, body: Json) -> bool:
-        reply = await self.http.if_served(route, body, Tokenized)
-        return bool(reply and reply["tokens"])
+    async def _tokenizes(self, route: str) -> bool:
+        bodies: list[Json] = [{"messages": PROBE_QUESTION}, {"prompt": SENTENCE}]
+        replies = [await self.http.if_served(route, {"model": self.card["id"], **body}, Tokenized) for body in bodies]
+        return all(reply and reply["tokens"] for reply in replies)
 
     def _tokenizer_name(self) -> str:
         return str(self.card.get("root") or self.card["id"])
@@ -96,8 +98,7 @@ class Completions(Backend):
         vocabulary = self.model.format.files.vocabulary
         sample = await self._sample_on_ids() if self._expects_ids else None
         if not (sample and self._returns_ids):
-            self._takes_ids = False
-            sample = await self._probe(Call(await self._sample_prompt(), [], PROBE_TOKENS))
+            sample = await self._sample_on_text()
         self._checks_text = self._returns_ids and bool(sample.text or self._tokenize_route)
         if self._returns_ids and not self._tokenize_route and not roughly_agrees(vocabulary, sample):
             raise self._wrong_tokenizer()
@@ -117,6 +118,14 @@ class Completions(Backend):
             self._tokenizer = await asyncio.to_thread(load_tokenizer, self._source)
         self._takes_ids = True
         return await self._unless_refused(Call(await self._sample_prompt(), [], PROBE_TOKENS))
+
+    async def _sample_on_text(self) -> Chunk:
+        self._takes_ids = False
+        call = Call(await self._sample_prompt(), [], PROBE_TOKENS)
+        if sample := await self._unless_refused(call):
+            return sample
+        self._takes_extras = False
+        return await self._probe(call)
 
     async def _has_logprobs(self, prompt: Prompt) -> bool:
         sample = await self._unless_refused(Call(prompt, [], PROBE_TOKENS, logprobs=1))
@@ -196,12 +205,11 @@ class Completions(Backend):
             "prompt": call.prompt.ids + call.generated if self._takes_ids else self._text_of(job.model, call),
             "max_tokens": call.max_tokens,
             "stream": True,
-            "stream_options": {"include_usage": True},
-            **self._ids_fields,
             **(self._constraint(job) if call.constrained else {}),
         }
-        if not self._returns_ids:
-            own |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+        if self._takes_extras:
+            own |= {"stream_options": {"include_usage": True}, **self._ids_fields}
+            own |= {} if self._returns_ids else _SPECIAL_TOKENS_SHOWN
         if call.ban:
             if not isinstance(biases := passed.pop("logit_bias", None) or {}, dict):
                 raise refusal("logit_bias", "must map token ids to numbers")

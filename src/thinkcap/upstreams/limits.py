@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from thinkcap.core import ContextError, UpstreamError
 from thinkcap.session.call import Call, Chunk
-from thinkcap.upstreams.base import Receive
+from thinkcap.upstreams.base import Receive, log
 
 _OVERFLOW = re.compile(
     r"context (?:length|size|window)|maximum allowed length|max_model_len|max_seq_len|exceed_context", re.IGNORECASE
@@ -34,7 +34,9 @@ class Limits:
             if not accepted:
                 accepted = True
                 self.context_tokens = _least(self.context_tokens, context_tokens)
-                self.takes_bans &= takes_bans
+                if self.takes_bans and not takes_bans:
+                    self.takes_bans = False
+                    log.info("the upstream refuses bans, so a model that insists can end with no answer")
             return await receive(chunk)
 
         attempts = 0

@@ -44,15 +44,19 @@ _Tokenizer = TypedDict(
 )
 
 
-class _Identity(TypedDict, total=False):
-    modified_at: str
-    modelfile: str
+class _Tag(TypedDict):
+    name: str
+    digest: str
+
+
+class _Tags(TypedDict):
+    models: list[_Tag]
+
+
+class _Shown(TypedDict, total=False):
     template: str
     capabilities: list[str] | None
     remote_host: str
-
-
-class _Shown(_Identity, total=False):
     model_info: dict[str, Any] | None
 
 
@@ -70,7 +74,7 @@ class Ollama(Backend):
 
     async def answers(self) -> bool:
         """Others serve /api/version too."""
-        return await self.http.if_served("/api/show", {"model": self.card["id"]}, _Identity) is not None
+        return await self.http.if_served("/api/show", {"model": self.card["id"]}, dict) is not None
 
     async def _read_model(self) -> Model:
         shown = await self.http.json("/api/show", {"model": self.card["id"], "verbose": True}, _Shown)
@@ -97,9 +101,8 @@ class Ollama(Backend):
         await self._look_for_markers(can_force=False)
 
     async def _identify(self) -> object:
-        shown = await self.http.json("/api/show", {"model": self.card["id"]}, _Identity)
-        # The parameters in its Modelfile come in another order each time.
-        return shown.get("modified_at"), shown.get("template"), sorted(shown.get("modelfile", "").splitlines())
+        tags = await self.http.if_served("/api/tags", None, _Tags)
+        return [tag["digest"] for tag in tags["models"] if tag["name"] == self.card["id"]] if tags else None
 
     async def _chat_prompt(self, model: Model, request: Request) -> Prompt:
         refuse_unknown(request.prompt_fields, {*CONTINUE}, "is unknown to Ollama; leave it out")

@@ -6,21 +6,22 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
 from thinkcap.core import UpstreamError, refusal
 from thinkcap.session.call import Call, Prompt
 from thinkcap.session.model import Model
 from thinkcap.session.plan import Plan
 from thinkcap.session.request import Json, Request
-from thinkcap.upstreams.backend import Backend, log
-from thinkcap.upstreams.base import Cap, Capabilities, Hints, Job, Receive, SwappedError, Upstream
+from thinkcap.upstreams.backend import Backend
+from thinkcap.upstreams.base import Cap, Capabilities, Hints, Job, Receive, SwappedError, Upstream, log
 from thinkcap.upstreams.http import Http
 from thinkcap.upstreams.limits import as_context_error
 from thinkcap.upstreams.listing import Entry, Listing, is_same_model
 from thinkcap.upstreams.probe import Kind, load_backend, recognise
 
 MOST_LOADED = 32
+_LONGEST_NAME = 256
 TRUSTED_SECONDS = 2  # After so long, a request first makes sure that its model is still the one served.
 
 
@@ -47,6 +48,7 @@ class Server(Upstream):
         self.http, self.name = http, kind.name
         self._hints, self._kind, self._listing = hints, kind, listing
         self._loaded: LRUCache[str, _Loaded] = LRUCache(MOST_LOADED)
+        self._unlisted: TTLCache[str, None] = TTLCache(MOST_LOADED, TRUSTED_SECONDS)
 
     async def cards(self) -> list[Json]:
         self._listing = Listing(await self.http.json("/v1/models"))
@@ -57,8 +59,10 @@ class Server(Upstream):
             await self.model(None)
 
     async def model(self, name: str | None) -> Model:
-        if name and not self._listing.find(name) and len(self._listing.bases) != 1:
+        if name and not self._listing.find(name) and name not in self._unlisted:
             await self.cards()  # It may be new.
+            if len(self._listing.bases) == 1 and len(name) < _LONGEST_NAME:  # Such as "default", sent every time.
+                self._unlisted[name] = None
         entry, spelled = self._find(name)
         loaded = self._loaded.get(entry.card["id"])
         if loaded and loaded.backend and time.monotonic() - loaded.checked_at > TRUSTED_SECONDS:
