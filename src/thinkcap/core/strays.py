@@ -12,7 +12,8 @@ from thinkcap.core.alphabet import WHITESPACE, Alphabet, any_of, has_added_token
 from thinkcap.core.markers import Markers
 from thinkcap.core.patterns import Patterns
 
-_FENCES, _QUOTES = ("```", "~~~"), "`'\""
+_FENCES, _FENCE_SIZE = ("```", "~~~"), 3
+_QUOTES = "`'\""
 
 
 class StrayPatterns:
@@ -34,6 +35,7 @@ class StrayPatterns:
         in_call = any_of(whole).pattern + "".join(f"|{re.escape(stump)}(?![a-z])" for stump in reversed(stumps))
         in_text = in_call + (f"|[{''.join(special)}]" if special else "")
         self.split_call, self.split_text = (re.compile(f"({each})").split for each in (in_call, in_text))
+        self.first_symbols = frozenset({"\n", *special, *(text[0] for text in whole)})
         self.unfinished = re.compile(rf"(?:{any_of(p for text in whole for p in _prefixes(text)).pattern})\Z")
 
 
@@ -45,7 +47,7 @@ class StrayFilter:
         self._in_call, self._in_fence = in_call, False
         self._partial = ""  # What may be the start of a marker.
         self._held: list[str] = []  # Markers and the whitespace after them, until the next text shows what they are.
-        self._line_start = ""  # The first three characters shown on this line, less its indent.
+        self._line_start = ""  # As much of this line as could be a fence, less its indent.
         self._line_quotes = False  # The line has quoted a start marker, so its end marker is quoted too.
         self.close_forced = False
         self.has_shown = has_shown
@@ -58,6 +60,9 @@ class StrayFilter:
         return shown
 
     def feed(self, text: str) -> str:
+        is_mid_line = len(self._line_start) == _FENCE_SIZE and not (self._partial or self._held)
+        if is_mid_line and self._patterns.first_symbols.isdisjoint(text):
+            return text  # Most tokens end here.
         text = self._partial + text
         unfinished = self._patterns.unfinished.search(text)
         self._partial = unfinished[0] if unfinished else ""
@@ -111,8 +116,8 @@ class StrayFilter:
         for number, line in enumerate(text.split("\n")):
             if number:
                 self._line_start, self._line_quotes = "", False
-            if len(self._line_start) < 3:
-                self._line_start = (self._line_start + line).lstrip(WHITESPACE)[:3]
+            if len(self._line_start) < _FENCE_SIZE:
+                self._line_start = (self._line_start + line).lstrip(WHITESPACE)[:_FENCE_SIZE]
                 self._in_fence ^= self._line_start in _FENCES
         self.has_shown = self.has_shown or not is_blank(text)
         return text

@@ -13,6 +13,7 @@ from thinkcap.core.report import ClosedBy, Response, Token
 from thinkcap.core.strays import StrayFilter
 from thinkcap.core.table import Table
 
+_THOUGHT, _ANSWER = Kind.THOUGHT, Kind.ANSWER  # An enum's members are slow to look up, and each token needs these.
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -46,6 +47,7 @@ class Transcript:
         self._waiting: list[Span] = []  # Undecided text, and all that has come after it.
         self._thought = _Thought(machine, machine.in_block(state) and machine.report(state).reasoning_tokens > 0)
         self._answer = _Answer(machine, has_begun=machine.phase(state) in (Phase.PREAMBLE, Phase.ANSWER))
+        self._answer.strays.close_forced = machine.close_forced(state)
 
     @property
     def finished(self) -> bool:
@@ -70,8 +72,9 @@ class Transcript:
             token.forced, token.logprob, token.top_logprobs = True, None, ()
         reading = _read(self.machine.table, before.cursor.parse_state, token.id)
         self._mark_thinking(token, reading.charge)
-        self._answer.strays.close_forced = reading.parse_state.close_forced
-        return self._emit(reading.spans, final=self.finished)
+        if reading.closed_by:
+            self._answer.strays.close_forced = reading.parse_state.close_forced
+        return self._emit(reading.spans, final=after.eos_token_id is not None)
 
     def request_close(self, cause: ClosedBy) -> None:
         self.state = self.machine.request_close(self.state, cause)
@@ -92,28 +95,38 @@ class Transcript:
         )
 
     def _mark_thinking(self, token: Token, charge: Charge) -> None:
-        token.thinking = charge.cost > 0
-        if charge.held_cost:
+        cost, holds, keeps_held, held_cost = charge
+        token.thinking = cost > 0
+        if held_cost:
             for held in self._held:
-                held.thinking = charge.held_cost > 0
-        if not charge.keeps_held:
+                held.thinking = held_cost > 0
+        if self._held and not keeps_held:
             self._held.clear()
-        if charge.holds:
+        if holds:
             self._held.append(token)
 
     def _emit(self, spans: tuple[Span, ...], final: bool) -> Delta:
+        is_plain = len(spans) == 1 and not (final or self._waiting)  # As most tokens are.
+        if is_plain and spans[0].kind is _THOUGHT:
+            texts = self._thought.feed(spans[0].text, ends=False), ""
+        elif is_plain and spans[0].kind is _ANSWER:
+            texts = "", self._answer.feed(_ANSWER, spans[0].text)
+        else:
+            texts = self._split(spans, final)
+        self._deltas.append(delta := Delta._make(texts))
+        return delta
+
+    def _split(self, spans: tuple[Span, ...], final: bool) -> tuple[str, str]:
         reasoning, content = [], []
         for kind, text, _ in self._decided(spans):
-            if kind is Kind.THOUGHT or kind is Kind.BLOCK_END:
+            if kind in (Kind.THOUGHT, Kind.BLOCK_END):
                 reasoning.append(self._thought.feed(text, ends=kind is Kind.BLOCK_END))
             else:
                 content.append(self._answer.feed(kind, text))
         if final:
             reasoning.append(self._thought.feed("", ends=True))
             content.append(self._answer.finish())
-        delta = Delta("".join(reasoning), "".join(content))
-        self._deltas.append(delta)
-        return delta
+        return "".join(reasoning), "".join(content)
 
     def _decided(self, spans: tuple[Span, ...]) -> list[Span]:
         """The spans whose kind is now known, in their order."""
@@ -160,14 +173,13 @@ class _Answer:
         self._separator = ""
 
     def feed(self, kind: Kind, spelling: str) -> str:
-        if kind is Kind.HEADER_END and self.strays.has_shown:
-            self._separator = "\n\n"  # It keeps two messages apart.
-        if spelling and kind is Kind.ANSWER:
+        shown = ""
+        if spelling and kind is _ANSWER:
             shown, self._separator = self.strays.feed(self._separator + spelling), ""
         elif spelling and kind is Kind.CALL and self._shows_calls:
             shown = self.strays.begin_call() + self.strays.feed(spelling)
-        else:
-            return ""
+        elif kind is Kind.HEADER_END and self.strays.has_shown:
+            self._separator = "\n\n"  # It keeps two messages apart.
         return self._decode(self._to_bytes(shown))
 
     def finish(self) -> str:
