@@ -100,7 +100,9 @@ CASES = {
         run_on(36) + "." + ENDLESS, run_on(36) + "." + cut(3), budget=40, options={"window": 0}
     ),
     "tool_call_ends_the_thought": Case(
-        f" so<tool_call>{{{run_on(20)}}}</tool_call><|im_end|>", report={"closed_by": "tool_call"}
+        f" so<tool_call>{{{run_on(20)}}}</tool_call><|im_end|>",
+        options={"tools": True},
+        report={"closed_by": "tool_call"},
     ),
     "named_opener_is_thought": Case(" so<tool_call>" + ENDLESS, " so<tool_call>" + cut(3)),
     "drafted_call_is_thought": Case(
