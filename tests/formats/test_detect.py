@@ -21,6 +21,12 @@ def folder(tmp_path):
     return shutil.copytree(toy_folder("tags"), tmp_path / "my model")
 
 
+def test_a_named_start_is_found_where_only_the_prompt_shows_it():
+    template = LAYOUTS["named_channel"].template.replace("m.reasoning", "none").removesuffix("{% endif %}")
+    template += "{% if enable_thinking is false %}<|channel>thought\n<channel|>{% endif %}{% endif %}"
+    assert detect(files("named_channel", chat_template=template)).markers.start == "<|channel>thought"
+
+
 def test_evidence_is_taken_in_order():
     declared = {"fields": {"thinking": {"open": "<idea>", "close": "</idea>"}}}
     found = [

@@ -46,13 +46,13 @@ class Probe:
         for prompt in (self._off_prompt, self._prompt):
             for tag in self._text.tags(self._text.beyond(prompt, *self._openings))[:1]:
                 if opener := next((other for other in self._text.tags(prompt) if tag in mirrors(other)), None):
-                    # The start may go on with a name, as in `<|channel>thought`.
-                    name = re.search(rf"{re.escape(opener)}(\w*)\s*{re.escape(tag)}", prompt)
-                    return Block(opener + (name[1] if name else ""), tag)
+                    return Block(opener, tag)
                 ends = mirrors(tag)
                 end = next((end for end in ends if end in self._template.source), None)
                 if end or is_about_thought(tag):
-                    return Block(tag, end or ends[0])
+                    # The start may go on with a name, as in `<|channel>thought`.
+                    named = re.search(rf"{re.escape(tag)}\w+(?=\s*{re.escape(end or ends[0])})", prompt)
+                    return Block(named[0] if named else tag, end or ends[0])
         return None
 
     def _block_in_source(self) -> Block | None:
