@@ -43,6 +43,7 @@ def test_arguments_fit_or_the_mismatch_is_named(schema, right, wrong):
     ("schema", "cause"),
     [
         ({"anyOf": [{"$ref": "#"}, {"$ref": "#"}]}, "without end"),
+        ({"unevaluatedProperties": False, "$ref": "#"}, "without end"),
         (doubling(40, False), "too long"),
         (
             {"$id": "a:b", "allOf": [{"$schema": DRAFT_7, "$ref": "#/$defs/0"}], "$defs": doubling(40, False)["$defs"]},

@@ -211,6 +211,7 @@ ONE_MEANING = {
         '<｜DSML｜invoke name="weather">\n<｜DSML｜parameter name="days">2</｜DSML｜parameter>',
         {"days": 2},
     ),
+    "a list after the opener": ("ministral_3_reasoning", f"[TOOL_CALLS] [{BARE_PARIS}]", {"city": "Paris"}),
     "no opener before a bare name": ("glm4_7", "weather<arg_key>days</arg_key><arg_value>2</tool_call>", {"days": 2}),
 }
 
@@ -263,6 +264,7 @@ def test_a_value_may_hold_the_tags_that_end_one(value):
         (QUOTED, quoted("city:<|q|>Paris,note:<|q|>a<|q|>"), "not closed"),
         (QUOTED, quoted("note:<|q|>a<|q|>}<|q|>"), "too early"),
         (CHANNELS, "to=functions.weather<|channel|>commentary json<|message|>{city", "key is missing"),
+        (CHANNELS, "to=browser.open<|channel|>analysis<|message|>go", "not an object"),
         (CHANNELS, "<|channel|>commentary to=python<|message|>print(1)", "not an object"),
     ],
     ids=lambda value: value[:30],
@@ -291,7 +293,7 @@ def test_a_call_with_no_meaning_or_two_is_broken_and_never_text(name, text, reas
         (XML, "Begin with <function=weather> and go on.\n<function=weather> names the tool."),
         (XML, "```python\nprint(1)\n```"),
         (QUOTED, "Its <|tool_call> tag is special.\ncall: me"),
-        (CHANNELS, "Send it to=functions.weather"),
+        (CHANNELS, "Send it to=functions.weather\nto=you {a}"),
         ("glm4_7", "The <tool_call> tag, as in\n<tool_call> name, is\nweather"),
     ],
     ids=lambda value: value[:30],
@@ -305,6 +307,7 @@ def test_talk_about_a_call_is_text(name, text):
     [
         (JSON, f"Wait. {JSON_PARIS}\nDone.", "Wait.\n\nDone."),
         (JSON, f"Wait. <tool_call>{BARE_PARIS}</tool_call>", "Wait."),
+        (JSON, f"{BARE_PARIS}\n{{done}}", "{done}"),
         (JSON, f"Looking.\n{BARE_PARIS}\n</tool_call>", "Looking."),
         (JSON, f"I use <tool_call> now.\n{JSON_PARIS}", "I use <tool_call> now."),
         (JSON, f"A ` or ``` is odd.\nSo is ``` here.\n{JSON_PARIS}", "A ` or ``` is odd.\nSo is ``` here."),

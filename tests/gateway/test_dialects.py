@@ -299,7 +299,7 @@ def test_a_stored_response_cannot_be_fetched(before):
 
 def test_a_fault_in_mid_stream_reaches_each_client(before):
     running = before()
-    running.upstream.say(ENDLESS, "<tool_call>42<|im_end|>")
+    running.upstream.say(ENDLESS, "<tool_call>{42<|im_end|>")
     for name, error in (("messages", anthropic.APIStatusError), ("responses", openai.APIError)):
         with pytest.raises(error, match="broken tool call"):
             next(LOOPS[name](running, 10, stream=True))

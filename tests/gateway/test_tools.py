@@ -358,6 +358,7 @@ def test_a_call_that_is_asked_for_is_begun_after_the_thought(before, layout, tho
     assert ask(running, tool_choice=choice, **switch)[:3] == ("", [PARIS], "tool_calls")
     turn = last_prompt(running).rpartition("legs?")[2]
     assert "42" not in turn
+    assert "final" not in turn
     assert thought == "none" or f"{end}{tail}{call[:11]}" in turn
 
 
@@ -385,9 +386,8 @@ def test_tool_choice_none_hides_the_tools_and_bans_their_opener(before):
         ({"tool_choice": "required"}, "tool_choice asks for a tool that is not in tools"),
         ({"tools": TOOLS[1:], "tool_choice": NAMED}, "tool_choice asks for a tool that is not in tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
-        ({"tools": [{"type": "custom", "custom": {"name": "x"}}]}, r"tools\[0\]"),
+        ({"tools": [{"type": "retrieval"}]}, r"tools\[0\]"),
         ({"tools": [{"type": "function", "function": {"name": ""}}]}, "must each have a name"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, r"tool_calls\[0\]"),
     ],
 )
 def test_bad_tools_are_refused_by_name(before, fields, cause):
@@ -397,6 +397,8 @@ def test_bad_tools_are_refused_by_name(before, fields, cause):
 
 class ScriptedRunner:
     """An engine for the embedded upstream."""
+
+    cached_tokens = 0
 
     def __init__(self, tokenizer):
         self.tokenizer, self.script = tokenizer, None

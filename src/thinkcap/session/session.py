@@ -279,7 +279,7 @@ class Session:
     def _may_lead_elsewhere(self, state: State) -> bool:
         """Whether the last tokens may turn out to be an answer's header, or the opener of another call."""
         parsed = self._machine.parse_state(state)
-        return not state.closed_by and (bool(parsed.partial) or parsed.phase is Phase.BEFORE)
+        return not state.closed_by and (bool(parsed.partial) or parsed.phase in (Phase.BEFORE, Phase.AFTER))
 
     def _on_answer_for_tool_call(self) -> None:
         if self._transcript.thinking:

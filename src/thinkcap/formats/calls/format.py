@@ -123,10 +123,10 @@ class CallFormat:
             return regex.compile(_NEVER)
         if self.next_message:
             # The parts of a message's header come in any order.
-            word, equals, namespace = self.head.strip().partition("=")
-            address = f"{regex.escape(word + equals)}(?:{regex.escape(namespace)})?{_NAME}"
             before, after = rf"(?:{self._header_part}|=){{0,80}}", f"{self._header_part}{{0,80}}+"
-            return regex.compile(rf"(?:{self.head_tag.pattern}{before})?{address}{after}(?:{self._header_end}|(?=\{{))")
+            return regex.compile(
+                rf"(?:{self.head_tag.pattern}{before})?{self._address}{after}(?:{self._header_end}|(?=\{{))"
+            )
         return regex.compile(f"(?:{self.head_tag.pattern}{_GAP})?{self._header_after_tag}")
 
     @cached_property
@@ -141,6 +141,8 @@ class CallFormat:
         if self.envelope:
             keys = _any_of([self.envelope.arguments_key, *ARGUMENTS_KEYS])
             return regex.compile(rf'\{{{_GAP}{loose(self.head[1:])}{_NAME}"{_GAP},{_GAP}"(?:{keys})"')
+        if self.next_message:
+            return regex.compile(rf"{self._address}[\w ]{{0,32}}+(?:\{{|(?P<tag><[^<>\s]{{1,32}}>))")
         return regex.compile(self.header.pattern + _GAP + (self._tagged_body if self.tags else r"\{"))
 
     @cached_property
@@ -202,6 +204,11 @@ class CallFormat:
     def _tagged_body(self) -> str:
         assert self.tags
         return f"(?:(?P<argument>{self.tags.key_stem.pattern})|{self.closer.pattern})"
+
+    @property
+    def _address(self) -> str:
+        word, equals, namespace = self.head.strip().partition("=")
+        return f"{regex.escape(word + equals)}(?:{regex.escape(namespace)})?{_NAME}"
 
     @property
     def _header_end(self) -> str:

@@ -20,7 +20,6 @@ from thinkcap.formats.calls.prose import Prose
 from thinkcap.formats.calls.scanner import Scanner, Steps, UnreadableError
 from thinkcap.formats.calls.tagged_body import TaggedBody
 
-_LONGEST_STEP = 4096  # A rewind copies the text that is not yet read, so that is kept short.
 _FENCE = regex.compile(r"(?:`{3,8}+|~{3,8}+)\w{0,32}+")
 _LINE_END = regex.compile(r"[ \t]{0,16}+(?:\n|\Z)")
 _LIST_START = regex.compile(r"\[\s{0,16}(?=\{)")
@@ -72,9 +71,8 @@ class CallReader:
         self._begin(expects_call=False)
 
     def feed(self, text: str) -> list[Piece]:
-        for at in range(0, len(text), _LONGEST_STEP):
-            self._scanner.add(text[at : at + _LONGEST_STEP])
-            next(self._steps, None)
+        self._scanner.add(text)
+        next(self._steps, None)
         return self._take_pieces()
 
     def finish(self, cut_short: bool) -> list[Piece]:
@@ -92,7 +90,7 @@ class CallReader:
         return self._scanner.since(mark) + self._scanner.rest
 
     def _begin(self, expects_call: bool) -> None:
-        self._scanner = Scanner()
+        self._scanner, self._last_call_end = Scanner(), 0
         self._streamed: OpenCall | None = None
         self._sent = 0  # How many of its pieces.
         self._steps = self._answer(expects_call)
@@ -137,7 +135,7 @@ class CallReader:
         if (yield from self._scanner.peek(self._form.start)):
             return True
         bare = (yield from self._scanner.peek(self._form.bare_start)) if starts_line else None
-        return bare is not None and (bare["name"] in self._schemas or bool(self._form.next_message))
+        return bare is not None and (bare["name"] in self._schemas or bool(bare.groupdict().get("tag")))
 
     def _setting(self) -> Steps[_Setting]:
         scanner, mark = self._scanner, self._scanner.mark()
@@ -159,6 +157,7 @@ class CallReader:
             if not streams and not (yield from self._confirmed(setting, calls, scanner.since(mark))):
                 raise UnreadableError("it is only an example")
         except UnreadableError as error:
+            mark = max(mark, self._last_call_end)
             if streams and scanner.cut_short:
                 return False
             if self._streamed and (setting is _Setting.EXPECTED or (yield from self._was_meant(mark))):
@@ -201,12 +200,14 @@ class CallReader:
         if not (header := (yield from scanner.take(form.header))):
             yield from scanner.take(form.head_tag)
             yield from scanner.skip_space()
+            yield from scanner.take(_LIST_START)
             if not (yield from scanner.peek(OBJECT)):
                 raise UnreadableError("it is not in the model's own format")
             yield from JsonBody(scanner, form, call).envelope()
             return (yield from self._after_object())
-        is_offered = header["name"] in self._schemas
-        if not form.next_message and sum(map(bool, (marked, is_offered, has_body))) < 2:  # Any two show that it is one.
+        # Prose may have any one of these signs of a call. An addressed header needs none.
+        signs = [marked, header["name"] in self._schemas, has_body is not None]
+        if signs.count(True) < 2 and not form.next_message:
             raise UnreadableError("it is not in the model's own format")
         call.set_name(header["name"])
         yield from scanner.skip_space()
@@ -277,6 +278,6 @@ class CallReader:
             self._streamed, self._sent = call, 0
         call.write("}")
         self._stream()
-        self._streamed = None
+        self._streamed, self._last_call_end = None, self._scanner.mark()
         self._pieces.append(FunctionCall(call.name, json.loads("".join(call.pieces))))
         self._prose.interrupt()

@@ -84,5 +84,9 @@ class Scanner:
         return "".join(self._taken[mark:])
 
     def rewind(self, mark: int) -> None:
-        self._text, self._at = self.since(mark) + self.rest, 0
+        text = self.since(mark)
         del self._taken[mark:]
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:  # It began before the latest `add`.
+            self._text, self._at = text + self.rest, 0

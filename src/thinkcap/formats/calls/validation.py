@@ -16,6 +16,7 @@ from thinkcap.formats.calls.schemas import type_named
 
 _CPU_SECONDS = 0.25
 _CPU_SECONDS_PER_CHARACTER = 2e-5  # Of the arguments. A long list of digits takes about a third of that.
+_DEEPEST = 150  # Keywords within keywords. At Python's own limit, the library's Rust parts panic.
 _MOST_REPEATS = 50_000  # `regex` unrolls counted repeats when it compiles them.
 _LONGEST_MESSAGE = 200
 
@@ -32,15 +33,15 @@ def find_mismatch(arguments: object, schema: object) -> str | None:
     from referencing import Registry
     from referencing.exceptions import Unresolvable
 
-    deadline = _Deadline(_CPU_SECONDS + _CPU_SECONDS_PER_CHARACTER * len(json.dumps(arguments)))
+    limits = _Limits(_CPU_SECONDS + _CPU_SECONDS_PER_CHARACTER * len(json.dumps(arguments)))
     try:
         draft = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)  # type: ignore[arg-type]
-        validator = jsonschema.validators.extend(draft, deadline.keywords(draft.VALIDATORS))  # type: ignore[no-untyped-call]
-        error = next(validator(_without_drafts(schema), registry=Registry()).iter_errors(arguments), None)
+        validator = jsonschema.validators.extend(draft, limits.keywords(draft.VALIDATORS))  # type: ignore[no-untyped-call]
+        error = next(validator(_prepared(schema), registry=Registry()).iter_errors(arguments), None)
     except Unresolvable as cause:
         raise SchemaError(f"it refers to {cause.ref!r:.80}, which is not in it; put that under $defs") from None
     except RecursionError:
-        raise SchemaError("it refers to itself without end") from None
+        raise SchemaError("it nests too deep, or refers to itself without end") from None
     except TimeoutError:
         raise SchemaError("it takes too long to check; simplify its patterns and references") from None
     except SchemaError:
@@ -50,23 +51,26 @@ def find_mismatch(arguments: object, schema: object) -> str | None:
     return None if error is None else f"{error.json_path}: {error.message}"[:_LONGEST_MESSAGE]
 
 
-def _without_drafts(schema: object) -> Any:
-    """Where a part names its draft, the library goes back to its own validator, which has no deadline."""
+def _prepared(schema: object) -> Any:
+    """The same schema, in a form that leads the library down no path without limits."""
     text = json.dumps(schema)
-    if '"unevaluatedProperties"' in text and '"patternProperties"' in text:  # It matches those with no deadline too.
+    if '"unevaluatedProperties"' in text and '"patternProperties"' in text:  # It would match those with `re`.
         raise SchemaError("it has both unevaluatedProperties and patternProperties; use additionalProperties")
 
-    def drop(members: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in members.items() if key != "$schema" or not isinstance(value, str)}
+    def prepare(members: dict[str, Any]) -> dict[str, Any]:
+        # Where a part names its draft, the library goes back to its own validator.
+        keys = [key for key, value in members.items() if key != "$schema" or not isinstance(value, str)]
+        # These follow references by themselves, so `$ref` must find an endless one first.
+        return {key: members[key] for key in sorted(keys, key=lambda key: key.startswith("unevaluated"))}
 
-    return json.loads(text, object_hook=drop)
+    return json.loads(text, object_hook=prepare)
 
 
-class _Deadline:
-    """Keywords that stop in time. Those that match patterns are replaced, since `re` cannot be interrupted."""
+class _Limits:
+    """Keywords bounded in time and depth. Those that match patterns are replaced, since `re` cannot be stopped."""
 
     def __init__(self, seconds: float) -> None:
-        self._end = time.thread_time() + seconds
+        self._end, self._depth = time.thread_time() + seconds, 0
 
     def keywords(self, own: dict[str, Keyword]) -> dict[str, Keyword]:
         from jsonschema import ValidationError
@@ -110,14 +114,20 @@ class _Deadline:
             "additionalProperties": additional_properties,
             "uniqueItems": unique_items,
         }
-        return {name: self._timed(keyword) for name, keyword in (own | replaced).items()}
+        return {name: self._bounded(keyword) for name, keyword in (own | replaced).items()}
 
-    def _timed(self, keyword: Keyword) -> Keyword:
-        def timed(validator: Any, rule: Any, value: Any, schema: Any) -> Iterator[Any] | None:
+    def _bounded(self, keyword: Keyword) -> Keyword:
+        def bounded(validator: Any, rule: Any, value: Any, schema: Any) -> Iterator[Any]:
             self._seconds_left()
-            return keyword(validator, rule, value, schema)
+            if self._depth > _DEEPEST:
+                raise RecursionError
+            self._depth += 1
+            try:
+                yield from keyword(validator, rule, value, schema) or ()
+            finally:
+                self._depth -= 1
 
-        return timed
+        return bounded
 
     def _matches(self, expression: str, text: str) -> bool:
         of_groups = math.prod(max(int(count), 1) for count in regex.findall(r"\)\{(\d+)", expression))
