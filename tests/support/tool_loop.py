@@ -74,7 +74,8 @@ def messages_loop(running, budget, stream):
             calls = {block.id: (block.name, block.input) for block in reply.content if block.type == "tool_use"}
             assert reply.stop_reason == ("tool_use" if calls else "end_turn")
             text, usage = "".join(block.text for block in reply.content if block.type == "text"), reply.usage
-            tokens = usage.input_tokens, usage.output_tokens, usage.output_tokens_details.thinking_tokens
+            prompt_tokens = usage.input_tokens + (usage.cache_read_input_tokens or 0)
+            tokens = prompt_tokens, usage.output_tokens, usage.output_tokens_details.thinking_tokens
             yield Turn(reply.content[0].thinking, text, [*calls.values()], tokens)
             if not calls:
                 return

@@ -1,12 +1,17 @@
 """Ollama's client, through the gateway, before a real Ollama."""
 
+import subprocess
+
 import pytest
 
-from support.gateway import eventually
+from thinkcap.gateway.config import Config
+
+from support.cases import ENDLESS
+from support.gateway import eventually, gateway_before
 from support.live_gateway import gateway_before_server
 from support.live_ollama_api import OPTIONS, check_a_cut_chat, ollama_client
 from support.served import tokenizer
-from support.servers import MODEL_NAME, MODELFILE, ollama_server
+from support.servers import MODEL_NAME, MODELFILE, engine_folder, ollama_server
 
 
 @pytest.fixture(scope="module")
@@ -38,3 +43,17 @@ def test_nothing_of_the_bare_server_is_lost(urls):
     assert through.generate(MODEL_NAME, keep_alive=0).done_reason == "unload"
     eventually(lambda: not through.ps().models)
     assert (through.chat(MODEL_NAME).done_reason, len(through.ps().models)) == ("load", 1)
+
+
+def test_ollamas_command_line_takes_another_server_for_ollama(tmp_path):
+    with gateway_before("vllm", config=Config(budget=4)) as running:
+        running.upstream.say(ENDLESS)
+
+        def run(*arguments):
+            command = [engine_folder("ollama") / "conda" / "bin" / "ollama", *arguments]
+            environment = {"HOME": str(tmp_path), "OLLAMA_HOST": running.url, "OLLAMA_NO_CLOUD": "1"}
+            return subprocess.check_output(command, env=environment, stdin=subprocess.DEVNULL, text=True, timeout=60)
+
+        assert run("list").splitlines()[1].startswith("toy ")
+        said = run("run", "toy", "How many legs?")
+    assert " ".join(ENDLESS.split()[:4]) in said and said.split()[-1] == "42"

@@ -52,7 +52,7 @@ class AnswerTokens:
         self._begun = False
 
     def add(self, token: Token) -> None:
-        if not token.thinking and not token.forced:
+        if not token.thinking and not token.forced:  # A drafted call's tokens are marked as thought only later.
             self._waiting.append(token)
 
     def spelling(self, text: str) -> list[Token]:
@@ -66,7 +66,7 @@ class AnswerTokens:
             if len(piece) > len(self._text) and piece.startswith(self._text):
                 break
             token = self._waiting.popleft()
-            if piece and self._text.startswith(piece):
+            if piece and not token.thinking and self._text.startswith(piece):
                 del self._text[: len(piece)]
                 self._begun = True
                 tokens.append(token)
