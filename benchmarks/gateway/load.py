@@ -1,6 +1,6 @@
-"""One gateway worker beside a direct connection and the LiteLLM proxy, on loopback, before the same stand-in.
+"""One gateway worker beside a direct connection and its peers, on loopback, before the same stand-in.
 
-    python benchmarks/gateway/load.py --litellm PATH/TO/bin/litellm
+    python benchmarks/gateway/load.py --litellm PATH/TO/bin/litellm --peer ANOTHER/CHECKOUT/src --models 20
 
 Every request through thinkcap is cut at its budget, so it makes three upstream calls where the others make one.
 """
@@ -8,181 +8,143 @@ Every request through thinkcap is cut at its budget, so it makes three upstream 
 import argparse
 import asyncio
 import json
-import os
-import resource
-import secrets
-import socket
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
-import aiohttp
-import psutil
-import uvloop
+from harness import KEY, MODEL, Harness, Server, arguments, chat, free_port, run
 
 LITELLM_ENVIRONMENT = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False", "LITELLM_LOG": "ERROR"}
-START_SECONDS = 120
-KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM insists on one, so both proxies check it.
+PARTS = ("latency", "throughput", "streams", "growth")
 
 
 @dataclass
 class Contender:
-    name: str
-    url: str
-    process: psutil.Process
-    session: aiohttp.ClientSession
+    harness: Harness
+    server: Server
+    cuts: bool = True
 
-    def cpu_seconds(self) -> float:
-        return sum(self.process.cpu_times()[:2])
-
-    def megabytes(self) -> float:
-        return self.process.memory_info().rss / 1e6
-
-    async def ask(self, tokens: int, stream: bool, pause: float = 0, prompt_bytes: int = 400) -> int:
+    async def ask(self, tokens: int, stream: bool, **options: float) -> int:
         """Returns the number of chunks, and fails unless the reply is whole."""
-        messages = [{"role": "user", "content": "why " * (prompt_bytes // 4)}]
-        body = {"model": "stand-in", "messages": messages, "max_tokens": tokens, "stream": stream}
-        body["temperature"] = pause
-        if self.name == "thinkcap":
-            body["thinking_budget"] = tokens // 2
-        async with self.session.post(f"{self.url}/v1/chat/completions", json=body) as response:
+        body = chat(tokens, stream, **options) | ({"thinking_budget": tokens // 2} if self.cuts else {})
+        async with self.harness.session.post(f"{self.server.url}/v1/chat/completions", json=body) as response:
             reply = await response.read()
         if response.status != 200 or b'"length"' not in reply or (stream and not reply.endswith(b"[DONE]\n\n")):
-            raise RuntimeError(f"{self.name} answered {response.status}: {reply[-300:]!r}")
+            raise RuntimeError(f"{self.server.name} answered {response.status}: {reply[-300:]!r}")
         return reply.count(b"data: {")
 
+    async def warm(self) -> "Contender":
+        for number in range(50):
+            await self.ask(32, stream=bool(number % 2))
+        return self
 
-async def latency(contenders: list[Contender], requests: int) -> None:
+
+async def latency(direct: Contender, proxies: list[Contender], requests: int) -> None:
     print("\nAdded latency in ms: one request at a time, 32 tokens, contenders taking turns")
     for stream in (False, True):
-        seconds = {each.name: [] for each in contenders}
-        for _ in range(requests):
-            for each in contenders:
+        kind, contenders = "streamed" if stream else "whole", [direct, *proxies]
+        seconds = {each.server.name: [] for each in contenders}
+        cpu_before = [each.server.cpu_seconds() for each in proxies]
+        for number in range(requests):
+            first = number % len(contenders)  # Nobody always follows the same one.
+            for each in (contenders[first:] + contenders[:first])[:: 1 if number % 2 else -1]:
                 await asyncio.sleep(0.004)  # Lets the previous one finish the work that it does after replying.
                 began = time.perf_counter()
                 await each.ask(32, stream)
-                seconds[each.name].append(time.perf_counter() - began)
+                seconds[each.server.name].append(time.perf_counter() - began)
         for percentile in (50, 99):
             at = {name: statistics.quantiles(each, n=100)[percentile - 1] * 1000 for name, each in seconds.items()}
-            direct = at.pop("direct")
-            added = {name: value - direct for name, value in at.items()}
-            show(f"{'streamed' if stream else 'whole'} p{percentile} (direct {direct:.2f})", added)
+            bare = at.pop("direct")
+            show(f"{kind} p{percentile} (direct {bare:.2f})", {name: value - bare for name, value in at.items()})
+        used = (each.server.cpu_seconds() - before for each, before in zip(proxies, cpu_before, strict=True))
+        show(f"{kind}, CPU a request", {name: cpu / requests * 1000 for name, cpu in zip(at, used, strict=True)})
 
 
 async def throughput(proxies: list[Contender]) -> None:
-    print("\nStreamed chunks per CPU-second: 16 streams of 1,000 tokens, each token in a write of its own")
+    print("\nStreamed chunks per CPU-second: 16 streams of 500 tokens, each token in a write of its own")
     rates = {}
     for each in proxies:
-        began = each.cpu_seconds()
-        chunks = sum(await asyncio.gather(*(each.ask(1000, stream=True, pause=0.01) for _ in range(16))))
-        rates[each.name] = chunks / (each.cpu_seconds() - began)
+        began = each.server.cpu_seconds()
+        chunks = sum(await asyncio.gather(*(each.ask(500, stream=True, pause=0.01) for _ in range(16))))
+        rates[each.server.name] = chunks / (each.server.cpu_seconds() - began)
     show("chunks", rates)
 
 
 async def open_streams(proxies: list[Contender]) -> None:
-    print("\n1,000 streams open at once: 40 tokens, half a second apart")
+    print("\n1,000 streams open at once: 20 tokens, half a second apart")
     peaks, errors = {}, {}
     for each in proxies:
-        asks = asyncio.gather(*(each.ask(40, stream=True, pause=0.5) for _ in range(1000)), return_exceptions=True)
-        peaks[each.name] = await peak_megabytes(each, asks)
-        errors[each.name] = sum(isinstance(outcome, Exception) for outcome in asks.result())
+        asks = asyncio.gather(*(each.ask(20, stream=True, pause=0.5) for _ in range(1000)), return_exceptions=True)
+        peaks[each.server.name] = await each.server.peak_megabytes(asks)
+        errors[each.server.name] = sum(isinstance(outcome, Exception) for outcome in asks.result())
     show("peak resident MB", peaks)
     print(f"  errors {errors}")
 
 
-async def growth(fresh_gateway: Callable[[], Awaitable[Contender]]) -> None:
-    print("\nthinkcap as the prompt grows: CPU time a request, and memory for each of 16 open requests")
+async def growth(harness: Harness, port: int, checkouts: dict[str, dict[str, str]]) -> None:
+    print("\nAs the prompt grows: CPU time a request, and peak memory for each of 32 open requests")
     for size in (1 << 16, 1 << 18, 1 << 20):
-        gateway = await fresh_gateway()  # A used one would hide its growth in memory that it had freed.
-        idle = gateway.megabytes()
-        asks = asyncio.gather(*(gateway.ask(32, True, pause=0.05, prompt_bytes=size) for _ in range(16)))
-        each = (await peak_megabytes(gateway, asks) - idle) / 16
-        count, began = (1 << 25) // size, gateway.cpu_seconds()
-        for _ in range(count):
-            await gateway.ask(32, stream=True, prompt_bytes=size)
-        milliseconds = (gateway.cpu_seconds() - began) / count * 1000
-        print(f"  {size >> 10:>5} KiB {milliseconds:>8.2f} ms {each:>8.2f} MB")
-
-
-async def peak_megabytes(contender: Contender, work: asyncio.Future) -> float:
-    peak = 0.0
-    while not work.done():
-        peak = max(peak, contender.megabytes())
-        await asyncio.wait([work], timeout=0.05)
-    await work
-    return peak
+        memory, cpu = {}, {}
+        for name, variables in checkouts.items():
+            # A used one would hide its growth in memory that it had freed.
+            gateway = await Contender(harness, server := await harness.gateway(port, name=name, **variables)).warm()
+            idle = server.megabytes()
+            asks = asyncio.gather(*(gateway.ask(32, True, pause=0.1, prompt_bytes=size) for _ in range(32)))
+            memory[name] = (await server.peak_megabytes(asks) - idle) / 32 * 1e6 / size
+            count, began = (1 << 25) // size, server.cpu_seconds()
+            for _ in range(count):
+                await gateway.ask(32, stream=True, prompt_bytes=size)
+            cpu[name] = (server.cpu_seconds() - began) / count * 1000
+            server.stop()
+        show(f"{size >> 10} KiB, CPU ms", cpu)
+        show(f"{size >> 10} KiB, memory / prompt", memory)
 
 
 def show(label: str, values: dict[str, float]) -> None:
-    ratio = f"   thinkcap / LiteLLM {values['thinkcap'] / values['LiteLLM']:.2f}" if "LiteLLM" in values else ""
-    print(f"  {label:<30}" + "".join(f"{name:>10} {value:>9.2f}" for name, value in values.items()) + ratio)
+    """Each other figure is followed by thinkcap's ratio to it."""
+    (_, ours), *others = values.items()
+    cells = "".join(f"   {name} {value:8.2f} ({ours / value:.2f})" for name, value in others)
+    print(f"  {label:<28} thinkcap {ours:8.2f}{cells}", flush=True)
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+async def start_litellm(harness: Harness, command: str, upstream: str) -> Server:
+    route = {"model": f"hosted_vllm/{MODEL}", "api_base": f"{upstream}/v1", "api_key": "none"}
+    config, port = harness.folder / "litellm.yaml", free_port()
+    config.write_text(json.dumps({"model_list": [{"model_name": MODEL, "litellm_params": route}]}))
+    flags = ("--config", config, "--host", "127.0.0.1", "--port", port, "--telemetry", "False")
+    return await harness.start("LiteLLM", command, *flags, port=port, LITELLM_MASTER_KEY=KEY, **LITELLM_ENVIRONMENT)
 
 
-async def main(options: argparse.Namespace, stack: ExitStack, session: aiohttp.ClientSession) -> None:
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-
-    async def start(name: str, *command: object, port: int) -> Contender:
-        log = stack.enter_context((folder / name).open("w"))
-        environment = os.environ | LITELLM_ENVIRONMENT | {"LITELLM_MASTER_KEY": KEY, "THINKCAP_API_KEY": KEY}
-        process = stack.enter_context(subprocess.Popen([*map(str, command)], env=environment, stdout=log, stderr=log))
-        stack.callback(process.terminate)
-        contender = Contender(name, f"http://127.0.0.1:{port}", psutil.Process(process.pid), session)
-        deadline = time.monotonic() + START_SECONDS
-        while process.poll() is None and time.monotonic() < deadline:
-            with suppress(aiohttp.ClientError, RuntimeError):
-                for warm_up in range(50):
-                    await contender.ask(32, stream=bool(warm_up % 2))
-                return contender
-            await asyncio.sleep(0.5)
-        sys.exit(f"{name} did not start:\n{(folder / name).read_text()[-2000:]}")
-
-    port = free_port()
-    direct = await start(
-        "direct", sys.executable, Path(__file__).with_name("upstream.py"), port, options.model, port=port
-    )
-
-    async def gateway() -> Contender:
-        serve = (sys.executable, "-m", "thinkcap", "serve", "--upstream", direct.url, "--port", port := free_port())
-        return await start("thinkcap", *serve, port=port)
-
-    proxies = [await gateway()]
+async def main(harness: Harness, options: argparse.Namespace) -> None:
+    # The model that is asked for comes last among the many.
+    ports = {f"other-{number}": free_port() for number in range(1, options.models)} | {MODEL: free_port()}
+    direct = await Contender(harness, await harness.stand_in(ports), cuts=False).warm()
+    direct.server.url = f"http://127.0.0.1:{ports[MODEL]}"
+    checkouts = {"thinkcap": {}} | ({"peer": {"PYTHONPATH": options.peer}} if options.peer else {})
+    proxies = [
+        await Contender(harness, await harness.gateway(ports[MODEL], name=name, **variables)).warm()
+        for name, variables in checkouts.items()
+    ]
     if options.litellm:
-        route = {"model": "hosted_vllm/stand-in", "api_base": f"{direct.url}/v1", "api_key": "none"}
-        config = {"model_list": [{"model_name": "stand-in", "litellm_params": route}]}
-        (folder / "litellm.yaml").write_text(json.dumps(config))
-        port = free_port()
-        flags = ("--config", folder / "litellm.yaml", "--host", "127.0.0.1", "--port", port, "--telemetry", "False")
-        proxies.append(await start("LiteLLM", options.litellm, *flags, port=port))
-
-    await latency([direct, *proxies], options.requests)
-    await throughput(proxies)
-    await open_streams(proxies)
-    await growth(gateway)
-
-
-async def run(options: argparse.Namespace) -> None:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with ExitStack() as stack:
-        headers = {"Authorization": f"Bearer {KEY}"}
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers) as session:
-            await main(options, stack, session)
+        proxies.append(
+            await Contender(harness, await start_litellm(harness, options.litellm, direct.server.url), False).warm()
+        )
+    if "latency" in options.only:
+        many = [await harness.gateway(*ports.values(), name=f"{options.models} models")] if options.models > 1 else []
+        await latency(direct, proxies + [await Contender(harness, each).warm() for each in many], options.requests)
+    if "throughput" in options.only:
+        await throughput(proxies)
+    if "streams" in options.only:
+        await open_streams(proxies)
+    if "growth" in options.only:
+        await growth(harness, ports[MODEL], checkouts)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = arguments(__doc__)
     parser.add_argument("--litellm", help="LiteLLM's command, installed in an environment of its own.")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM3-3B", help="The tokenizer to serve.")
-    parser.add_argument("--requests", type=int, default=1000, help="Requests for each latency figure.")
-    uvloop.run(run(parser.parse_args()))
+    parser.add_argument("--peer", help="The src folder of another checkout of thinkcap, to run beside this one.")
+    parser.add_argument("--models", type=int, default=1, help="Also time a gateway before this many upstreams.")
+    parser.add_argument("--requests", type=int, default=500, help="Requests for each latency figure.")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="The parts to run.")
+    run(main, parser)

@@ -1,31 +1,52 @@
 """A stand-in for vLLM that answers at once from prepared bytes. It thinks for ever unless its thought is closed.
 
-python upstream.py PORT TOKENIZER
+python upstream.py TOKENIZER NAME=PORT [NAME=PORT ...]
 """
 
 import asyncio
+import socket
 import sys
 from itertools import cycle, islice
 
 import msgspec
 import uvloop
 from aiohttp import web
+from msgspec import Raw, Struct
 
 from thinkcap.formats.hub import load_tokenizer
 
 PROSE = " We add the heads and the legs, so that 35 and 94 make 129 in all, and then we count each of them again"
 HEAD = {"id": "cmpl-1", "created": 1, "model": "stand-in"}
+CONTEXT_TOKENS = 1 << 20
+SHORT = 1 << 14  # A text of fewer bytes is really tokenised, since the gateway checks the vocabulary that way.
+
+
+class Message(Struct):
+    role: str
+    content: Raw = Raw()
+
+
+class Body(Struct):
+    """What may be long is left undecoded, so that this server is never the slow one."""
+
+    messages: list[Message] = []
+    prompt: Raw = Raw()
+    max_tokens: int = 16
+    stream: bool = False
+    temperature: float = 0  # It carries the seconds between tokens, since every proxy passes that field on.
 
 
 def sse(data: dict) -> bytes:
     return b"data: %s\n\n" % msgspec.json.encode(HEAD | data)
 
 
-def main(port: str, name: str) -> None:
-    tokenizer = load_tokenizer(name)
+def main(source: str, *served: str) -> None:
+    names = {int(port): name for name, _, port in (each.rpartition("=") for each in served)}
+    tokenizer = load_tokenizer(source)
     ids = tokenizer.encode(PROSE, add_special_tokens=False)
     words = [tokenizer.decode([token]) for token in ids]
-    opening = tokenizer.encode("<|im_start|>assistant\n<think>\n", add_special_tokens=False)
+    opening = msgspec.json.encode(tokenizer.encode("<|im_start|>assistant\n<think>\n", add_special_tokens=False))[1:-1]
+    spelled = [b"%d," % token for token in ids]
 
     def chat_events(field: str) -> list[bytes]:
         choices = ({"index": 0, "delta": {field: word}, "finish_reason": None} for word in words)
@@ -35,9 +56,17 @@ def main(port: str, name: str) -> None:
     tokens = [sse({"choices": [{"text": word, "token_ids": [token]}]}) for word, token in zip(words, ids, strict=True)]
     ending = sse({"choices": [{"index": 0, "delta": {}, "text": "", "finish_reason": "length"}]}) + b"data: [DONE]\n\n"
 
-    async def stream(request: web.Request, body: dict, events: list[bytes]) -> web.StreamResponse:
-        """`temperature` carries the seconds between tokens, since every proxy passes that field on."""
-        pause, response = body["temperature"], web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    def tokenize(body: Body) -> bytes:
+        if 0 < len(body.prompt) < SHORT:
+            return msgspec.json.encode(tokenizer.encode(msgspec.json.decode(body.prompt), add_special_tokens=False))
+        rounds, rest = divmod((len(body.prompt) + sum(len(each.content) for each in body.messages)) // 4, len(ids))
+        text = b"".join(spelled) * rounds + b"".join(spelled[:rest])
+        if body.messages and body.messages[-1].role == "assistant":
+            return b"[%s,%s]" % (opening, text.rstrip(b","))
+        return b"[%s%s]" % (text, opening)
+
+    async def stream(request: web.Request, pause: float, events: list[bytes]) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         for event in events if pause else [b"".join(events)]:
             await response.write(event)
@@ -47,18 +76,18 @@ def main(port: str, name: str) -> None:
 
     async def handle(request: web.Request) -> web.StreamResponse:
         if request.method == "GET":
-            card = {"id": "stand-in", "owned_by": "vllm", "root": name, "max_model_len": 1 << 20}
+            name = names[request.transport.get_extra_info("sockname")[1]]
+            card = {"id": name, "owned_by": "vllm", "root": source, "max_model_len": CONTEXT_TOKENS}
             return web.json_response({"data": [card]})
-        body = msgspec.json.decode(await request.read())
+        body = msgspec.json.decode(await request.content.read(), type=Body)
         if request.path == "/tokenize":
-            history = list(islice(cycle(ids), len(body["messages"][0]["content"]) // 4))
-            return web.Response(body=msgspec.json.encode({"tokens": history + opening}))
-        count = body["max_tokens"]
+            return web.Response(body=b'{"tokens":%s}' % tokenize(body))
+        count, pause = body.max_tokens, body.temperature
         if request.path == "/v1/completions":
-            return await stream(request, body, list(islice(cycle(tokens), count)))
-        if body.get("stream"):
+            return await stream(request, pause, list(islice(cycle(tokens), count)))
+        if body.stream:
             return await stream(
-                request, body, [*islice(cycle(thought), count // 2), *islice(cycle(answer), count // 2)]
+                request, pause, [*islice(cycle(thought), count // 2), *islice(cycle(answer), count // 2)]
             )
         text = "".join(islice(cycle(words), count // 2))
         message = {"role": "assistant", "reasoning_content": text, "content": text}
@@ -66,9 +95,11 @@ def main(port: str, name: str) -> None:
         usage = {"prompt_tokens": 1, "completion_tokens": count, "total_tokens": count + 1}
         return web.json_response(HEAD | {"object": "chat.completion", "choices": [choice], "usage": usage})
 
-    app = web.Application(client_max_size=1 << 30)
+    app = web.Application()
     app.router.add_route("*", "/{path:.*}", handle)
-    web.run_app(app, host="127.0.0.1", port=int(port), backlog=4096, print=None, loop=uvloop.new_event_loop())
+    listeners = [socket.create_server(("127.0.0.1", port)) for port in names]
+    options = {"backlog": 4096, "print": None, "handler_cancellation": True, "shutdown_timeout": 0.1}
+    web.run_app(app, sock=listeners, loop=uvloop.new_event_loop(), **options)
 
 
 if __name__ == "__main__":

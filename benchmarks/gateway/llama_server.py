@@ -1,0 +1,67 @@
+"""What a user feels: a cut reply from a real llama-server, through the gateway and under the server's own cap.
+
+    python benchmarks/gateway/llama_server.py PATH/TO/llama-server MODEL.gguf
+
+Both write the same number of tokens for the same question, in turns, with nothing in the prefix cache.
+"""
+
+import argparse
+import json
+import statistics
+import time
+
+from harness import Harness, Server, arguments, free_port, run
+
+QUESTION = "Write a long story, in many chapters, about a lighthouse keeper and the {} ships that he saved."
+
+
+async def reply_seconds(harness: Harness, server: Server, body: dict) -> tuple[float, int]:
+    """With the number of tokens."""
+    began = time.perf_counter()
+    async with harness.session.post(f"{server.url}/v1/chat/completions", json=body, raise_for_status=True) as reply:
+        events = [json.loads(line[6:]) async for line in reply.content if line.startswith(b"data: {")]
+    seconds, deltas = time.perf_counter() - began, [choice["delta"] for each in events for choice in each["choices"]]
+    assert all(any(delta.get(part) for delta in deltas) for part in ("reasoning_content", "content")), "it was not cut"
+    return seconds, events[-1]["usage"]["completion_tokens"]
+
+
+async def main(harness: Harness, options: argparse.Namespace) -> None:
+    port = free_port()
+    flags = f"--host 127.0.0.1 --port {port} --threads {options.threads} --ctx-size 4096 --parallel 1 --offline"
+    flags += " --cache-ram 0"
+    bare = await harness.start(
+        "bare", options.server, "--model", options.model, *flags.split(), port=port, ready="/health"
+    )
+    gateway = await harness.gateway(port)
+    pairs = []
+    for number in range(options.pairs + 1):
+        body = {"max_tokens": options.tokens, "thinking_budget_tokens": options.tokens // 2, "temperature": 0}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        results = {}
+        for server in (bare, gateway)[:: 1 if number % 2 else -1]:
+            messages = [{"role": "user", "content": QUESTION.format(number + 11)}]
+            await forget(harness, bare)
+            results[server.name] = await reply_seconds(harness, server, body | {"messages": messages})
+        # The first pair warms both up, and a reply that ended early is not the same work.
+        if number and {tokens for _, tokens in results.values()} == {options.tokens}:
+            pairs.append((results["thinkcap"][0], results["bare"][0]))
+    ratios = sorted(ours / theirs for ours, theirs in pairs)
+    ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+    print(f"{len(pairs)} pairs of {options.tokens} tokens: thinkcap {ours:.3f} s, its own cap {theirs:.3f} s")
+    print(f"ratio: median {statistics.median(ratios):.3f}, from {ratios[0]:.3f} to {ratios[-1]:.3f}")
+
+
+async def forget(harness: Harness, bare: Server) -> None:
+    """Another prompt takes the slot, so that the second of a pair does not find the first one's cached."""
+    async with harness.session.post(f"{bare.url}/completion", json={"prompt": "So", "n_predict": 1}) as reply:
+        await reply.read()
+
+
+if __name__ == "__main__":
+    parser = arguments(__doc__)
+    parser.add_argument("server", help="The llama-server program.")
+    parser.add_argument("model", help="A reasoning model's GGUF file.")
+    parser.add_argument("--tokens", type=int, default=128, help="Tokens in a reply; half are the budget.")
+    parser.add_argument("--pairs", type=int, default=12)
+    parser.add_argument("--threads", type=int, default=1)
+    run(main, parser)
