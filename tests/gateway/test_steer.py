@@ -192,3 +192,30 @@ def test_fields_that_cannot_be_carried_are_refused_by_name(before, kind, field):
     with pytest.raises(openai.BadRequestError) as refused:
         before(kind).chat(**field)
     assert refused.value.param == next(iter(field))
+
+
+@pytest.mark.parametrize("layout", ["pre_opened", "tags"])
+@pytest.mark.parametrize("budget", [0, 1])
+def test_a_grammar_that_spells_the_markers_opens_no_thought(before, layout, budget):
+    running, spelled = before("llamacpp", layout), f"<think>{run_on(55)}</think>42"
+    tokenizer = running.upstream.tokenizer
+
+    async def under_the_grammar(request, sent):
+        if "grammar" not in await request.json():
+            return None
+        text = [{"content": tokenizer.decode([each]), "tokens": [each]} for each in encode(tokenizer, spelled)]
+        return text[sent] if sent < len(text) else {"content": "", "tokens": [], "stop": True, "stop_type": "eos"}
+
+    running.upstream.say(("<think>" if layout == "tags" else "") + ENDLESS, run_on(99))
+    running.upstream.interfere = under_the_grammar
+    reply = running.chat(thinking_budget=budget, grammar=f'root ::= "{spelled}"')
+    assert (reply.thinkcap["reasoning_tokens"], reply.choices[0].message.content) == (budget, spelled)
+
+
+@pytest.mark.parametrize("kind", ["llamacpp", "vllm"])
+@pytest.mark.parametrize(("then", "closed_by"), [(CLOSE, "model"), ("</think>", "model"), (ENDLESS, "budget")])
+def test_a_thought_that_the_model_was_closing_itself_is_not_reported_as_cut(before, kind, then, closed_by):
+    running = before(kind)
+    running.upstream.say(f"{run_on(14)}.{then}{ANSWER}", ANSWER)
+    report = running.chat(thinking_budget=20, thinking_window=10).thinkcap
+    assert (report["reasoning_tokens"], report["closed_by"]) == (15, closed_by)

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from thinkcap.client.modes import check_chat_route, choose_cap, refuse_uncarried
 from thinkcap.client.prompts import chat_prompt
@@ -28,6 +29,10 @@ from thinkcap.upstreams.base import Cap, Job, StaleModelError, Upstream
 
 log = logging.getLogger("thinkcap")
 
+_LONG_PROMPT = 2048  # Tokens. Reading one that is all prefill takes a few milliseconds.
+
+Result = TypeVar("Result")
+
 
 @dataclass
 class Turn:
@@ -39,6 +44,13 @@ class Turn:
     close: AnswerNow = field(default_factory=AnswerNow)
     calls: int = 0  # Generating calls made so far.
     pauses: list[float] = field(default_factory=list)  # Seconds from a thought's last chunk to the first after its cut.
+    is_large: bool = False  # Its messages are so many or so long that work on them leaves the event loop.
+    _next_step: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def give_way(self) -> None:
+        """Choices become ready together. They take one step to a pass of the event loop, as a lone choice would."""
+        async with self._next_step:
+            await asyncio.sleep(0)
 
     def answer_now(self) -> None:
         if self.delegated:
@@ -71,7 +83,7 @@ class Driver:
     async def _run(self, model: Model, request: Request, rules: Rules, emit: Emit, turn: Turn) -> None:
         refuse_budget_on_plain_model(model, request)
         refuse_uncarried(request)
-        request = _fitted(model, request)
+        request = await _aside(turn.is_large, _fitted, model, request)
         if not model.reasons and self.upstream.can(model).chat:
             check_chat_route(self.upstream, model, request)
             await self._delegate(model, request, None, Cap(), emit, turn)
@@ -84,11 +96,8 @@ class Driver:
             await self._delegate(model, plan.request, plan, cap, emit, turn)
             return
         prompts = await self.prompts(plan)
-        choices = range(len(prompts) * request.n)
-        turn.sessions = [
-            Session(plan, prompts[choice // request.n], choice, [turn.close], self.upstream.can(model).schemas)
-            for choice in choices
-        ]
+        is_long = turn.is_large or request.n * sum(len(prompt.ids) for prompt in prompts) > _LONG_PROMPT
+        turn.sessions = await _aside(is_long, _sessions, plan, prompts, turn, self.upstream.can(model).schemas)
         await emit([Begin(model.name, model.format.files.vocabulary, prompts)])
         await together(
             self._steer(Job(model, plan.request, choice % request.n, turn.affinity), session, emit, turn)
@@ -108,7 +117,7 @@ class Driver:
         """The length of the prompt that `run` would send."""
         if request.has_media:
             raise refusal("messages", "hold an image, whose tokens thinkcap cannot count; leave it out")
-        request = _fitted(model, request)
+        request = await asyncio.to_thread(_fitted, model, request)
         if model.reasons:
             return (await chat_prompt(self.upstream, make_plan(model, rules, request))).tokens
         return (await self.upstream.chat_prompt(model, as_prompted(request))).tokens
@@ -123,7 +132,7 @@ class Driver:
 
     async def _steer(self, job: Job, session: Session, emit: Emit, turn: Turn) -> None:
         arrivals = [0.0, 0.0]  # Of the last two chunks.
-        cut_at = 0.0
+        cut_at, has_siblings = 0.0, len(turn.sessions) > 1
 
         async def receive(chunk: Chunk) -> bool:
             nonlocal cut_at
@@ -131,6 +140,8 @@ class Driver:
             if cut_at:
                 turn.pauses.append(arrivals[1] - cut_at)
                 cut_at = 0
+            if has_siblings:
+                await turn.give_way()
             session.receive(chunk, now=arrivals[1])
             await emit(session.take_events())
             return session.wants_more
@@ -140,6 +151,8 @@ class Driver:
             await emit(session.take_events())
             if not ran_to_its_end:
                 await self.upstream.wait_after_cancel(job.model, arrivals[1] - arrivals[0])
+            if has_siblings:
+                await turn.give_way()
             turn.calls += 1
             cut_at = arrivals[1] if was_thinking and not session.may_think else 0
             try:
@@ -162,6 +175,7 @@ class Driver:
         await emit([begin := Begin(model.name, model.format.files.vocabulary)])
 
         async def one(choice: int) -> None:
+            await turn.give_way()
             turn.calls += 1
             delegation = Delegation(model, request, plan, choice, split, capped=cap.holds)
 
@@ -188,6 +202,21 @@ def _with_schema(job: Job, call: Call) -> tuple[Job, Call]:
 def _may_refuse_schema(error: ThinkcapError) -> bool:
     """Servers answer a schema that they cannot compile with a 400, a 422 or a 500, which comes here as a 502."""
     return isinstance(error, RequestError) or (isinstance(error, UpstreamError) and error.status in (400, 422, 502))
+
+
+def _sessions(plan: Plan, prompts: list[Prompt], turn: Turn, schemas: bool) -> list[Session]:
+    """Each prompt is read once, however many choices go on from it."""
+    sessions: list[Session] = []
+    for prompt in prompts:
+        start = plan.start(prompt)
+        for _ in range(plan.request.n):
+            sessions.append(Session(plan, prompt, len(sessions), [turn.close], schemas, start))
+    return sessions
+
+
+async def _aside(takes_long: bool, work: Callable[..., Result], *arguments: object) -> Result:
+    """In a thread if it takes long, so that other requests go on."""
+    return await asyncio.to_thread(work, *arguments) if takes_long else work(*arguments)
 
 
 def _fitted(model: Model, request: Request) -> Request:

@@ -114,6 +114,11 @@ class Machine:
         cursor = self._stepper.close(state.cursor, now=True, with_message=cause not in ("eos", "confidence"))
         return state._replace(cursor=cursor, cause=cause)
 
+    def credit_own_close(self, state: State, wanted: int) -> State:
+        """A cut that the model meets with its own end marker took nothing from the thought, and is not reported."""
+        closes = self.is_cutting(state) and self.parse_state_after(state, wanted).phase not in IN_BLOCK
+        return state._replace(cause="model") if closes and not state.cursor.message_left else state
+
     def forced_run(self, state: State) -> list[int]:
         """The tokens that are certain to come next, for engines that append instead of masking."""
         run = []

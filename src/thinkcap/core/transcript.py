@@ -76,6 +76,11 @@ class Transcript:
             self._answer.strays.close_forced = reading.parse_state.close_forced
         return self._emit(reading.spans, final=after.eos_token_id is not None)
 
+    def record_verbatim(self, token: Token) -> Delta:
+        """Append a token that a grammar chose. It is answer text whatever it spells, so no block can open."""
+        self.tokens.append(token)
+        return Delta("", self._answer.verbatim(self.machine.table.alphabet.spell_token(token.id)))
+
     def request_close(self, cause: ClosedBy) -> None:
         self.state = self.machine.request_close(self.state, cause)
 
@@ -181,6 +186,11 @@ class _Answer:
         elif kind is Kind.HEADER_END and self.strays.has_shown:
             self._separator = "\n\n"  # It keeps two messages apart.
         return self._decode(self._to_bytes(shown))
+
+    def verbatim(self, spelling: str) -> str:
+        spelling = spelling if self.strays.has_shown else spelling.lstrip(WHITESPACE)
+        self.strays.has_shown |= bool(spelling)
+        return self._decode(self._to_bytes(spelling))
 
     def finish(self) -> str:
         return self._decode(self._to_bytes(self.strays.finish()), True)

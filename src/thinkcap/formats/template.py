@@ -58,7 +58,7 @@ class Template:
         self.variables = variables
         self._renderer = renderer
 
-    def render(self, messages: Sequence[Message], add_generation_prompt: bool = True, **options: Any) -> str:
+    def render(self, messages: Sequence[Message], /, add_generation_prompt: bool = True, **options: Any) -> str:
         if self._renderer:
             return self._renderer(messages, options)
         from transformers.utils.chat_template_utils import render_jinja_template

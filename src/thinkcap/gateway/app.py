@@ -71,7 +71,7 @@ class Gateway:
         except ClientGoneError:
             raise
         except ThinkcapError as fault:
-            error = HttpError.of(fault)
+            error = HttpError.of(fault.with_traceback(None))  # Or its frames would keep the body until a collection.
         except Exception as fault:
             error = HttpError(f"the gateway failed unexpectedly; its log has the details under {visit.id}", 500)
             visit.error = describe(fault)

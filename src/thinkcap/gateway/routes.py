@@ -37,7 +37,8 @@ class Routes:
         self._settings, self._backends, self._bodies = settings, backends, bodies
 
     async def generate(self, visit: Visit, take_body: Callable[[], bytes]) -> web.StreamResponse:
-        dialect = await self._bodies.open(visit.http, take_body(), partial(_read_request, visit.dialect))
+        read = partial(_read_request, visit.dialect)
+        dialect, visit.turn.is_large = await self._bodies.open(visit.http, take_body(), read)
         backend, driver = await self._reach(visit, dialect.request.model)
         if isinstance(dialect, OllamaDialect):
             response = await serve_or_fit(visit, dialect, backend, self._settings.config)
@@ -97,19 +98,20 @@ class Routes:
         return backend, backend.driver
 
 
-def _read_request(kind: type[Dialect], data: bytes) -> Dialect:
+def _read_request(kind: type[Dialect], data: bytes) -> tuple[Dialect, bool]:
+    """With whether it is large."""
     body = decode(data)
     body.pop("reasoning_control", None)  # llama.cpp's clients must ask for what is always on here.
     dialect = kind(body)
     request = dialect.request
     if len(data) <= LARGE:
-        return dialect
+        return dialect, False
     check_arguments(request.messages)
     if (choices := request.n * max(len(request.prompts), 1)) > 1:
         shared = len(msgspec.json.encode((request.passed, request.constraint)))
         if request.n * (len(data) - shared) + choices * shared > MOST_SENT:
             raise HttpError(f"the choices would take over {MOST_SENT >> 20} MiB to send; ask for fewer at once", 413)
-    return dialect
+    return dialect, True
 
 
 class _Named(msgspec.Struct):

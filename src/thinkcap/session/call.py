@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from thinkcap.core import NO_HINT, Machine, State, Token
+from thinkcap.session.packed_ids import PackedIds
 from thinkcap.session.request import Json
 
 End = Literal["stop", "length", "loop"]  # With "loop", the upstream gave up on a model that repeats itself.
@@ -14,7 +15,7 @@ Timings = dict[str, float]  # As llama.cpp writes them: prompt_n, prompt_ms, pre
 class Prompt:
     """An upstream that takes only text has the text, and ids for its end alone."""
 
-    ids: list[int]
+    ids: list[int] | PackedIds
     tokens: int
     text: str = ""
 
@@ -49,6 +50,7 @@ class Chunk(NamedTuple):
     end: End | None = None
     eos: Token | None = None
     hint: int = NO_HINT
+    unsteered: bool = False  # The engine forced none of these, so they show what the model wanted.
     text: str = ""  # The tokens as a server spelled them.
     prompt_tokens: int | None = None  # This call's, from an upstream that counts better than we can.
     cached_tokens: int | None = None  # How many of this call's prompt the upstream did not have to compute.

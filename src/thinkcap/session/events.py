@@ -21,7 +21,7 @@ class Begin:
         return sum(prompt.tokens for prompt in self.prompts)
 
     def prompt_ids(self, number: int) -> list[int]:
-        return self.prompts[number].ids if self.prompts and not self.prompts[number].text else []
+        return [*self.prompts[number].ids] if self.prompts and not self.prompts[number].text else []
 
 
 @dataclass(slots=True)

@@ -4,6 +4,7 @@ Templates close or drop the thought of a last message, so the prompt is rendered
 is written after it. It then counts against the budget like any other prefill.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from thinkcap.session.chat_form import CONTINUE
@@ -31,7 +32,7 @@ def before_thought(plan: Plan) -> Request:
     return replace(request, messages=request.messages[:-1], template_options=options, prompt_fields=fields)
 
 
-def thought_text(plan: Plan, prompt_ids: list[int]) -> str:
+def thought_text(plan: Plan, prompt_ids: Sequence[int]) -> str:
     """What to write after that prompt. A format that closes on a new line opens on one too."""
     machine, thought = plan.machine, open_thought(plan.request)
     if machine.in_block(machine.start(prompt_ids)):

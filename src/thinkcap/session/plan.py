@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from thinkcap.core import BudgetError, FormatError, Machine, fit_context, resolve
+from thinkcap.core import BudgetError, FormatError, Machine, State, fit_context, resolve
+from thinkcap.session.call import Prompt
 from thinkcap.session.model import Model
 from thinkcap.session.request import Json, Request
 from thinkcap.session.rules import Rules
@@ -23,6 +24,9 @@ class Plan:
         if self.request.thinking.names_a_limit or self.request.thinking.required:
             self.machine.check(room)
         return room
+
+    def start(self, prompt: Prompt) -> State:
+        return self.machine.start(prompt.ids, self.max_tokens(prompt.tokens))
 
     @property
     def delegated_budget(self) -> int | None:

@@ -55,7 +55,7 @@ class Mode(Enum):
     RETRY = auto()  # The model tried a forbidden token; a short call bans them all.
     AWAIT_TOOL_CALL = auto()  # The request demands a call, which is opened once the thought is over.
     OPEN_TOOL_CALL = auto()  # The model would answer instead, so the call is opened now.
-    CONSTRAINED = auto()  # The answer is written under the request's schema, and every token is kept.
+    CONSTRAINED = auto()  # The answer is written under the request's schema, and every token is kept as its text.
     GUIDED_TOOL_CALL = auto()  # A tool call's arguments are written under its schema, and go straight to the answer.
 
 
@@ -71,7 +71,13 @@ _NEXT_MODES = {
 
 class Session:
     def __init__(
-        self, plan: Plan, prompt: Prompt, choice: int = 0, closes: Sequence[EarlyClose] = (), schemas: bool = False
+        self,
+        plan: Plan,
+        prompt: Prompt,
+        choice: int = 0,
+        closes: Sequence[EarlyClose] = (),
+        schemas: bool = False,
+        start: State | None = None,
     ) -> None:
         """`closes` are the caller's own, beside those that the plan asks for. `schemas`: the upstream takes them."""
         self.status = Status.READY
@@ -80,7 +86,7 @@ class Session:
         self._machine = plan.machine
         self._eos_token_ids = plan.machine.eos_token_ids
         self._max_tokens = plan.max_tokens(prompt.tokens)
-        self._transcript = Transcript(plan.machine, plan.machine.start(prompt.ids, self._max_tokens))
+        self._transcript = Transcript(plan.machine, start or plan.start(prompt))
         self._events: list[Event] = []
         self._streams_tokens = plan.request.stream and plan.request.wants_tokens
         self._schemas, can_redo = schemas, schemas and not self._streams_tokens  # A redo takes tokens back.
@@ -151,6 +157,8 @@ class Session:
         self._usage.add(chunk)
         for token in chunk.tokens:
             if self.status is Status.RECEIVING:
+                if chunk.unsteered and self._is_forcing and token.id not in self._eos_token_ids:
+                    self._transcript.state = self._machine.credit_own_close(self._state, token.id)
                 self._on_token(token, chunk.hint, now)
         if self.status is Status.RECEIVING and chunk.end == "stop":
             self._on_eos(chunk.eos)
@@ -263,11 +271,16 @@ class Session:
     def _on_permitted(self, before: State, token: Token, hint: int) -> None:
         after, awaiting = self._machine.parse_state_after(before, token.id), self.mode is Mode.AWAIT_TOOL_CALL
         begins_answer = after.phase in (Phase.PREAMBLE, Phase.ANSWER)
-        if begins_answer and self._plan.request.constraint:
+        constrained = bool(self._plan.request.constraint) and not self._transcript.thinking
+        if begins_answer and constrained:
             self._end_call(Mode.CONSTRAINED)
-        elif begins_answer and awaiting:
+        elif begins_answer and (awaiting or self._plan.request.constraint):
             self._on_answer_for_tool_call()
-        elif after.owed or (awaiting and self._may_lead_elsewhere(self._machine.advance(before, token.id))):
+        elif (
+            after.owed
+            or (constrained and after.partial)
+            or (awaiting and self._may_lead_elsewhere(self._machine.advance(before, token.id)))
+        ):
             self._pending.append(token)
         else:
             for each in (*self._pending, token):
@@ -395,7 +408,8 @@ class Session:
 
     def _keep(self, token: Token, hint: int = NO_HINT) -> None:
         self._add(token)
-        self._say(self._transcript.record(token, hint))
+        verbatim = self.mode is Mode.CONSTRAINED
+        self._say(self._transcript.record_verbatim(token) if verbatim else self._transcript.record(token, hint))
         self._heed_answer()
 
     def _heed_answer(self) -> None:

@@ -11,6 +11,7 @@ from thinkcap.core import ModelError, UpstreamError
 from thinkcap.formats.detect import ModelFiles, detect
 from thinkcap.session.call import Call, Chunk, Prompt
 from thinkcap.session.model import Model
+from thinkcap.session.packed_ids import PackedIds
 from thinkcap.session.plan import Plan
 from thinkcap.session.request import Json, Request, Thinking
 from thinkcap.upstreams.base import (
@@ -169,7 +170,7 @@ class Backend(ABC):
 
     async def raw_prompt(self, model: Model, prompt: str | list[int]) -> Prompt:
         if isinstance(prompt, list) and self.can.token_ids:
-            return Prompt(prompt, len(prompt))
+            return Prompt(await asyncio.to_thread(PackedIds.of, prompt), len(prompt))
         return await self.encode(model, prompt if isinstance(prompt, str) else decode(model, prompt))
 
     async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
@@ -273,6 +274,7 @@ def _joined(earlier: Chunk, later: Chunk) -> Chunk:
         earlier.tokens,
         ending.end,
         ending.eos,
+        unsteered=True,
         text=earlier.text if earlier.end else earlier.text + later.text,
         prompt_tokens=later.prompt_tokens or earlier.prompt_tokens,
         cached_tokens=earlier.cached_tokens if later.cached_tokens is None else later.cached_tokens,

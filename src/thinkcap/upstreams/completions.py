@@ -80,7 +80,7 @@ class Completions(Backend):
     async def _identify(self) -> list[int] | None:
         if not self._tokenize_route:
             return None
-        return (await self._tokenized({"model": self.card["id"], "prompt": self._sample_text(self.model)})).ids
+        return [*(await self._tokenized({"model": self.card["id"], "prompt": self._sample_text(self.model)})).ids]
 
     async def _check_route(self) -> None:
         body = {"model": self.card["id"], "prompt": SENTENCE, "max_tokens": 1}
@@ -182,7 +182,7 @@ class Completions(Backend):
 
     async def _tokenized(self, body: Json) -> Prompt:
         assert self._tokenize_route
-        ids = (await self.http.json(self._tokenize_route, body, Tokenized))["tokens"]
+        ids = await self.http.token_ids(self._tokenize_route, body)
         return Prompt(ids, len(ids))
 
     def _encode_here(self, model: Model, text: str, add_special_tokens: bool) -> Prompt:

@@ -14,12 +14,16 @@ import msgspec
 from yarl import URL
 
 from thinkcap.core import ModelError, UpstreamError
+from thinkcap.session.packed_ids import PackedIds
 from thinkcap.session.request import Json
 
 _CONNECT_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 4  # Just under uvicorn's and llama.cpp's, so that we seldom reuse a connection that is closing.
 _LONGEST_LINE = 64 << 20
 _LONGEST_MESSAGE = 2000
+_READ_SIZE = 1 << 14
+_LONG_REPLY = 1 << 20
+_encode = msgspec.json.Encoder(enc_hook=PackedIds.as_json).encode
 _FIELD_PREFIXES = (b"data:", b"error:")
 
 T = TypeVar("T")
@@ -122,10 +126,15 @@ class Http:
 
     async def json(self, path: str, body: Json | None = None, shape: Any = Any, affinity: str = "") -> Any:
         """GET, or POST `body`."""
-        data = None if body is None else msgspec.json.encode(body)
-        async with self.open("GET" if body is None else "POST", path, data, _routing(affinity)) as response:
-            await self._check(response)
-            return shaped(_decode(await response.read()), shape, path)
+        return shaped(_decode(await self._fetch(path, body, affinity)), shape, path)
+
+    async def token_ids(self, path: str, body: Json) -> PackedIds:
+        """The `tokens` that a tokenize route returns."""
+        data = await self._fetch(path, body)
+        try:
+            return await asyncio.to_thread(_read_ids, data) if len(data) > _LONG_REPLY else _read_ids(data)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise ShapeError(f"the upstream's reply to {path} is malformed: {error}") from None
 
     async def if_served(self, path: str, body: Json | None, shape: type[T]) -> T | None:
         """None if the server has no such route, or another one by that name. Being down or busy is still an error."""
@@ -142,10 +151,12 @@ class Http:
         self, path: str, body: Json, shape: Any, affinity: str, receive: Callable[[list[Any]], Awaitable[bool]]
     ) -> bool:
         """Hand on the objects of each read, from server-sent events or JSON lines. Returns False if told to stop."""
-        async with self.open("POST", path, msgspec.json.encode(body), _routing(affinity)) as response:
+        async with self.open("POST", path, _encode(body), _routing(affinity)) as response:
             await self._check(response)
             lines = JsonLines()
-            while data := await response.content.readany():
+            while data := await response.content.read(_READ_SIZE):
+                if len(data) == _READ_SIZE:
+                    await asyncio.sleep(0)  # More is waiting, and a burst must not hold up other requests.
                 objects = lines.feed(data)
                 failure = next((each for each in objects if each.get("error") or each.get("object") == "error"), None)
                 sound = objects if failure is None else objects[: objects.index(failure)]
@@ -159,6 +170,12 @@ class Http:
         for secret in self._secrets:
             text = text.replace(secret, "[key]")
         return text
+
+    async def _fetch(self, path: str, body: Json | None, affinity: str = "") -> bytes:
+        data = None if body is None else _encode(body)
+        async with self.open("GET" if body is None else "POST", path, data, _routing(affinity)) as response:
+            await self._check(response)
+            return await response.read()
 
     async def _check(self, response: aiohttp.ClientResponse) -> None:
         if response.status == 200:
@@ -211,6 +228,14 @@ def base_url(url: str) -> URL:
     if parsed.scheme not in ("http", "https") or not parsed.host:
         raise ModelError("the server's URL must look like http://127.0.0.1:8080")
     return parsed.with_path(parsed.path.rstrip("/").removesuffix("/v1"))
+
+
+class _Tokenized(msgspec.Struct):
+    tokens: msgspec.Raw
+
+
+def _read_ids(data: bytes) -> PackedIds:
+    return PackedIds.read(msgspec.json.decode(data, type=_Tokenized).tokens)
 
 
 def _decode(data: bytes | bytearray) -> Any:

@@ -17,7 +17,7 @@ from thinkcap.session.model import Model
 from thinkcap.session.request import Json, Request
 from thinkcap.upstreams.backend import SENTENCE, Backend
 from thinkcap.upstreams.base import PROBE_AFFINITY, Cap, Job, Receive, combine, refuse_unknown
-from thinkcap.upstreams.shapes import Byte, Count, Step, Timings, Tokenized
+from thinkcap.upstreams.shapes import Byte, Count, Step, Timings
 from thinkcap.upstreams.text import decode
 
 _LONGEST_WAIT = 1.0
@@ -113,7 +113,7 @@ class LlamaCpp(Backend):
 
     async def encode(self, model: Model, text: str) -> Prompt:
         body = {"model": model.name, "content": text, "add_special": True}
-        ids = (await self.http.json("/tokenize", body, Tokenized))["tokens"]
+        ids = await self.http.token_ids("/tokenize", body)
         return Prompt(ids, len(ids))
 
     async def _send(self, job: Job, call: Call, receive: Receive) -> bool:
@@ -124,7 +124,9 @@ class LlamaCpp(Backend):
         if not isinstance(biases, dict | list):
             raise refusal("logit_bias", "must map token ids to numbers")
         if isinstance(biases, dict):
-            biases = [[int(token) if token.isdecimal() else token, bias] for token, bias in biases.items()]
+            biases = [
+                [int(token) if token.isdecimal() and len(token) < 10 else token, bias] for token, bias in biases.items()
+            ]
         own = {
             "model": job.model.name,
             "prompt": call.prompt.ids + call.generated,

@@ -1,6 +1,6 @@
 """Steering on text, for servers that take no token ids. Counts can be a little off, since text is spelled again."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 
 from thinkcap.core import BudgetError, Machine, Phase, Policy, UpstreamError
@@ -19,7 +19,7 @@ def text_prompt(model: Model, text: str) -> Prompt:
     return Prompt(ids, len(ids) * len(text) // max(len(tail), 1), text)
 
 
-def decode(model: Model, tokens: list[int]) -> str:
+def decode(model: Model, tokens: Iterable[int]) -> str:
     return b"".join(map(model.format.files.vocabulary.piece, tokens)).decode(errors="replace")
 
 

@@ -111,7 +111,7 @@ class Embedded(Upstream):
         sampling = replace(
             sampler.sampling, observe=None if call.logprobs is None else steps.append, resume=bool(call.generated)
         )
-        self._runner.generate(call.prompt.ids + call.generated, max_tokens, sampling, directive, accept)
+        self._runner.generate([*call.prompt.ids, *call.generated], max_tokens, sampling, directive, accept)
         if not cancelled.is_set():
             send(Chunk([], "length" if sent == max_tokens else "stop"))
 
