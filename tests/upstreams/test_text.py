@@ -5,6 +5,7 @@ import pytest
 from thinkcap import BudgetError, Client, ModelError, RequestError
 
 from support.cases import ENDLESS
+from support.gateway import in_thread, listen, site
 from support.script import Script, run_on
 from support.standin import refusal
 from support.tool_loop import TOOLS
@@ -70,12 +71,25 @@ def test_a_server_that_refuses_unknown_fields_is_sent_none(served):
     assert client.chat("Hi", budget=6).content == "42"
 
 
-def test_a_chat_only_server_is_told_apart_from_a_wrong_url(served):
-    server, client = served("text", intercept=lambda path, _: refusal("no", 404) if path == "/v1/completions" else None)
+@pytest.mark.parametrize("kind", ["text", "vllm"])
+def test_a_chat_only_server_is_told_apart_from_a_wrong_url(served, kind):
+    server, client = served(kind, intercept=lambda path, _: refusal("no", 404) if path == "/v1/completions" else None)
     with pytest.raises(ModelError, match=r"on /v1/completions.*needs that route"):
         client.chat("Hi", budget=6)
     with Client(f"{server.url}/elsewhere") as lost, pytest.raises(ModelError, match="check the URL"):
         lost.chat("Hi")
+
+
+def test_a_server_is_not_taken_for_ollama_by_its_version_route(served):
+    server, _ = served("text")
+    routes = server._routes()
+    server._routes = lambda: routes | {"/api/version": server._version}
+    listener, url = listen()
+    with (
+        in_thread(site(server.application(), listener)),
+        Client(url, tokenizer=server.tokenizer.name_or_path) as client,
+    ):
+        assert client.chat("Hi", budget=6).content == "42"
 
 
 def test_the_models_name_is_taken_for_its_tokenizer(served):

@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import starmap
@@ -48,8 +50,10 @@ class Completions(Backend):
     # Meeting the model.
 
     async def _read_model(self) -> Model:
-        if not self._expects_ids:
-            await self._check_route()
+        if not self._expects_ids:  # Before the tokenizer, so that nobody looks for one in vain.
+            with self._needing_route():
+                body = {"model": self.card["id"], "prompt": SENTENCE, "max_tokens": 1}
+                await self.http.json(_ROUTE, body, dict, PROBE_AFFINITY)
         self._source = self._hints.tokenizer or self._tokenizer_name()
         try:
             files = await asyncio.to_thread(read_model, self._source)
@@ -82,10 +86,10 @@ class Completions(Backend):
             return None
         return [*(await self._tokenized({"model": self.card["id"], "prompt": self._sample_text(self.model)})).ids]
 
-    async def _check_route(self) -> None:
-        body = {"model": self.card["id"], "prompt": SENTENCE, "max_tokens": 1}
+    @contextmanager
+    def _needing_route(self) -> Iterator[None]:
         try:
-            await self.http.json(_ROUTE, body, dict, PROBE_AFFINITY)
+            yield
         except UpstreamError as error:
             if error.status not in (404, 405):
                 raise
@@ -96,7 +100,8 @@ class Completions(Backend):
 
     async def _learn(self) -> None:
         vocabulary = self.model.format.files.vocabulary
-        sample = await self._sample_on_ids() if self._expects_ids else None
+        with self._needing_route():
+            sample = await self._sample_on_ids() if self._expects_ids else None
         if not (sample and self._returns_ids):
             sample = await self._sample_on_text()
         self._checks_text = self._returns_ids and bool(sample.text or self._tokenize_route)
@@ -105,7 +110,7 @@ class Completions(Backend):
         if self._takes_ids:
             return
         prompt = await self._sample_prompt()
-        self._adds_bos = sample.prompt_tokens == prompt.tokens + 1
+        self._adds_bos = sample.prompt_tokens == len(prompt.ids) + 1
         self.can = replace(self.can, token_ids=False, logprobs=self.can.logprobs and await self._has_logprobs(prompt))
         if not self._returns_ids:
             await self._look_for_markers(can_force=True)
@@ -149,10 +154,8 @@ class Completions(Backend):
         """Whether a schema changes what follows this prompt."""
         if self._keeps_schemas is None:
             call = Call(prompt, [], PROBE_TOKENS)
-            free, held = (
-                await self._probe(call),
-                await self._unless_refused(call, schema_constraint({"type": "object"})),
-            )
+            free = await self._probe(call)
+            held = await self._unless_refused(call, schema_constraint({"type": "object"}))
             self._keeps_schemas = held is None or held.text != free.text or held.text.lstrip().startswith("{")
         return self._keeps_schemas
 
@@ -187,7 +190,8 @@ class Completions(Backend):
 
     def _encode_here(self, model: Model, text: str, add_special_tokens: bool) -> Prompt:
         if not self._takes_ids:
-            return text_prompt(model, text)
+            # The context is fitted to this count, so it must not be an estimate that can be too high.
+            return replace(text_prompt(model, text), tokens=model.format.files.vocabulary.fewest_tokens(text))
         ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return Prompt(ids, len(ids))
 

@@ -11,7 +11,7 @@ from support.live_gateway import GREEDY, Cutting, direct, gateway_before_server
 from support.served import STORY
 from support.servers import FLOAT32_THINKER, MODEL_NAME, REVERSED_THINKER, fetch, free_port, llama_router, llama_server
 
-CUT = {"thinking_budget": 6, "max_tokens": 16, **GREEDY}
+CUT = {"thinking_budget": 6, "max_tokens": 20, **GREEDY}
 
 
 def own_thought(url, model=MODEL_NAME):

@@ -42,6 +42,6 @@ def test_a_thought_that_it_would_swallow_is_opened_in_the_prompt(tmp_path):
     with mlx_server(folder) as url, gateway_before_server(url) as running:
         forced = {"prompt": "Hi", "max_tokens": 2, "logit_bias": {start: 100}}
         assert json.loads(fetch(f"{url}/v1/completions", forced)[1])["choices"][0]["text"] == ""
-        reply = running.chat(STORY, thinking_budget=4, max_tokens=14, **GREEDY)
+        reply = running.chat(STORY, thinking_budget=4, max_tokens=16, **GREEDY)
     assert 0 < count(reply.choices[0].message.reasoning) <= 4
     assert reply.thinkcap["closed_by"] in ("budget", "eos") and reply.choices[0].message.content.strip()
