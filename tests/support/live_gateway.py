@@ -69,7 +69,8 @@ class Cutting:
             yield running
 
     def test_the_thought_is_the_servers_own_up_to_the_budget(self, url, running):
-        own = direct(url, model=running.model, max_tokens=12, temperature=0)
+        on = {"enable_thinking": True}  # mlx_lm.server turns it off for a model with no tokens for its markers.
+        own = direct(url, model=running.model, max_tokens=12, temperature=0, chat_template_kwargs=on)
         reply = running.chat(STORY, thinking_budget=8, max_tokens=24, **GREEDY)
         message, own_message = reply.choices[0].message, own["choices"][0]["message"]
         own_thought = own_message.get("reasoning_content") or own_message.get("reasoning") or own_message["content"]
