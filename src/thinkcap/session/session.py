@@ -157,9 +157,7 @@ class Session:
         self._usage.add(chunk)
         for token in chunk.tokens:
             if self.status is Status.RECEIVING:
-                if chunk.unsteered and self._is_forcing and token.id not in self._eos_token_ids:
-                    self._transcript.state = self._machine.credit_own_close(self._state, token.id)
-                self._on_token(token, chunk.hint, now)
+                self._on_token(token, chunk.hint, now, chunk.unsteered)
         if self.status is Status.RECEIVING and chunk.end == "stop":
             self._on_eos(chunk.eos)
         elif self.status is Status.RECEIVING and chunk.end == "length":
@@ -242,13 +240,15 @@ class Session:
 
     # Judging what comes back.
 
-    def _on_token(self, token: Token, hint: int, now: float) -> None:
+    def _on_token(self, token: Token, hint: int, now: float, unsteered: bool = False) -> None:
         if hint == CONFIDENT:  # The engine has steered itself, and this token begins the close.
             self._transcript.request_close("confidence")
         before = (
             self._machine.replay(self._state, [each.id for each in self._pending]) if self._pending else self._state
         )
         directive = self._machine.directive(before)
+        if directive.force is not None and unsteered and token.id not in self._eos_token_ids:
+            self._transcript.state = self._machine.credit_own_close(self._state, token.id)
         if not self._tokens_left:
             self.status = Status.READY
         elif self._early_closes and self._closes_early(before, token, now):

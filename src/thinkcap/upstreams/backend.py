@@ -2,12 +2,12 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any, ClassVar
 
-from thinkcap.core import ModelError, UpstreamError
+from thinkcap.core import ModelError, Token, UpstreamError
 from thinkcap.formats.detect import ModelFiles, detect
 from thinkcap.session.call import Call, Chunk, Prompt
 from thinkcap.session.model import Model
@@ -126,7 +126,7 @@ class Backend(ABC):
         job = Job(self.model, request, 0, PROBE_AFFINITY)
         if not await self._send(job, replace(call, constrained=bool(constraint)), collect):
             raise UpstreamError("the upstream's reply broke off")
-        return reduce(_joined, chunks)
+        return _joined(chunks)
 
     async def _sample_prompt(self) -> Prompt:
         if self.model.format.template is None:
@@ -209,7 +209,7 @@ class Backend(ABC):
 
         async def receive_together(events: list[Any]) -> bool:
             nonlocal last
-            chunk = reduce(_joined, map(read, events), last or Chunk([]))
+            chunk = _joined([last, *map(read, events)] if last else map(read, events))
             last = chunk if chunk.end else None  # The usage follows it, so it waits for the end of the stream.
             return last is not None or await receive(chunk)
 
@@ -266,17 +266,23 @@ class Backend(ABC):
         return fields | {name: value for name, value in optional.items() if value}
 
 
-def _joined(earlier: Chunk, later: Chunk) -> Chunk:
-    if not earlier.end:
-        earlier.tokens.extend(later.tokens)
-    ending = earlier if earlier.end else later
+def _joined(chunks: Iterable[Chunk]) -> Chunk:
+    """After the first that ends the call, only counts are taken."""
+    tokens: list[Token] = []
+    text, end, eos, prompt_tokens, cached_tokens, timings = "", None, None, None, None, None
+    for chunk in chunks:
+        if not end:
+            tokens += chunk.tokens
+            text, end, eos = text + chunk.text, chunk.end, chunk.eos
+        prompt_tokens, timings = chunk.prompt_tokens or prompt_tokens, chunk.timings or timings
+        cached_tokens = cached_tokens if chunk.cached_tokens is None else chunk.cached_tokens
     return Chunk(
-        earlier.tokens,
-        ending.end,
-        ending.eos,
+        tokens,
+        end,
+        eos,
         unsteered=True,
-        text=earlier.text if earlier.end else earlier.text + later.text,
-        prompt_tokens=later.prompt_tokens or earlier.prompt_tokens,
-        cached_tokens=earlier.cached_tokens if later.cached_tokens is None else later.cached_tokens,
-        timings=later.timings or earlier.timings,
+        text=text,
+        prompt_tokens=prompt_tokens,
+        cached_tokens=cached_tokens,
+        timings=timings,
     )

@@ -232,14 +232,12 @@ class Completions(Backend):
         return passed
 
     def _read(self, vocabulary: Vocabulary, event: CompletionEvent) -> Chunk:
-        usage = event.get("usage") or {}
-        counts = Chunk(
-            [],
-            prompt_tokens=None if self._takes_ids else usage.get("prompt_tokens"),
-            cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
-        )
+        prompt_tokens = cached_tokens = None
+        if usage := event.get("usage"):
+            prompt_tokens = None if self._takes_ids else usage.get("prompt_tokens")
+            cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         if not (choices := event.get("choices")):
-            return counts
+            return Chunk([], prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)
         choice = choices[0]
         ids, text, reason = choice.get("token_ids"), choice.get("text") or "", choice.get("finish_reason")
         if ids:
@@ -254,7 +252,9 @@ class Completions(Backend):
         stopped_at, eos = choice.get("stop_reason", choice.get("matched_stop")), None
         if reason == "stop" and isinstance(stopped_at, int) and stopped_at >= 0:
             eos = tokens.pop() if tokens and tokens[-1].id == stopped_at else Token(stopped_at)
-        return counts._replace(tokens=tokens, text=text, eos=eos, end=_ENDS.get(reason))
+        return Chunk(
+            tokens, _ENDS.get(reason), eos, text=text, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens
+        )
 
     # Delegating.
 
