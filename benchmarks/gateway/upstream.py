@@ -42,6 +42,7 @@ def sse(data: dict) -> bytes:
 
 def main(source: str, *served: str) -> None:
     names = {int(port): name for name, _, port in (each.rpartition("=") for each in served)}
+    sys.modules["torch"] = None  # Or transformers takes seconds to import it.
     tokenizer = load_tokenizer(source)
     ids = tokenizer.encode(PROSE, add_special_tokens=False)
     words = [tokenizer.decode([token]) for token in ids]
