@@ -114,6 +114,12 @@ def test_a_call_that_begins_in_the_thought_is_never_cut(before):
     assert (report["closed_by"], report["forced_tokens"]) == ("tool_call", 0)
 
 
+def test_an_argument_may_hold_a_reasoning_marker_after_a_cut(before):
+    running, city = before(), "<think>a</think> b"
+    running.upstream.say(ENDLESS, f"{hermes('weather', city=city)}<|im_end|>")
+    assert ask(running)[1] == [("weather", {"city": city})]
+
+
 def test_text_and_parallel_calls(before):
     running = before()
     running.upstream.say(ENDLESS, f"Let me see.\n\n{HERMES}\n{hermes('clock')}<|im_end|>")
@@ -237,6 +243,8 @@ def test_a_strict_call_in_tags_is_guided_only_if_it_does_not_fit(before):
     assert schemas_sent(running) == []
     guided(running, turn("xml_calls", XML.replace("Paris", city).replace("2", "two")))
     assert ask(running, tools=STRICT)[1] == [PARIS]
+    guided(running, turn("xml_calls", XML.replace("Paris", run_on())))
+    assert ask(running, tools=STRICT, max_tokens=150)[1:3] == ([PARIS], "tool_calls")
 
 
 def test_a_schema_that_the_upstream_refuses_is_left_out(before):

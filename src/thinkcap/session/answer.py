@@ -74,6 +74,8 @@ class Answer:
         """The last call may turn out to need a `redo`, and then the answer is not over."""
         if self._reader and not self.over and not self.redo:
             self._take(self._reader.finish(cut_short=reason == "length"))
+        if (start := self._call.start) and self._may_redo and self._must_fit(start.name) and not self.redo:
+            self._ask_again(start.mark)  # It ran to the limit unguided, as a value with no closing tag does.
         self.flush()
         if self.over:
             reason = "stop"
