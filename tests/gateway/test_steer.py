@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from thinkcap.session.session import MOST_RETRIES
+from thinkcap.session.bans import MOST_RETRIES
 
 from support.cases import ANSWER, CASES, CLOSE, ENDLESS
 from support.drivers.transformers import play

@@ -7,6 +7,7 @@ import pytest
 from thinkcap import Token, UpstreamError
 from thinkcap.formats.load import format_of
 from thinkcap.session import chat_form
+from thinkcap.session.bans import MOST_RETRIES
 from thinkcap.session.call import Chunk, Prompt
 from thinkcap.session.early_closes import AnswerNow, EarlyClose, SideCall
 from thinkcap.session.events import add_up
@@ -14,7 +15,8 @@ from thinkcap.session.model import Model
 from thinkcap.session.plan import make_plan
 from thinkcap.session.request import Request, Thinking
 from thinkcap.session.rules import Rules
-from thinkcap.session.session import MOST_RETRIES, Mode, Session, Status
+from thinkcap.session.session import Session
+from thinkcap.session.states import Mode, Status
 
 from support.cases import ANSWER, CLOSE
 from support.script import run_on

@@ -1,0 +1,81 @@
+"""What one choice has written so far: its tokens, their text, and the events that tell of them."""
+
+from thinkcap.core import Delta, FinishReason, Phase, State, Token, Transcript
+from thinkcap.session.answer import Answer
+from thinkcap.session.events import Event, Reasoning, Sampled
+from thinkcap.session.plan import Plan
+
+
+class Output:
+    def __init__(self, plan: Plan, start: State, max_tokens: int, choice: int, schemas: bool) -> None:
+        self.max_tokens, self.choice = max_tokens, choice
+        self.tokens: list[Token] = []  # All that the next call goes on from.
+        self.events: list[Event] = []
+        self.transcript = Transcript(plan.machine, start)
+        self._machine = plan.machine
+        self._streams_tokens = plan.request.stream and plan.request.wants_tokens
+        can_redo = schemas and not self._streams_tokens  # A redo takes tokens back.
+        self.answer = Answer(plan.request, plan.model.calls, choice, self.events.append, can_redo)
+
+    @property
+    def state(self) -> State:
+        return self.transcript.state
+
+    @property
+    def phase(self) -> Phase:
+        return self._machine.phase(self.transcript.state)
+
+    @property
+    def thinking(self) -> bool:
+        return self.transcript.thinking
+
+    @property
+    def closed(self) -> bool:
+        return self.transcript.state.closed_by is not None
+
+    @property
+    def is_forcing(self) -> bool:
+        return self._machine.directive(self.transcript.state).force is not None
+
+    @property
+    def tokens_left(self) -> int:
+        return self.max_tokens - len(self.tokens)
+
+    def ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+    def add(self, token: Token) -> None:
+        """The model goes on from it, but the client is not shown its text."""
+        self.tokens.append(token)
+        if self._streams_tokens:
+            self.events.append(Sampled(self.choice, token))
+
+    def keep(self, token: Token, hint: int, verbatim: bool) -> None:
+        """A `verbatim` token is answer text, whatever it spells."""
+        self.add(token)
+        self._say(self.transcript.record_verbatim(token) if verbatim else self.transcript.record(token, hint))
+
+    def keep_eos(self, token: Token, known_as: int) -> None:
+        self.add(token)
+        self._say(self.transcript.append(known_as))
+
+    def rewind_tool_call(self, kept: int) -> None:
+        """The rule has no say inside a call, so its state stands. What the transcript still holds was the call's."""
+        self.transcript = Transcript(self._machine, self.state._replace(eos_token_id=None))
+        del self.tokens[kept:]
+
+    def finish(self, reason: FinishReason) -> FinishReason:
+        """Release the text that is held back. Returns the reason as the client should hear it."""
+        self._say(self.transcript.finish())
+        return self.answer.finish(reason)
+
+    def take_events(self) -> list[Event]:
+        events = self.events.copy()
+        self.events.clear()
+        return events
+
+    def _say(self, delta: Delta) -> None:
+        if delta.reasoning:
+            self.events.append(Reasoning(self.choice, delta.reasoning))
+        if delta.content:
+            self.answer.feed(delta.content)

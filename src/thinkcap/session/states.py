@@ -1,0 +1,38 @@
+"""A session's states.
+
+`Status` says what the session expects of its caller:
+
+    READY --next_call--> RECEIVING --receive--> READY or DONE
+    READY --next_call--> SIDE_CALL --receive or end_call--> READY
+
+`Mode` says how the tokens of a call are judged, and `NEXT_MODES` lists every change of it.
+"""
+
+from enum import Enum, auto
+
+
+class Status(Enum):
+    READY = auto()  # No call is wanted any more; ask for the next.
+    RECEIVING = auto()
+    SIDE_CALL = auto()
+    DONE = auto()
+
+
+class Mode(Enum):
+    STEER = auto()  # Keep what the rule permits.
+    RETRY = auto()  # The model tried a forbidden token; a short call bans them all.
+    AWAIT_TOOL_CALL = auto()  # The request demands a call, which is opened once the thought is over.
+    OPEN_TOOL_CALL = auto()  # The model would answer instead, so the call is opened now.
+    CONSTRAINED = auto()  # The answer is written under the request's schema, and every token is kept as its text.
+    GUIDED_TOOL_CALL = auto()  # A tool call's arguments are written under its schema, and go straight to the answer.
+
+
+NEXT_MODES = {
+    Mode.STEER: {Mode.RETRY, Mode.CONSTRAINED, Mode.GUIDED_TOOL_CALL},
+    Mode.RETRY: {Mode.STEER, Mode.CONSTRAINED, Mode.GUIDED_TOOL_CALL},
+    Mode.AWAIT_TOOL_CALL: {Mode.OPEN_TOOL_CALL, Mode.STEER},
+    Mode.OPEN_TOOL_CALL: {Mode.STEER},
+    Mode.CONSTRAINED: set(),
+    Mode.GUIDED_TOOL_CALL: {Mode.STEER},
+}
+UNSTEERED = (Mode.CONSTRAINED, Mode.GUIDED_TOOL_CALL)  # A grammar has the say, and the rule has none.
