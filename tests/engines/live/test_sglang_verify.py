@@ -41,17 +41,19 @@ class Verifier(Server):
         step.adjust(LogitsProcessorOutput(next_token_logits=logits), host_tree=tree, barrier=lambda: pending)
 
 
+@pytest.mark.parametrize("backend", ["numba", "triton"])
 @pytest.mark.parametrize("name", CASES)
-def test_a_case_beside_other_requests(name):
+def test_a_case_beside_other_requests(name, backend):
     case = CASES[name]
     tokenizer, prompt, script, budget, max_tokens = case.arguments()
+    if backend == "triton" and len(tokenizer.encode(case.expected)) > 40:
+        pytest.skip("too long for Triton's interpreter")
     options = dict(case.options)
-    with installed(stand_in(tokenizer), message=options.pop("message", None)) as srt:
+    with installed(stand_in(tokenizer), message=options.pop("message", None), backend=backend) as srt:
         sglang = Verifier(srt, DRAFTS)
-    bystander = sglang.admit(prompt, rambler(tokenizer), max_tokens=9)
-    sglang.admit(prompt, script, max_tokens, custom_params=request_fields(budget, **options))
-
-    sglang.run()
+        bystander = sglang.admit(prompt, rambler(tokenizer), max_tokens=9)
+        sglang.admit(prompt, script, max_tokens, custom_params=request_fields(budget, **options))
+        sglang.run()
 
     assert script.text == case.expected
     assert bystander.script.text == run_on(9)

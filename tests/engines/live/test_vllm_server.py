@@ -1,4 +1,7 @@
-"""A real vLLM with real weights, n-gram speculation and a chunked prefill."""
+"""A real vLLM with real weights, n-gram speculation and a chunked prefill.
+
+The plug-in runs its GPU kernels here, in the interpreter that runs vLLM's own.
+"""
 
 import json
 import re
@@ -26,7 +29,8 @@ def url():
         *("--max-num-batched-tokens", "32"),
         *("--max-model-len", "256", "--block-size", str(BLOCK_TOKENS), "--num-gpu-blocks-override", "5"),
     ]
-    with vllm_server(*flags, env={"THINKCAP_BUDGET": "5", "THINKCAP_MAX_BUDGET": str(MAX_BUDGET)}) as url:
+    settings = {"THINKCAP_BUDGET": "5", "THINKCAP_MAX_BUDGET": str(MAX_BUDGET), "THINKCAP_BACKEND": "triton"}
+    with vllm_server(*flags, env=settings) as url:
         yield url
 
 

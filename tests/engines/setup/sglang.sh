@@ -51,4 +51,5 @@ step stub_compiled_modules
 step fetch_model >/dev/null
 step check_imports sglang.srt.entrypoints.http_server
 step install_packages sglang-router==0.3.2
+step install_packages numba==0.65.1 torch==2.13.0 # SGLang's own pin. The plug-in's CPU step uses it.
 finish
