@@ -88,15 +88,15 @@ class VllmArena:
         self._tokens[:, self._length] = inputs[:, 0]
         self._length += 1
         self._lengths += 1
-        slots, depths = (torch.arange(count, dtype=torch.int32, device=inputs.device) for count in inputs.shape)
+        slots, depths = (torch.arange(count, device=inputs.device) for count in inputs.shape)
         row_slots, row_depths = torch.cartesian_prod(slots, depths).T.contiguous()
         self._context = LogitsContext(
             expanded_idx_mapping=row_slots,
             idx_mapping=slots,
             idx_mapping_np=slots.cpu().numpy(),
-            expanded_local_pos=row_depths,
+            expanded_local_pos=row_depths.int(),
             input_ids=inputs.flatten(),
-            pos=row_depths.long() + self._length - 1,
+            pos=row_depths + self._length - 1,
             seq_lens_upper_bound_np=np.full(len(tokens), self._length),
         )
 

@@ -43,9 +43,9 @@ class Tested:
 
     def steer(self, logits, rows):
         """`rows` are (slot, token, position), and go in as vLLM gives them. Returns the steered logits."""
-        slots, tokens, positions = torch.tensor(rows, device=self.device).T
+        slots, tokens, positions = torch.tensor(rows, device=self.device).T.contiguous()
         padded = torch.full((len(logits), logits.shape[1] + 3), 7, dtype=logits.dtype, device=self.device)
-        self.batch.steer(padded[:, 1:-2].copy_(logits), Rows(slots.int(), tokens.int(), positions, self.drafts))
+        self.batch.steer(padded[:, 1:-2].copy_(logits), Rows(slots, tokens.int(), positions, self.drafts))
         assert (padded[:, [0, -2, -1]] == 7).all()
         return padded[:, 1:-2].cpu()
 

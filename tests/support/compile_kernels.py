@@ -29,7 +29,7 @@ def compiled(machine, capability, dtype, is_tree):
         kernels.append(launch(kernel, *args, **options | {"warmup": True}))
 
     narrow, wide = torch.zeros(3, dtype=torch.int32), torch.zeros(3, dtype=torch.int64)
-    rows = Rows(wide, wide, wide, 2, wide, wide) if is_tree else Rows(narrow, narrow, wide, 2)
+    rows = Rows(wide, wide, wide, 2, wide, wide) if is_tree else Rows(wide, narrow, wide, 2)
     batch = TritonBatch(machine, torch.device("cpu"), slots=4, ring=1 if is_tree else 4)
     with mock.patch.object(triton.JITFunction, "run", compile_only):
         batch.steer(torch.zeros(3, 151936, dtype=dtype), rows)

@@ -91,8 +91,8 @@ class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
 
     def _warm_up(self, width: int, device: torch.device) -> None:
         """A padding row, of the types that vLLM uses, compiles the kernels before any request has to wait for that."""
-        padding = torch.full((1,), -1, dtype=torch.int32, device=device)
-        rows = Rows(padding, padding, torch.zeros(1, dtype=torch.int64, device=device), depth=0)
+        padding = torch.full((1,), -1, dtype=torch.int64, device=device)
+        rows = Rows(slots=padding, tokens=padding.int(), positions=torch.zeros_like(padding), depth=0)
         self._batch.steer(torch.zeros(1, width, dtype=torch.float32, device=device), rows)
 
 

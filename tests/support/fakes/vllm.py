@@ -106,7 +106,7 @@ class Runner:
         if edit:
             edit(logits)
         context = SimpleNamespace(
-            expanded_idx_mapping=torch.tensor(row_slots, dtype=torch.int32),
+            expanded_idx_mapping=torch.tensor(row_slots),
             idx_mapping_np=np.array(slots, dtype=np.int32),
             input_ids=torch.tensor(tokens, dtype=torch.int32),
             pos=torch.tensor(positions),

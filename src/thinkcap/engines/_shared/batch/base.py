@@ -70,7 +70,7 @@ class Batch(ABC):
 
     def upload(self, values: Sequence[Sequence[int]]) -> Array:
         """The host's integers in the form that `Rows` takes. A copy from pinned memory does not wait for the device."""
-        pinned = torch.tensor(values, dtype=torch.int64, pin_memory=self._device.type == "cuda")
+        pinned = torch.tensor(values, dtype=torch.int64, device="cpu", pin_memory=self._device.type == "cuda")
         return pinned.to(self._device, non_blocking=True)
 
     @abstractmethod
