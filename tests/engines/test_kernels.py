@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,11 +19,11 @@ from support.batches import Operations, Tested, server
 pytest.importorskip("triton")
 
 
-def test_the_kernels_compile_for_sm_80_and_sm_90(tmp_path):
-    (machine := tmp_path / "machine").write_bytes(pickle.dumps(server("pre_opened")))
-    script = batches.__file__.replace("batches", "compile_kernels")
+def test_the_kernels_compile_for_sm_80_and_sm_90_once_for_any_batch(tmp_path):
+    (machines := tmp_path / "machines").write_bytes(pickle.dumps([server("text_markers"), server("pre_opened")]))
+    script = Path(batches.__file__).with_name("compile_kernels.py")
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    printed = subprocess.run([sys.executable, script, machine], env=env, stdout=subprocess.PIPE, check=True).stdout
+    printed = subprocess.run([sys.executable, script, machines], env=env, stdout=subprocess.PIPE, check=True).stdout
     targets = [[(each["name"], each["for"], each["bytes"] > 0) for each in kernels] for kernels in json.loads(printed)]
     assert targets == [[("step_rows", True, True), ("mask_rows", True, True)]] * 2
 

@@ -28,17 +28,18 @@ def compiled(machine, capability, dtype, is_tree):
     def compile_only(kernel, *args, **options):
         kernels.append(launch(kernel, *args, **options | {"warmup": True}))
 
-    narrow, wide = torch.zeros(3, dtype=torch.int32), torch.zeros(3, dtype=torch.int64)
-    rows = Rows(wide, wide, wide, 2, wide, wide) if is_tree else Rows(wide, narrow, wide, 2)
     batch = TritonBatch(machine, torch.device("cpu"), slots=4, ring=1 if is_tree else 4)
-    with mock.patch.object(triton.JITFunction, "run", compile_only):
-        batch.steer(torch.zeros(3, 151936, dtype=dtype), rows)
+    for count in (1, 3, 16):  # Triton likes to compile anew for 1, for multiples of 16, and for unaligned tensors.
+        _, wide = torch.zeros(2, count, dtype=torch.int64)
+        rows = Rows(wide, wide, wide, 2, wide, wide) if is_tree else Rows(wide, wide.int(), wide, 2)
+        with mock.patch.object(triton.JITFunction, "run", compile_only):
+            batch.steer(torch.zeros(count, 151936, dtype=dtype), rows)
     return [
         {"name": kernel.name, "bytes": len(kernel.asm["cubin"]), "for": f".target sm_{capability}" in kernel.asm["ptx"]}
-        for kernel in kernels
+        for kernel in dict.fromkeys(kernels)
     ]
 
 
 if __name__ == "__main__":
-    machine = pickle.loads(Path(sys.argv[1]).read_bytes())
-    print(json.dumps([compiled(machine, 80, torch.float32, False), compiled(machine, 90, torch.bfloat16, True)]))
+    first, second = pickle.loads(Path(sys.argv[1]).read_bytes())
+    print(json.dumps([compiled(first, 80, torch.float32, False), compiled(second, 90, torch.bfloat16, True)]))
