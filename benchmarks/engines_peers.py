@@ -112,6 +112,8 @@ class VllmArena:
             reasoning_start_token_ids=start, reasoning_end_token_ids=end, natural_reasoning_end_token_ids=end
         )
         if self._kernels:
+            if states.device.type == "cpu":
+                import vllm.v1.worker.cpu.shm  # noqa: F401 (vLLM's stand-ins for pinned memory.)
             from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
 
             return ThinkingBudgetState(states, markers)
