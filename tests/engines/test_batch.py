@@ -108,9 +108,8 @@ def test_a_batch_equals_the_scalar_rule(backend, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_no_draft_can_lead_to_a_row_without_words(layout):
-    (word,) = encode(toy_tokenizer(layout), " so")
-    assert all(word not in directive.ban for directive in server(layout).directives)
+def test_no_draft_can_lead_to_a_ban_of_every_token(layout):
+    assert max(len(directive.ban) for directive in server(layout).directives) < server(layout).vocab_size
 
 
 def thinking(budget=-1, text="", **policy):

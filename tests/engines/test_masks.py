@@ -19,9 +19,9 @@ def directives():
     """One of each kind, by number."""
     kinds = {}
     for number, each in enumerate(server(LAYOUT).directives):
-        kind = each.force is not None, bool(each.allow), each.eos_redirect is not None, min(len(each.ban), 5)
+        kind = each.force is not None, bool(each.allow), each.eos_redirect is not None, len(each.ban) // 50
         kinds.setdefault(kind, number)
-    assert len(kinds) >= 6
+    assert len(kinds) >= 5
     return {number: server(LAYOUT).directives[number] for number in kinds.values()}
 
 

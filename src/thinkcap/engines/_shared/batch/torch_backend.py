@@ -63,14 +63,17 @@ class _Table:
 
 
 class _Masks:
-    """Directives tell apart only the few thousand ids that they name. Those columns are worked on in a copy, and the
-    rest of a row is kept or barred as a whole, so there is no temporary the size of the logits.
+    """A directive treats all but a few thousand ids alike. Those few columns are worked on in a copy, and the rest of
+    a row is kept or barred as a whole, so there is no temporary the size of the logits.
     """
 
     def __init__(self, columns: Columns, device: torch.device) -> None:
-        ids = list(dict.fromkeys([*columns.rivals, *(token for named in columns.named for token in named)]))
+        bars_the_rest = (np.array(columns.kinds) >= ALLOW) | (columns.barred.mean(1) > 0.5)
+        exceptions = np.flatnonzero((columns.barred != bars_the_rest[:, None]).any(0))
+        ids = list(dict.fromkeys([*columns.rivals, *exceptions.tolist()]))
         self.rivals, self._ids = torch.tensor(columns.rivals, device=device), torch.tensor(ids, device=device)
         self._kinds = torch.tensor(columns.kinds, device=device)
+        self._bars_the_rest = torch.tensor(bars_the_rest, device=device)
         self._barred = torch.tensor(columns.barred[:, ids], device=device)
 
     def apply(self, logits: Tensor, directives: Tensor, best_rival: Tensor, constrained: Tensor) -> None:
@@ -80,10 +83,10 @@ class _Masks:
         kinds, barred = self._kinds[directives], self._barred[directives]
         end_scores.copy_(best_rival.where(kinds == BAN_AND_REDIRECT, end_scores))
 
-        bars_the_rest = kinds >= ALLOW
+        bars_the_rest = self._bars_the_rest[directives]
         rest_has_score = logits.index_fill_(1, self._ids, -inf).amax(1) != -inf
         has_score = ((named > -inf) & ~barred).any(1) | (rest_has_score & ~bars_the_rest)
-        obeys = has_score | (bars_the_rest & ~constrained)
+        obeys = has_score | ((kinds >= ALLOW) & ~constrained)
         resets = obeys & ((kinds == FORCE) | ~has_score)  # Then the permitted tokens score 0.
 
         logits.masked_fill_((obeys & bars_the_rest)[:, None], -inf)
