@@ -130,5 +130,5 @@ def _undoes_close(patterns: Patterns, state: ParseState, token: TokenClass, afte
         return True
     banned = patterns.banned(state)
     # One that is already whole came from a draft token or a stronger processor, and must not ban all that follows.
-    begun = "" if state.partial in banned else state.partial
+    begun = "" if find(state.partial, banned)[1] else state.partial
     return bool(find(begun + token.text, banned)[1])
