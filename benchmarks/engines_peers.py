@@ -167,10 +167,10 @@ class SglangArena:
         self._fields = {"thinking_budget": scene.budget, TICKET: {"budget": scene.budget, "max_tokens": MAX_TOKENS}}
         prompt = array("q", scene.prompt)
         self._requests = [_Req(prompt, scene.thought) for _ in range(scene.batch)]
-        self._rows = []
+        self._rows, self._drafts = [], scene.drafts
 
     def decode(self, tokens):
-        for row in self._rows[:: 1 + self._scene.drafts]:
+        for row in self._rows[:: 1 + self._drafts]:
             row["__req__"].output_ids.extend(row["__uncommitted_output_ids__"])
         self._rows = [
             {**self._fields, "__req__": weakref.proxy(request), "__uncommitted_output_ids__": own[: depth + 1]}
