@@ -2,6 +2,8 @@
 
 import pytest
 
+from thinkcap.core import Machine, Markers, Policy, Table, Transcript, Vocabulary
+
 from support.cases import CLOSE
 from support.machines import after, finished, steered
 from support.script import run_on
@@ -119,3 +121,15 @@ def test_a_ban_lasts_only_where_no_call_can_follow(tools, lasts):
     transcript = after(run_on(5) + CLOSE, budget=5, tools=tools)
     markers = encode(toy_tokenizer("pre_opened"), "<|im_start|><think></think>")
     assert sorted(transcript.machine.lasting_ban(transcript.state)) == (markers if lasts else [])
+
+
+def test_a_tag_that_closes_the_message_does_not_make_a_call_a_draft():
+    tags = {"<|o|>": 256, "<|c|>": 257, EOS: 258}
+    vocabulary = Vocabulary([*(bytes([n]) for n in range(256)), *map(str.encode, tags)], tags, tags.values())
+    markers = Markers("<|o|>think", "<|c|>think", "<|c|>think", tool_openers=("<|o|>fn",), tool_closers=("<|c|>fn",))
+    machine = Machine(Table(markers, vocabulary, [258]), Policy(tools=True))
+    transcript = Transcript(machine, machine.start(vocabulary.encode(b"<|o|>think")))
+    for token in vocabulary.encode(f"so<|o|>fn{{}}<|c|>fn<|c|>message{EOS}".encode()):
+        transcript.append(token)
+    response = transcript.response()
+    assert (response.reasoning, response.report.closed_by) == ("so", "tool_call")

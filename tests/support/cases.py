@@ -128,7 +128,10 @@ CASES = {
     ),
     **{
         f"{name}_eos_closes_the_thought": Case(
-            f" so we{eos}{ENDLESS}", " so we</think>\n\n" + ANSWER, budget=100, report={"closed_by": "eos"}
+            f" so we{eos}{ENDLESS}",
+            " so we</think>\n\n" + ANSWER,
+            budget=100,
+            report={"closed_by": "eos", "forced_tokens": 2},
         )
         for name, eos in (("first", "<|im_end|>"), ("second", "<|endoftext|>"))
     },

@@ -89,9 +89,10 @@ class Machine:
         before, budget, cause, forced_tokens, closed_by, eos_token_id = self.apply_hint(state, hint) if hint else state
         edge = self._stepper.edge(before.parse_state, token, hint == WANTED_EOS)
         cursor = self._stepper.follow(before, edge, token)
-        if self.directives[before.directive].force == token:
+        event = self.table.closed_by[edge]
+        if self.directives[before.directive].force == token or event == "eos":  # Or it stands in for the model's EOS.
             forced_tokens += 1
-        if event := self.table.closed_by[edge]:
+        if event:
             closed_by = cause if event == "cut" else cast(ClosedBy, event)
         elif cursor.detector.looping:
             cause = "loop"

@@ -180,6 +180,7 @@ def _read_call_in_thought(patterns: Patterns, state: ParseState, token: TokenCla
 
 def _read_after_call(patterns: Patterns, state: ParseState, token: TokenClass) -> Reading:
     text = state.partial + token.text
+    began_tag = has_added_token(state.partial)
     bare, state = text.lstrip(WHITESPACE), state._replace(partial="")
     blank = Span(Kind.UNDECIDED, text.removesuffix(bare))
     if bare.startswith(patterns.end):
@@ -190,6 +191,8 @@ def _read_after_call(patterns: Patterns, state: ParseState, token: TokenClass) -
         return Reading(state._replace(call=Call.IN_THOUGHT), rest=text)
     if any(marker.startswith(bare) for marker in (patterns.end, *tags)):
         return Reading(state._replace(partial=bare), (blank,))
+    if began_tag:  # Another of the format's tags, such as the one that closes the message, is not thought.
+        return Reading(state._replace(call=Call.IN_THOUGHT), rest=text)
     if not token.visible:
         return Reading(state, (Span(Kind.UNDECIDED, text),))
     return Reading(state.enter(Phase.THINKING), rest=text)
