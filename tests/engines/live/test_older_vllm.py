@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from support.live_gateway import COUNTING, GREEDY, Cutting, metric
+from support.live_gateway import GREEDY, OPENING, Cutting, metric
 from support.served import STORY, tokenizer
 from support.servers import MODEL_NAME, fetch, vllm_server
 
+COUNTED = "1, 2, 3, 4, 5, 6, 7, 8,"
 SPECULATION = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3, "prompt_lookup_min": 1}
 
 
@@ -19,9 +20,12 @@ def url():
 
 class TestSteering(Cutting):
     def test_the_cut_is_exact_when_drafts_are_accepted(self, url, running):
-        prompt, accepted = COUNTING + " so" * 8, "vllm:spec_decode_num_accepted_tokens_total"
+        prompt, accepted = (
+            OPENING.format(f"Repeat: {COUNTED} 9, 10, 11, 12, 13, 14") + COUNTED,
+            "vllm:spec_decode_num_accepted_tokens_total",
+        )
         before, budget = metric(url, accepted), len(tokenizer().encode(prompt.rpartition("<think>\n")[2])) + 10
-        fields = {"thinking_budget": budget, "max_tokens": 24, **GREEDY}
+        fields = {"thinking_budget": budget, "max_tokens": 60, "stop": ",", **GREEDY}
         reply = running.client.completions.create(model=MODEL_NAME, prompt=prompt, extra_body=fields)
         assert (reply.thinkcap["reasoning_tokens"], metric(url, accepted) > before) == (budget, True)
 
