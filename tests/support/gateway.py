@@ -68,7 +68,7 @@ class Running:
 
     @property
     def driver(self):
-        return self.gateway.backends.all[0].driver
+        return self.gateway.targets.all[0].driver
 
     def open(self, path, body=None, method=None, **headers):
         """The reply, still to be read. The path goes as it is; `body` is bytes or JSON, and X_Y is the header X-Y."""
@@ -98,7 +98,7 @@ def gateway(config=None, model_name=MODEL, upstream=None, model=None, **flags):
     sources = [Source(str(each), client) for each in locations if each] + config.sources
     settings = Settings(config, sources, **{"drain_seconds": 1, **flags})
     with in_thread(serving(settings, Ports(listener))) as started:
-        eventually(lambda: all(backend.tried.is_set() for backend in started.backends.all))
+        eventually(lambda: all(target.tried.is_set() for target in started.targets.all))
         running = Running(url, started, model=model_name)
         with running.client:
             yield running

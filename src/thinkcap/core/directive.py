@@ -1,6 +1,7 @@
 """What an adapter must do to one row of logits."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from thinkcap.core.errors import FormatError
@@ -41,7 +42,12 @@ class Directive:
     def permits(self, token: int) -> bool:
         if self.force is not None:
             return token == self.force
-        return token in self.allow if self.allow else token not in self.ban
+        return token in self._listed if self.allow else token not in self._listed
+
+    @cached_property
+    def _listed(self) -> frozenset[int]:
+        """Near a cut, either list can hold thousands of tokens."""
+        return frozenset(self.allow or self.ban)
 
     def columns(self, width: int) -> tuple[list[int], list[int], list[int]]:
         """The ids to allow, ban and inherit from, for an output layer that may be narrower than the tokenizer."""

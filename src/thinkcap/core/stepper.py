@@ -63,6 +63,15 @@ class Decision(NamedTuple):
     in_message: int  # The directive is then this one plus `message_left`, since each request has its own message.
 
 
+# For two numbers, these are twice as quick as `min` and `max`.
+def _smaller(first: Number, second: Number) -> Number:
+    return first if first < second else second
+
+
+def _larger(first: Number, second: Number) -> Number:
+    return first if first > second else second
+
+
 def _choose(condition: Number, chosen: Number, other: Number) -> Number:
     return chosen if condition else other
 
@@ -76,8 +85,8 @@ class Stepper:
     class_count: int
     unknown_id: int  # It stands for every id beyond the tokenizer.
     end_class: int  # The class of a one-token end marker; the next class is that marker replacing an EOS.
-    at_most: Callable[[Number, Number], Number] = min
-    at_least: Callable[[Number, Number], Number] = max
+    at_most: Callable[[Number, Number], Number] = _smaller
+    at_least: Callable[[Number, Number], Number] = _larger
     where: Where = _choose
 
     def edge(self, parse_state: Number, token: Number, wanted_eos: Number) -> Number:

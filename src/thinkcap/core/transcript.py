@@ -14,7 +14,6 @@ from thinkcap.core.strays import StrayFilter
 from thinkcap.core.table import Table
 
 _THOUGHT, _ANSWER = Kind.THOUGHT, Kind.ANSWER  # An enum's members are slow to look up, and each token needs these.
-_Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Delta(NamedTuple):
@@ -65,7 +64,7 @@ class Transcript:
 
         A later token can change `thinking`: whitespace may prove part of the close, and a call may prove a draft.
         """
-        before = self.machine.apply_hint(self.state, hint)
+        before = self.machine.apply_hint(self.state, hint) if hint else self.state
         after = self.state = self.machine.advance(before, token.id, hint)
         self.tokens.append(token)
         if after.forced_tokens > before.forced_tokens:
@@ -118,7 +117,7 @@ class Transcript:
             texts = "", self._answer.feed(_ANSWER, spans[0].text)
         else:
             texts = self._split(spans, final)
-        self._deltas.append(delta := Delta._make(texts))
+        self._deltas.append(delta := tuple.__new__(Delta, texts))  # Quicker than the constructor.
         return delta
 
     def _split(self, spans: tuple[Span, ...], final: bool) -> tuple[str, str]:
@@ -148,16 +147,31 @@ class Transcript:
         return decided
 
 
+class _Decoder:
+    """Turns spellings into text, in whole characters."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._to_bytes, self._unfinished = machine.table.alphabet.to_bytes, b""
+
+    def decode(self, spelling: str, final: bool = False) -> str:
+        if spelling.isascii() and not self._unfinished:
+            return spelling  # ASCII spells itself.
+        data = self._unfinished + self._to_bytes(spelling)
+        text, used = codecs.utf_8_decode(data, "replace", final)
+        self._unfinished = data[used:]
+        return text
+
+
 class _Thought:
     """The reasoning's text, without the format's whitespace at the edges of its blocks."""
 
     def __init__(self, machine: Machine, has_begun: bool) -> None:
-        self._to_bytes, self._decode = machine.table.alphabet.to_bytes, _Decoder(errors="replace").decode
+        self._decode = _Decoder(machine).decode
         self._has_begun = has_begun
         self._trailing_space = ""
 
     def feed(self, spelling: str, ends: bool) -> str:
-        decoded = self._decode(self._to_bytes(spelling), ends)
+        decoded = self._decode(spelling, ends)
         text = self._trailing_space + decoded if self._has_begun else decoded.lstrip(WHITESPACE)
         shown = text.rstrip(WHITESPACE)
         self._trailing_space = text[len(shown) :] or ("\n" if ends else "")  # The newline keeps two blocks apart.
@@ -170,7 +184,7 @@ class _Answer:
 
     def __init__(self, machine: Machine, has_begun: bool) -> None:
         table, tools = machine.table, machine.policy.tools
-        self._to_bytes, self._decode = table.alphabet.to_bytes, _Decoder(errors="replace").decode
+        self._decode = _Decoder(machine).decode
         # Where the rule cannot tell a call's start, any of the text may be one.
         calls_unmarked = not (table.patterns.tool_openers or table.patterns.channels)
         self.strays = StrayFilter(table.stray_patterns, in_call=bool(tools) and calls_unmarked, has_shown=has_begun)
@@ -185,12 +199,12 @@ class _Answer:
             shown = self.strays.begin_call() + self.strays.feed(spelling)
         elif kind is Kind.HEADER_END and self.strays.has_shown:
             self._separator = "\n\n"  # It keeps two messages apart.
-        return self._decode(self._to_bytes(shown))
+        return self._decode(shown)
 
     def verbatim(self, spelling: str) -> str:
         spelling = spelling if self.strays.has_shown else spelling.lstrip(WHITESPACE)
         self.strays.has_shown |= bool(spelling)
-        return self._decode(self._to_bytes(spelling))
+        return self._decode(spelling)
 
     def finish(self) -> str:
-        return self._decode(self._to_bytes(self.strays.finish()), True)
+        return self._decode(self.strays.finish(), final=True)

@@ -9,7 +9,6 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from thinkcap.core import ThinkcapError
 from thinkcap.gateway.access import check_key
-from thinkcap.gateway.backends import Backends
 from thinkcap.gateway.body import Bodies
 from thinkcap.gateway.connections import Connections
 from thinkcap.gateway.control import CONTROL_ROUTE, control
@@ -21,6 +20,7 @@ from thinkcap.gateway.metrics import Metrics
 from thinkcap.gateway.reply import ClientGoneError, error_response, json_response
 from thinkcap.gateway.routes import Routes
 from thinkcap.gateway.settings import Settings
+from thinkcap.gateway.targets import Targets
 from thinkcap.gateway.visit import Visit
 
 
@@ -28,13 +28,13 @@ class Gateway:
     """`peers` are the other workers' own ports."""
 
     def __init__(self, settings: Settings, peers: Sequence[int] = ()) -> None:
-        self.backends = Backends(settings.sources)
+        self.targets = Targets(settings.sources)
         self.connections = Connections(settings.client_seconds)
         self.open_requests = 0  # Those that count against `max_concurrency`.
         self._settings, self._peers = settings, peers
         self._bodies = Bodies(settings.client_seconds)
-        self._routes = Routes(settings, self.backends, self._bodies)
-        self._cors = Cors(settings.allow_origins, self.backends)
+        self._routes = Routes(settings, self.targets, self._bodies)
+        self._cors = Cors(settings.allow_origins, self.targets)
         self._metrics = Metrics()
         self._visits: dict[int, Visit] = {}  # By the identity of aiohttp's request, which is not hashable everywhere.
 
@@ -97,7 +97,7 @@ class Gateway:
         if visit.route == CONTROL_ROUTE and http.method == "POST":  # It must get through when every place is taken.
             body = await self._bodies.open(http, await self._bodies.read(http), decode)
             return json_response(await control(http, body, self._visits.values(), self._peers, self._settings.api_key))
-        if not self.backends.connected:
+        if not self.targets.connected:
             raise HttpError("the gateway is waiting for its upstream", 503, retry_after="1")
         # A body that is slow to arrive holds no place. It is handed on in a list, so that it is freed once decoded.
         data = [await self._bodies.read(http)]
@@ -112,17 +112,15 @@ class Gateway:
             self._metrics.open_requests.dec()
 
     def _health(self) -> web.Response:
-        return (
-            json_response({"status": "ok"}) if self.backends.connected else json_response({"status": "starting"}, 503)
-        )
+        return json_response({"status": "ok"}) if self.targets.connected else json_response({"status": "starting"}, 503)
 
     async def _ready(self, http: web.Request) -> web.Response:
         """One dead upstream must not take the gateway out of a load balancer. Only a key holder learns addresses."""
-        await self.backends.refresh()
-        upstreams = [{"ready": backend.fault is None} for backend in self.backends.all]
+        await self.targets.refresh()
+        upstreams = [{"ready": target.fault is None} for target in self.targets.all]
         with suppress(HttpError):
             check_key(http, self._settings.api_key)
-            upstreams = [backend.status() for backend in self.backends.all]
+            upstreams = [target.status() for target in self.targets.all]
         ready = [each["ready"] for each in upstreams]
         status = "ok" if all(ready) else "degraded" if any(ready) else "down"
         return json_response({"status": status, "upstreams": upstreams}, 200 if any(ready) else 503)

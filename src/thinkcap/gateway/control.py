@@ -9,7 +9,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from thinkcap.core import BudgetError
-from thinkcap.gateway.backends import PROBE_SECONDS
+from thinkcap.gateway.targets import PROBE_SECONDS
 from thinkcap.gateway.visit import Visit
 from thinkcap.session.chat_form import read_as
 from thinkcap.session.request import Json

@@ -7,7 +7,7 @@ from aiohttp import web
 from cachetools import TTLCache
 
 from thinkcap.core import UpstreamError
-from thinkcap.gateway.backends import PROBE_SECONDS, Backends
+from thinkcap.gateway.targets import PROBE_SECONDS, Targets
 from thinkcap.upstreams.http import Http
 
 _ALLOW_ORIGIN = "Access-Control-Allow-Origin"
@@ -23,9 +23,9 @@ def is_preflight(http: web.Request) -> bool:
 
 
 class Cors:
-    def __init__(self, origins: Sequence[str], backends: Backends) -> None:
+    def __init__(self, origins: Sequence[str], targets: Targets) -> None:
         self._origins = {origin.lower().rstrip("/") for origin in origins}
-        self._backends = backends
+        self._targets = targets
         self._remembered: TTLCache[tuple[str, ...], Headers] = TTLCache(256, _REMEMBERED_SECONDS)
 
     async def headers(self, http: web.Request) -> Headers:
@@ -56,7 +56,7 @@ class Cors:
         question = (*asked.values(),)
         if (granted := self._remembered.get(question)) is not None:
             return granted
-        servers = [backend.http for backend in self._backends.connected if backend.http]
+        servers = [target.http for target in self._targets.connected if target.http]
         replies = await asyncio.gather(*(_preflight(server, asked) for server in servers))
         if not (answers := [reply for reply in replies if reply is not None]):
             return {}

@@ -1,7 +1,7 @@
 """What the gateway counts, for Prometheus."""
 
 import os
-from functools import partial
+from functools import cache, partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
@@ -19,6 +19,7 @@ class Metrics:
     def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
         self._models: set[str] = set()
+        self._series = cache(lambda metric, *labels: metric.labels(*labels))  # `labels` costs more than counting.
         self.open_requests = Gauge(
             "thinkcap_open_requests", "Requests being served.", registry=registry, multiprocess_mode="livesum"
         )
@@ -43,12 +44,12 @@ class Metrics:
 
     def count(self, visit: Visit) -> None:
         model = self._label(visit)
-        self._requests.labels(visit.route if visit.generates else "other", visit.status, model).inc()
+        self._series(self._requests, visit.route if visit.generates else "other", visit.status, model).inc()
         if visit.reply and visit.reply.began:
-            self._added_latency.labels(model).observe(visit.reply.began - visit.arrived)
-            self._upstream_calls.labels(model).inc(visit.turn.calls)
+            self._series(self._added_latency, model).observe(visit.reply.began - visit.arrived)
+            self._series(self._upstream_calls, model).inc(visit.turn.calls)
             for seconds in visit.turn.pauses:
-                self._cut_pause.labels(model).observe(seconds)
+                self._series(self._cut_pause, model).observe(seconds)
             self._count_choices(visit.reply, model)
 
     def page(self) -> bytes:
@@ -66,12 +67,18 @@ class Metrics:
 
     def _count_choices(self, reply: Reply, model: str) -> None:
         for finish in reply.finishes:
-            self._reasoning_tokens.labels(model).observe(finish.report.reasoning_tokens)
+            self._series(self._reasoning_tokens, model).observe(finish.report.reasoning_tokens)
             if cause := finish.report.closed_by:
-                self._closes.labels(cause, model).inc()
-            self._empty_answers.labels(model).inc(finish.choice not in reply.answered)
-            self._truncated_answers.labels(model).inc(finish.reason == "length")
-            self._prompt_tokens.labels(model).inc(finish.prompt_tokens)
-            self._cached_tokens.labels(model).inc(finish.cached_tokens or 0)
-            self._trials.labels(model).inc(finish.report.trials)
-            self._trial_tokens.labels(model).inc(finish.report.trial_tokens)
+                self._series(self._closes, cause, model).inc()
+            counts = (
+                (self._empty_answers, finish.choice not in reply.answered),
+                (self._truncated_answers, finish.reason == "length"),
+                (self._prompt_tokens, finish.prompt_tokens),
+                (self._cached_tokens, finish.cached_tokens),
+                (self._trials, finish.report.trials),
+                (self._trial_tokens, finish.report.trial_tokens),
+            )
+            for counter, count in counts:
+                series = self._series(counter, model)  # It is listed even while it is 0.
+                if count:
+                    series.inc(count)

@@ -5,9 +5,9 @@ from contextlib import suppress
 from hashlib import sha256
 
 from thinkcap.core import UpstreamError
-from thinkcap.gateway.backends import PROBE_SECONDS, Backend, Backends
 from thinkcap.gateway.dialects.ollama import timestamp
 from thinkcap.gateway.ollama_routes import is_ollama, listed_name
+from thinkcap.gateway.targets import PROBE_SECONDS, Target, Targets
 from thinkcap.session.request import Json
 
 LISTS = ("/api/tags", "/api/ps")
@@ -20,25 +20,25 @@ _DETAILS = {
 }
 
 
-async def answer(backends: Backends, backend: Backend, route: str, name: str | None) -> Json:
+async def answer(targets: Targets, target: Target, route: str, name: str | None) -> Json:
     if route in LISTS:
-        return await listing(backends, route)
-    return await _show(backend, name) if route == "/api/show" else {"version": _API_VERSION}
+        return await listing(targets, route)
+    return await _show(target, name) if route == "/api/show" else {"version": _API_VERSION}
 
 
-async def listing(backends: Backends, route: str) -> Json:
+async def listing(targets: Targets, route: str) -> Json:
     """Every upstream's models. Those of another server count as loaded."""
-    await backends.refresh()
-    lists = await asyncio.gather(*(_models(backend, route) for backend in backends.connected))
+    await targets.refresh()
+    lists = await asyncio.gather(*(_models(target, route) for target in targets.connected))
     by_name: dict[str, Json] = {}
     for entry in (entry for entries in lists for entry in entries):
         by_name.setdefault(entry["name"], entry)
     return {"models": [*by_name.values()]}
 
 
-async def _show(backend: Backend, name: str | None) -> Json:
-    assert backend.driver
-    model = await backend.driver.upstream.model(listed_name(backend, name))
+async def _show(target: Target, name: str | None) -> Json:
+    assert target.driver
+    model = await target.driver.upstream.model(listed_name(target, name))
     template = model.format.template.source if model.format.template else ""
     able = {"completion": True, "tools": model.calls is not None or "tools" in template, "thinking": model.reasons}
     # Clients look for the context's length under the architecture's name, which other servers do not tell.
@@ -54,12 +54,12 @@ async def _show(backend: Backend, name: str | None) -> Json:
     }
 
 
-async def _models(backend: Backend, route: str) -> list[Json]:
-    if not is_ollama(backend):
-        return [_entry(card["id"]) for card in backend.cards]
-    assert backend.http
+async def _models(target: Target, route: str) -> list[Json]:
+    if not is_ollama(target):
+        return [_entry(card["id"]) for card in target.cards]
+    assert target.http
     with suppress(UpstreamError, asyncio.TimeoutError, KeyError, TypeError):  # One upstream's fault hides no other.
-        reply = await asyncio.wait_for(backend.http.json(route), PROBE_SECONDS)
+        reply = await asyncio.wait_for(target.http.json(route), PROBE_SECONDS)
         return [entry for entry in reply["models"] if entry["name"]]
     return []
 

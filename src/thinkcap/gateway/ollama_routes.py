@@ -7,11 +7,11 @@ import msgspec
 from aiohttp import web
 
 from thinkcap.core import UNLIMITED, BudgetError, FormatError, ModelError, UpstreamError, refusal
-from thinkcap.gateway.backends import Backend
 from thinkcap.gateway.config import Config
 from thinkcap.gateway.dialects.ollama import OllamaDialect, OllamaGenerate
 from thinkcap.gateway.proxy import pass_through
 from thinkcap.gateway.reply import json_response
+from thinkcap.gateway.targets import Target
 from thinkcap.gateway.visit import Visit
 from thinkcap.session.model import Model
 from thinkcap.session.plan import make_plan
@@ -27,41 +27,41 @@ _VERBATIM = ("raw", "suffix", "template")  # Their replies need not be a chat's 
 
 
 async def serve_or_fit(
-    visit: Visit, dialect: OllamaDialect, backend: Backend, config: Config
+    visit: Visit, dialect: OllamaDialect, target: Target, config: Config
 ) -> web.StreamResponse | None:
     """The response, or None once `dialect.request` is ready to be run like any other."""
-    assert backend.driver
-    upstream = backend.driver.upstream
-    if not (backend.http and is_ollama(backend)):
-        return await _before_another_server(dialect, backend, upstream)
+    assert target.driver
+    upstream = target.driver.upstream
+    if not (target.http and is_ollama(target)):
+        return await _before_another_server(dialect, target, upstream)
     if not dialect.only_loads and (model := await _model_to_steer(dialect, upstream, config)):
         dialect.eos_token_ids = model.format.eos_token_ids
         dialect.request = replace(dialect.request, passed=dialect.passed_to_ollama)
         if isinstance(dialect, OllamaGenerate) and not dialect.body.get("raw"):
-            await _render(dialect, backend.http, model)
+            await _render(dialect, target.http, model)
         return None
     data = msgspec.json.encode(_own_body(dialect))
-    return await pass_through(backend.http, visit.http, data, visit.route, with_key=True)
+    return await pass_through(target.http, visit.http, data, visit.route, with_key=True)
 
 
-def is_ollama(backend: Backend) -> bool:
-    return backend.driver is not None and backend.driver.upstream.name == Ollama.name
+def is_ollama(target: Target) -> bool:
+    return target.driver is not None and target.driver.upstream.name == Ollama.name
 
 
-def listed_name(backend: Backend, name: str | None) -> str | None:
+def listed_name(target: Target, name: str | None) -> str | None:
     """Ollama's clients may add its default tag."""
-    listed = any(card["id"] == name for card in backend.cards)
+    listed = any(card["id"] == name for card in target.cards)
     return name.removesuffix(":latest") if name and not listed else name
 
 
-async def _before_another_server(dialect: OllamaDialect, backend: Backend, upstream: Upstream) -> web.Response | None:
-    dialect.request = replace(dialect.request, model=listed_name(backend, dialect.request.model))
+async def _before_another_server(dialect: OllamaDialect, target: Target, upstream: Upstream) -> web.Response | None:
+    dialect.request = replace(dialect.request, model=listed_name(target, dialect.request.model))
     model = await upstream.model(dialect.request.model)
     if dialect.only_loads:
         return json_response(dialect.loaded())
     if names := [name for name in _OLLAMAS_OWN if dialect.body.get(name)]:
         raise refusal(names[0], f"needs Ollama itself, and the upstream is {upstream.name}; leave it out")
-    if dialect.request.prompts and not model.reasons and backend.http:
+    if dialect.request.prompts and not model.reasons and target.http:
         raise refusal("raw", "is not served for a model that does not reason; use /v1/completions")
     dialect.eos_token_ids = model.format.eos_token_ids
     return None

@@ -11,7 +11,6 @@ from thinkcap.client.driver import Driver
 from thinkcap.core import refusal
 from thinkcap.gateway import ollama_models
 from thinkcap.gateway.access import refuse_dot_segments
-from thinkcap.gateway.backends import Backend, Backends
 from thinkcap.gateway.body import LARGE, Bodies
 from thinkcap.gateway.dialects.anthropic import CountTokens
 from thinkcap.gateway.dialects.base import Dialect
@@ -23,6 +22,7 @@ from thinkcap.gateway.ollama_routes import is_ollama, serve_or_fit
 from thinkcap.gateway.proxy import pass_through
 from thinkcap.gateway.reply import Reply, json_response
 from thinkcap.gateway.settings import Settings
+from thinkcap.gateway.targets import Target, Targets
 from thinkcap.gateway.visit import Visit
 from thinkcap.session.plan import refuse_budget_on_plain_model
 
@@ -33,15 +33,15 @@ _FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^
 
 
 class Routes:
-    def __init__(self, settings: Settings, backends: Backends, bodies: Bodies) -> None:
-        self._settings, self._backends, self._bodies = settings, backends, bodies
+    def __init__(self, settings: Settings, targets: Targets, bodies: Bodies) -> None:
+        self._settings, self._targets, self._bodies = settings, targets, bodies
 
     async def generate(self, visit: Visit, take_body: Callable[[], bytes]) -> web.StreamResponse:
         read = partial(_read_request, visit.dialect)
         dialect, visit.turn.is_large = await self._bodies.open(visit.http, take_body(), read)
-        backend, driver = await self._reach(visit, dialect.request.model)
+        target, driver = await self._reach(visit, dialect.request.model)
         if isinstance(dialect, OllamaDialect):
-            response = await serve_or_fit(visit, dialect, backend, self._settings.config)
+            response = await serve_or_fit(visit, dialect, target, self._settings.config)
             if response is not None:
                 return response
         request = dialect.request
@@ -50,9 +50,9 @@ class Routes:
         if isinstance(dialect, CountTokens):
             return json_response(dialect.count(await driver.count(model, request, rules)))
         refuse_budget_on_plain_model(model, request)
-        if not model.reasons and dialect.plain_body and backend.http:
+        if not model.reasons and dialect.plain_body and target.http:
             data = msgspec.json.encode(dialect.plain_body)
-            return await pass_through(backend.http, visit.http, data, f"/v1{visit.route}", with_key=True)
+            return await pass_through(target.http, visit.http, data, f"/v1{visit.route}", with_key=True)
         visit.response_id = dialect.id
         reply = visit.reply = Reply(visit.http, dialect)
         await driver.run(model, request, rules, reply.emit, visit.turn)
@@ -60,42 +60,42 @@ class Routes:
 
     async def other(self, visit: Visit, take_body: Callable[[], bytes]) -> web.StreamResponse:
         """It goes to the server of the model that it names."""
-        http, route, several = visit.http, visit.route, len(self._backends.all) > 1
+        http, route, several = visit.http, visit.route, len(self._targets.all) > 1
         refuse_dot_segments(route)
         if route.startswith(_STORED_ROUTES):
             raise HttpError(f"{http.path[:200]} {NEEDS_STATE}")
         if (http.method, route) in ollama_models.ROUTES:
             return await self._ollama_models(visit, take_body)
         with_key = self._settings.pass_through.lends_key(http.method, route)
-        if route == "/models" and http.method == "GET" and (several or not self._backends.all[0].http):
-            await self._backends.refresh()
-            return json_response({"object": "list", "data": self._backends.cards()})
+        if route == "/models" and http.method == "GET" and (several or not self._targets.all[0].http):
+            await self._targets.refresh()
+            return json_response({"object": "list", "data": self._targets.cards()})
         data, name = await self._bodies.open(http, take_body(), lambda data: (data, several and _model_in(http, data)))
-        backend, _ = await self._reach(visit, name or None)
-        if backend.http is None:
+        target, _ = await self._reach(visit, name or None)
+        if target.http is None:
             raise HttpError(f"the embedded engine has no route {http.method} {http.path[:200]}", 404)
-        return await pass_through(backend.http, http, data, http.rel_url.raw_path_qs, with_key)
+        return await pass_through(target.http, http, data, http.rel_url.raw_path_qs, with_key)
 
     async def _ollama_models(self, visit: Visit, take_body: Callable[[], bytes]) -> web.StreamResponse:
         """Ollama answers for itself, unless the list is to hold other upstreams' models too."""
         http, route = visit.http, visit.route
-        if route in ollama_models.LISTS and len(self._backends.all) > 1:
-            return json_response(await ollama_models.listing(self._backends, route))
+        if route in ollama_models.LISTS and len(self._targets.all) > 1:
+            return json_response(await ollama_models.listing(self._targets, route))
         data, name = await self._bodies.open(http, take_body(), lambda data: (data, _model_in(http, data)))
-        backend, _ = await self._reach(visit, name)
-        if backend.http and is_ollama(backend):
-            return await pass_through(backend.http, http, data, route, with_key=True)
-        return json_response(await ollama_models.answer(self._backends, backend, route, name))
+        target, _ = await self._reach(visit, name)
+        if target.http and is_ollama(target):
+            return await pass_through(target.http, http, data, route, with_key=True)
+        return json_response(await ollama_models.answer(self._targets, target, route, name))
 
-    async def _reach(self, visit: Visit, model: str | None) -> tuple[Backend, Driver]:
+    async def _reach(self, visit: Visit, model: str | None) -> tuple[Target, Driver]:
         if model and len(model) > LONGEST_NAME:
             raise refusal("model", f"may hold {LONGEST_NAME} characters")
         visit.model = model
-        backend = await self._backends.serving(model)
-        visit.upstream = backend.name
-        if backend.driver is None:
+        target = await self._targets.serving(model)
+        visit.upstream = target.name
+        if target.driver is None:
             raise HttpError("the gateway is waiting for its upstream", 503, retry_after="1")
-        return backend, backend.driver
+        return target, target.driver
 
 
 def _read_request(kind: type[Dialect], data: bytes) -> tuple[Dialect, bool]:

@@ -58,7 +58,7 @@ async def _until_signalled(settings: Settings, ports: Ports, joins_late: bool) -
 
 async def _shed_start_up(gateway: Gateway) -> None:
     """Loading a tokenizer leaves some 90 MB free but resident, and objects that each full collection would scan."""
-    await gateway.backends.until_all_were_tried(_CATCH_UP_SECONDS)
+    await gateway.targets.until_all_were_tried(_CATCH_UP_SECONDS)
     gc.collect()
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
@@ -81,16 +81,16 @@ async def serving(settings: Settings, ports: Ports, joins_late: bool = False) ->
         keepalive_timeout=KEEP_ALIVE_SECONDS,
         shutdown_timeout=_LAST_WORDS_SECONDS,
     )
-    async with gateway.backends.connecting():
+    async with gateway.targets.connecting():
         await runner.setup()
         assert runner.server
         watching = asyncio.create_task(gateway.connections.watch(runner.server))
         try:
             if joins_late:
-                await gateway.backends.until_all_were_tried(_CATCH_UP_SECONDS)
+                await gateway.targets.until_all_were_tried(_CATCH_UP_SECONDS)
             for listener in filter(None, (ports.shared, ports.own)):
                 await web.SockSite(runner, listener, backlog=max(settings.max_concurrency, 128)).start()
-            await gateway.backends.until_one_is_connected()
+            await gateway.targets.until_one_is_connected()
             log.info("listening on http://%s:%d/v1", *ports.shared.getsockname()[:2])
             yield gateway
         finally:

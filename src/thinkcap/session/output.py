@@ -50,10 +50,14 @@ class Output:
         if self._streams_tokens:
             self.events.append(Sampled(self.choice, token))
 
-    def keep(self, token: Token, hint: int, verbatim: bool) -> None:
-        """A `verbatim` token is answer text, whatever it spells."""
+    def keep(self, token: Token, hint: int) -> None:
         self.add(token)
-        self._say(self.transcript.record_verbatim(token) if verbatim else self.transcript.record(token, hint))
+        self._say(self.transcript.record(token, hint))
+
+    def keep_verbatim(self, token: Token) -> None:
+        """A token that a grammar chose is answer text, whatever it spells."""
+        self.add(token)
+        self._say(self.transcript.record_verbatim(token))
 
     def keep_eos(self, token: Token, known_as: int) -> None:
         self.add(token)

@@ -34,6 +34,8 @@ from thinkcap.session.tool_choice import banned_openers, call_opening, forced_to
 from thinkcap.session.trials import trials_for
 from thinkcap.session.usage import Usage
 
+_VISIBLE = (Phase.PREAMBLE, Phase.ANSWER)
+
 
 class _Interruption(NamedTuple):
     """A side call, and the token that waits for its verdict."""
@@ -199,11 +201,9 @@ class Session:
     def _on_token(self, token: Token, hint: int, now: float, unsteered: bool = False) -> None:
         if hint == CONFIDENT:  # The engine has steered itself, and this token begins the close.
             self._out.transcript.request_close("confidence")
-        before = (
-            self._machine.replay(self._out.state, [each.id for each in self._pending])
-            if self._pending
-            else self._out.state
-        )
+        before = self._out.transcript.state
+        if self._pending:
+            before = self._machine.replay(before, [each.id for each in self._pending])
         directive = self._machine.directive(before)
         if directive.force is not None and unsteered and token.id not in self._eos_token_ids:
             self._out.transcript.state = self._machine.credit_own_close(self._out.state, token.id)
@@ -213,12 +213,8 @@ class Session:
             pass
         elif token.id in self._eos_token_ids:
             self._on_eos(token)
-        elif self.mode is Mode.GUIDED_TOOL_CALL:
-            self._out.add(token)
-            self._guided.receive(token)
-            self._follow_answer()
-        elif self.mode is Mode.CONSTRAINED:
-            self._keep(token)
+        elif self.mode in UNSTEERED:
+            self._on_unsteered(token)
         elif not directive.permits(token.id):
             self._on_forbidden(token)
         else:
@@ -230,9 +226,17 @@ class Session:
             ):
                 self._end_call(Mode.STEER)
 
+    def _on_unsteered(self, token: Token) -> None:
+        if self.mode is Mode.CONSTRAINED:
+            self._out.keep_verbatim(token)
+        else:
+            self._out.add(token)
+            self._guided.receive(token)
+        self._follow_answer()
+
     def _on_permitted(self, before: State, token: Token, hint: int) -> None:
         after, awaiting = self._machine.parse_state_after(before, token.id), self.mode is Mode.AWAIT_TOOL_CALL
-        begins_answer = after.phase in (Phase.PREAMBLE, Phase.ANSWER)
+        begins_answer = after.phase in _VISIBLE
         constrained = bool(self._plan.request.constraint) and not self._out.thinking
         if begins_answer and constrained:
             self._end_call(Mode.CONSTRAINED)
@@ -366,7 +370,7 @@ class Session:
             self._keep(Token(each, forced=True))
 
     def _keep(self, token: Token, hint: int = NO_HINT) -> None:
-        self._out.keep(token, hint, verbatim=self.mode is Mode.CONSTRAINED)
+        self._out.keep(token, hint)
         self._follow_answer()
 
     def _follow_answer(self) -> None:

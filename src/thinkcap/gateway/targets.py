@@ -24,7 +24,7 @@ _LISTING_SECONDS = 5  # A list of models that is older is fetched again, behind 
 _FRESH_SECONDS = 0.5  # However many requests want a fresh list, one that is this young will do.
 
 
-class Backend:
+class Target:
     """One upstream. `driver` is None until it has been reached once."""
 
     def __init__(self, source: Source) -> None:
@@ -99,11 +99,11 @@ def _may_pass(error: Exception) -> bool:
     return isinstance(error, UpstreamError) and error.status >= 429 and not error.settings
 
 
-class Backends:
+class Targets:
     def __init__(self, sources: Sequence[Source]) -> None:
-        self.all = [*map(Backend, sources)]
-        self.connected: list[Backend] = []  # In the operator's order.
-        self._owners = ByName[Backend]({})
+        self.all = [*map(Target, sources)]
+        self.connected: list[Target] = []  # In the operator's order.
+        self._owners = ByName[Target]({})
         self._connecting: list[asyncio.Task[None]] = []
         self._refreshing: asyncio.Task[None] | None = None
         self._refreshed_at = -inf
@@ -112,9 +112,9 @@ class Backends:
     async def connecting(self) -> AsyncIterator[None]:
         """Each upstream is sought in the background, at its own pace."""
         async with AsyncExitStack() as clients:
-            for backend in self.all:
-                await clients.enter_async_context(backend.client)
-            self._connecting = [asyncio.create_task(self._connect(backend)) for backend in self.all]
+            for target in self.all:
+                await clients.enter_async_context(target.client)
+            self._connecting = [asyncio.create_task(self._connect(target)) for target in self.all]
             try:
                 yield
             finally:
@@ -128,7 +128,7 @@ class Backends:
         done.pop().result()
 
     async def until_all_were_tried(self, seconds: float) -> None:
-        waits = [asyncio.create_task(backend.tried.wait()) for backend in self.all]
+        waits = [asyncio.create_task(target.tried.wait()) for target in self.all]
         await asyncio.wait(waits, timeout=seconds)
         for wait in waits:
             wait.cancel()
@@ -141,7 +141,7 @@ class Backends:
     def cards(self) -> list[Json]:
         return [card for each in self.connected for card in each.cards if self._owners.get(card["id"]) is each]
 
-    async def serving(self, model: str | None) -> Backend:
+    async def serving(self, model: str | None) -> Target:
         """A lone upstream gets every name, and the first gets requests that name no model."""
         if len(self.all) == 1 or not model:
             return self.all[0]
@@ -150,23 +150,23 @@ class Backends:
             await self.refresh()
         if owner := self._owners.get(model):
             return owner
-        if any(backend.fault for backend in self.all):
+        if any(target.fault for target in self.all):
             why = "no upstream that is answering serves it, and /ready shows one that is not"
             raise HttpError(f"the model {model[:200]!r} cannot be reached: {why}", 503, retry_after="1")
         error = HttpError(f"no upstream serves the model {model[:200]!r}; /v1/models lists those that they do", 404)
         error.param, error.code = "model", "model_not_found"
         raise error
 
-    async def _connect(self, backend: Backend) -> None:
-        await backend.connect(alone=len(self.all) == 1)
-        for card in backend.cards:
+    async def _connect(self, target: Target) -> None:
+        await target.connect(alone=len(self.all) == 1)
+        for card in target.cards:
             if (other := self._owners.get(card["id"])) and card["id"] in (each["id"] for each in other.cards):
-                first = min(other, backend, key=self.all.index).name
-                log.warning("%s is on %s and on %s; it all goes to %s", card["id"], other.name, backend.name, first)
+                first = min(other, target, key=self.all.index).name
+                log.warning("%s is on %s and on %s; it all goes to %s", card["id"], other.name, target.name, first)
         self.connected = [each for each in self.all if each.driver]
         self._index()
-        assert backend.driver
-        log.info("serving %s from %s", backend.driver.upstream.name, backend.name)
+        assert target.driver
+        log.info("serving %s from %s", target.driver.upstream.name, target.name)
 
     def _start_refresh(self, older_than: float) -> "asyncio.Task[None] | None":
         if self._refreshing is None and time.monotonic() - self._refreshed_at > older_than:
@@ -175,16 +175,16 @@ class Backends:
 
     async def _refresh_all(self) -> None:
         try:
-            await asyncio.gather(*(backend.refresh() for backend in self.connected))
+            await asyncio.gather(*(target.refresh() for target in self.connected))
             self._index()
         finally:
             self._refreshing, self._refreshed_at = None, time.monotonic()
 
     def _index(self) -> None:
-        owners: dict[str, Backend] = {}
-        for backend in self.connected:
-            for name in (name for card in backend.cards for name in _names(card)):
-                owners.setdefault(name, backend)
+        owners: dict[str, Target] = {}
+        for target in self.connected:
+            for name in (name for card in target.cards for name in _names(card)):
+                owners.setdefault(name, target)
         self._owners = ByName(owners)
 
 
