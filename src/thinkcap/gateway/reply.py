@@ -57,7 +57,7 @@ class Reply:
                 self.finishes.append(event)
             self._events.append(event)
         # The status waits for the upstream's first token, so that its refusal can still be an HTTP error.
-        if self._streams and (self._silent_too_long() or (events and not isinstance(events[0], Begin))):
+        if self._streams and ((events and not isinstance(events[0], Begin)) or self._silent_too_long()):
             ready, self._events = self._events, []
             await self._write(b"".join(map(self._dialect.stream, ready)))
 

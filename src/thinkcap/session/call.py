@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 from thinkcap.core import NO_HINT, Machine, State, Token
 from thinkcap.session.packed_ids import PackedIds
 from thinkcap.session.request import Json
@@ -43,7 +45,7 @@ class Call:
     steering: Steering | None = None
 
 
-class Chunk(NamedTuple):
+class Chunk(Struct, frozen=True):
     """Tokens from the upstream. With `end`, the call is over; `eos` is the token that ended it, if known."""
 
     tokens: list[Token]

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from copy import copy
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar, TypeVar, overload
 from weakref import WeakSet
 
@@ -160,7 +160,7 @@ class Http:
                 objects = lines.feed(data)
                 failure = next((each for each in objects if each.get("error") or each.get("object") == "error"), None)
                 sound = objects if failure is None else objects[: objects.index(failure)]
-                if sound and not await receive(shaped(sound, list[shape], path)):
+                if sound and not await receive(shaped([sound], _batch_of(shape), path).events):
                     return False
                 if failure:
                     raise self._failure(_status_in(failure), failure)
@@ -243,6 +243,12 @@ def _decode(data: bytes | bytearray) -> Any:
         return msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise ShapeError("the upstream's reply is not JSON") from None
+
+
+@cache
+def _batch_of(shape: Any) -> Any:
+    """msgspec remembers how to read a Struct, and works out any other type anew at each call."""
+    return msgspec.defstruct("Batch", [("events", list[shape])], array_like=True)
 
 
 def shaped(value: object, shape: Any, path: str) -> Any:

@@ -7,6 +7,8 @@ from itertools import pairwise
 from typing import Any, TypedDict
 from urllib.parse import quote
 
+from msgspec import structs
+
 from thinkcap.core import Feature, ModelError, Token, Vocabulary, refusal
 from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.load import read_model
@@ -228,7 +230,9 @@ class _Reader:
     def read(self, event: _Event) -> Chunk:
         timings = {name: value for name, value in (event.get("timings") or {}).items() if value is not None}
         cached = int(timings["cache_n"]) if "cache_n" in timings else None
-        return self._tokens_of(event)._replace(text=event.get("content", ""), timings=timings, cached_tokens=cached)
+        return structs.replace(
+            self._tokens_of(event), text=event.get("content", ""), timings=timings, cached_tokens=cached
+        )
 
     def _tokens_of(self, event: _Event) -> Chunk:
         earlier, self._silent = self._silent, []

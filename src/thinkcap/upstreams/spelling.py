@@ -18,7 +18,10 @@ class Spelling:
     def agrees(self, chunk: Chunk) -> bool:
         text, ids = chunk.text.encode(), [token.id for token in chunk.tokens]
         spelled = self._open_character + b"".join(map(self._vocabulary.piece, ids))
-        if spelled != text and not self._vocabulary.special.isdisjoint(ids):
+        if spelled == text:
+            self._open_character = b""
+            return True
+        if not self._vocabulary.special.isdisjoint(ids):
             spelled = self._open_character + _shown(self._vocabulary, ids)
         self._open_character = spelled[len(text) :]
         return spelled.startswith(text) and not self._open_character.decode(errors="ignore")
