@@ -174,3 +174,14 @@ def test_damaged_replies(kind, mode):
             scored = {"logprobs": True} if route == "/chat/completions" and chance.random() < 0.5 else {}
             running.send(route, BODIES[route] | scored | ({"stream": True} if chance.random() < 0.5 else {}))
         assert_nothing_runs(running)
+
+
+def test_an_absurd_token_count_from_llama_cpp_does_not_hang(before):
+    running = before("llamacpp")
+    [token] = running.upstream.tokenizer.encode(" so")
+
+    async def miscount(request, sent):
+        return None if sent else {"content": " so", "tokens": [token], "tokens_predicted": 1 << 62}
+
+    running.upstream.interfere = miscount
+    assert running.chat(thinking_budget=3).choices[0].message.reasoning.startswith("so")

@@ -257,6 +257,8 @@ class _Reader:
 
     def _spelled(self, text: bytes, count: int) -> Sequence[int] | None:
         """`text` in exactly `count` tokens. Each state is kept once, since a run of characters has many spellings."""
+        if count > len(text):  # Each token has a byte at least, so the server's count is wrong.
+            return None
         ways: dict[int, tuple[int, ...]] = {0: ()}
         for _ in range(count):
             ways = {
