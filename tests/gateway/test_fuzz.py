@@ -157,7 +157,7 @@ def test_damaged_replies(kind, mode):
         app.middlewares.append(damage)
         upstream.application = lambda: app
         upstream._stream = lambda request, body, events, **options: stream(
-            request, body, map(sometimes_damaged, events), **options
+            request, body, [*map(sometimes_damaged, events)], **options
         )
         upstream.say(ENDLESS)
         call = {"index": 0, "id": "a", "function": {"name": "add", "arguments": "{}"}}
@@ -169,7 +169,8 @@ def test_damaged_replies(kind, mode):
     with gateway_before(kind, prepare=prepare, mode=mode) as running:
         assert running.send("/completions", BODIES["/completions"]).status == 200
         odds[0] = 0.15
-        for _ in range(ROUNDS * 2):
+        for number in range(ROUNDS * 2):
+            chance.seed(f"{kind} {number}")  # So that a round does not depend on how far the last one was read.
             route = chance.choice([*BODIES])
             scored = {"logprobs": True} if route == "/chat/completions" and chance.random() < 0.5 else {}
             running.send(route, BODIES[route] | scored | ({"stream": True} if chance.random() < 0.5 else {}))
