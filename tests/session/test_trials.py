@@ -1,6 +1,7 @@
 """What trials cost and when they stop, against an upstream that is a plain function."""
 
 import pytest
+from msgspec.structs import replace
 
 from thinkcap import Token
 from thinkcap.formats.load import format_of
@@ -47,7 +48,7 @@ def warm(call):
 @pytest.mark.parametrize(
     ("chunks", "tokens_read"),
     [
-        (lambda call: [UNSURE[0]._replace(cached_tokens=warm(call)), *UNSURE[1:]], [1] * 5),
+        (lambda call: [replace(UNSURE[0], cached_tokens=warm(call)), *UNSURE[1:]], [1] * 5),
         (lambda call: [*UNSURE, Chunk([], "length", cached_tokens=warm(call))], [20] * 5),
         (lambda call: [*UNSURE, Chunk([], "length")], [20, 1, 1, 1, 1]),
     ],
@@ -62,7 +63,7 @@ def test_an_unsure_trial_is_given_up_unless_its_end_tells_of_the_cache(chunks, t
     ("chunks", "resumed", "trials", "why"),
     [
         (lambda call: [*UNSURE, Chunk([], "length", cached_tokens=0)], warm, 1, "tokens again"),
-        (lambda call: [UNSURE[0]._replace(cached_tokens=warm(call))], lambda call: 0, 1, "tokens again"),
+        (lambda call: [replace(UNSURE[0], cached_tokens=warm(call))], lambda call: 0, 1, "tokens again"),
         (lambda call: [Chunk([*map(Token, encode(TOKENIZER, "42" + CLOSE))])], warm, 1, "no log-probabilities"),
         (lambda call: [], warm, 2, "in a row have failed"),
     ],
