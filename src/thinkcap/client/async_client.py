@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING, get_args
 
 from thinkcap.client.driver import Driver, Turn, together
@@ -91,6 +92,7 @@ class AsyncClient:
         workers = min(whole_number("concurrency", concurrency, least=1) or 1, len(listed))
         await (await self.connect()).upstream.warm_up()  # A fault here is no one prompt's.
         waiting, results = enumerate(listed), dict[int, Reply | ThinkcapError]()
+        failures = count(1)
 
         async def work() -> None:
             for number, prompt in waiting:
@@ -98,7 +100,7 @@ class AsyncClient:
                     results[number] = await self._reply(question.request(prompt))
                 except ThinkcapError as error:
                     results[number] = error
-                    bar.set_postfix(failed=sum(isinstance(each, ThinkcapError) for each in results.values()))
+                    bar.set_postfix(failed=next(failures))
                 bar.update()
 
         with tqdm(total=len(listed), unit="prompt", disable=not progress) as bar:
