@@ -8,7 +8,7 @@ from hypothesis import settings
 
 # Set before torch loads. Its threads spin while they wait for each other, so on a busy machine one is far quicker.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# Triton's interpreter runs the kernels on a CPU. With TRITON_INTERPRET=0, their tests run on a GPU.
+# Triton's interpreter runs the kernels on a CPU. With TRITON_INTERPRET=0, their tests and plain torch's use a GPU.
 os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)

@@ -12,7 +12,7 @@ from thinkcap.core import BudgetError, Machine, Policy
 from thinkcap.engines._shared.batch import Rows, make_batch
 from thinkcap.engines._shared.torch_rows import steer
 
-from support.batches import MESSAGE, Operations, Tested, backends, server
+from support.batches import MESSAGE, ON_GPU, Operations, Tested, backends, server
 from support.plugins import environment
 from support.script import run_on
 from support.toy import encode, prompt_ids, toy_tokenizer
@@ -59,9 +59,9 @@ class Sequence:
         return steps
 
 
-def play(backend, layout, seed, steps):
+def play(backend, layout, seed, steps, slots=None):
     """Requests come and go, change places, and have some of their drafts accepted."""
-    rng, width, slots = random.Random(seed), len(toy_tokenizer(layout)) + 7, 1 + seed % 4
+    rng, width, slots = random.Random(seed), len(toy_tokenizer(layout)) + 7, slots or 1 + seed % 4
     dtype, generator = rng.choice([torch.float32, torch.bfloat16]), torch.Generator().manual_seed(seed)
     tested, sequences = Tested(backend, server(layout), slots, DRAFTS), {}
 
@@ -102,9 +102,15 @@ def play(backend, layout, seed, steps):
 @backends
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_batch_equals_the_scalar_rule(backend, layout):
-    seeds, steps = (1, 16) if backend == "triton" else (4, 30)  # The interpreter is slow.
+    seeds, steps = (1, 16) if backend == "triton" and not ON_GPU else (4, 30)  # The interpreter is slow.
     for seed in range(seeds):
         play(backend, layout, seed * len(LAYOUTS) + LAYOUTS.index(layout) + 1, steps)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the interpreter runs one program at a time")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_programs_of_a_large_batch_do_not_race(layout):
+    play("triton", layout, LAYOUTS.index(layout), steps=400, slots=256)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -128,7 +134,7 @@ def zeros(rows, device="cpu"):
 def test_a_batch_closes_a_loop_where_the_scalar_rule_does(backend, cycle):
     thought, states = thinking(text=run_on(40) + (cycle * 4200)[:9000])
     due = next(length for length, state in enumerate(states) if state.cause == "loop")
-    first = due - (12 if backend == "triton" else 180)
+    first = due - (12 if backend == "triton" and not ON_GPU else 180)
     tested = Tested(backend, server("pre_opened"), slots=1, drafts=DRAFTS)
     tested.batch.add_request(0, states[first].cursor, first)
     left = []

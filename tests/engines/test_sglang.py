@@ -115,10 +115,8 @@ def test_a_step_reads_nothing_back_even_at_an_end_marker_or_a_sentence_end(sglan
 
 @pytest.mark.parametrize("backend", ["numba", "torch", "triton"])
 def test_every_backend_follows_trees_of_drafts(tokenizer, admit, backend):
-    if device_for(backend).type != "cpu":
-        pytest.skip("the stand-in for SGLang keeps its logits on the host")
     stops_early = Script(tokenizer, f" so we<|im_end|>{ENDLESS}", ANSWER)
-    with server(tokenizer, drafts=3, backend=backend) as sglang:
+    with server(tokenizer, drafts=3, device=device_for(backend), backend=backend) as sglang:
         sglang.admit(prompt_ids(tokenizer), stops_early, custom_params={"thinking_budget": 50})
         sglang.step()
         requests = [admit(sglang, budget) for budget in (3, 2, 6, 1)]  # The cells grow while some are in use.

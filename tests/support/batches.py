@@ -13,6 +13,7 @@ from thinkcap.engines._shared.plugin import Settings
 from .plugins import environment
 from .toy import toy_tokenizer
 
+ON_GPU = os.environ["TRITON_INTERPRET"] == "0"
 MESSAGE = "so then"
 BACKENDS = ["numba", "torch", "triton"]
 backends = pytest.mark.parametrize("backend", BACKENDS)
@@ -24,10 +25,9 @@ def server(layout):
 
 
 def device_for(backend):
-    if backend != "triton":
-        return torch.device("cpu")
-    pytest.importorskip("triton")
-    return torch.device("cpu" if os.environ["TRITON_INTERPRET"] == "1" else "cuda")
+    if backend == "triton":
+        pytest.importorskip("triton")
+    return torch.device("cuda" if ON_GPU and backend != "numba" else "cpu")
 
 
 class Tested:

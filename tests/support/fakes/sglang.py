@@ -90,16 +90,16 @@ def installed(modules, plugins="thinkcap", **settings):
 
 
 @contextmanager
-def server(tokenizer, drafts=0, flag=True, **settings):
+def server(tokenizer, drafts=0, flag=True, device="cpu", **settings):
     with installed(stand_in(tokenizer, flag), **settings) as srt:
-        yield Server(srt, drafts)
+        yield Server(srt, drafts, device)
 
 
 class Server:
-    def __init__(self, srt, drafts):
+    def __init__(self, srt, drafts, device):
         self.requests = []
         self.load_processor = srt.sampling.custom_logit_processor._cache_from_str
-        self._drafts = drafts
+        self._drafts, self._device = drafts, device
         self._manager = srt.managers.tokenizer_manager.TokenizerManager()
         self._manager.init_tokenizer_and_processor()
         srt.managers.scheduler.Scheduler().init_tokenizer()
@@ -150,7 +150,8 @@ class Server:
         if engaged := [row for row, (request, _) in enumerate(rows) if request.custom_logit_processor]:
             chosen = [rows[row] for row in engaged]
             params = [{**req.params, "__uncommitted_output_ids__": req.pending + path} for req, path in chosen]
-            logits[engaged] = self.load_processor(chosen[0][0].custom_logit_processor)()(logits[engaged], params)
+            processor = self.load_processor(chosen[0][0].custom_logit_processor)()
+            logits[engaged] = processor(logits[engaged].to(self._device), params).cpu()
 
     def _verify(self, request, tree, logits):
         request.output_ids.extend(request.pending)
