@@ -8,11 +8,10 @@ machine's. The gateway's CPU time within a gap tells the two apart.
 
 import argparse
 import asyncio
-import io
 import resource
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 import msgspec
@@ -20,7 +19,9 @@ from harness import MODEL, Harness, Server, arguments, chat, free_port, run
 
 from thinkcap.gateway.body import LARGEST_BODY
 from thinkcap.gateway.json_limits import MOST_CONTAINERS, MOST_KEYS, MOST_VALUES
-from thinkcap.session.request import LONGEST_STOP, MOST_CHOICES, MOST_STOPS
+from thinkcap.gateway.json_outline import LONGEST_TEXT
+from thinkcap.session.chat_form import image_part
+from thinkcap.session.request import LONGEST_STOP, MOST_CHOICES, MOST_STOPS, MOST_TOOLS
 
 MEMORY_CAP = 1 << 30
 NEARLY_LARGEST = LARGEST_BODY - 4096
@@ -33,7 +34,7 @@ class Heavy(NamedTuple):
     headers: dict[str, str] | None = None
 
 
-def saying(text: str, **fields: object) -> dict:
+def saying(text: str | list, **fields: object) -> dict:
     return ASK | {"messages": [{"role": "user", "content": text}]} | fields
 
 
@@ -90,6 +91,14 @@ HEAVY = {
     "4 MB of Chinese": Heavy(lambda: saying("兔" * 1_333_000)),
     "32 MiB of text": Heavy(lambda: saying("why " * (NEARLY_LARGEST // 4))),
     "32 MiB of Chinese": Heavy(lambda: saying("兔" * (NEARLY_LARGEST // 3))),
+    "32 MiB of escapes": Heavy(lambda: saying("\n" * (NEARLY_LARGEST // 2))),
+    "the longest text, and an emoji": Heavy(lambda: saying("why " * (LONGEST_TEXT // 4 - 1) + "😀")),
+    "an image of 32 MiB": Heavy(lambda: saying([image_part("data:image/png;base64," + "A" * NEARLY_LARGEST)])),
+    "32 MiB passed through": Heavy(lambda: saying("why " * (NEARLY_LARGEST // 4)), "/tokenize"),
+    "a million floats": Heavy(lambda: ASK | {"metadata": [1e-300] * 10**6}),
+    "the most biases": Heavy(lambda: ASK | {"logit_bias": dict.fromkeys(map(str, range(MOST_KEYS - 100)), -1)}),
+    "the most tools": Heavy(lambda: ASK | {"tools": [{"function": {"name": f"f{n}"}} for n in range(MOST_TOOLS)]}),
+    "the most messages": Heavy(lambda: ASK | {"messages": [{"role": "user"}] * (MOST_CONTAINERS - 10)}),
     "128 whole replies of 500": Heavy(lambda: ASK | {"n": MOST_CHOICES, "max_tokens": 500}),
 }
 
@@ -98,10 +107,15 @@ async def beside_a_stream(harness: Harness, gateway: Server, heavy: Heavy) -> st
     body = heavy.body()
     data, url = body if isinstance(body, bytes) else msgspec.json.encode(body), f"{gateway.url}/v1/chat/completions"
 
+    async def slices() -> AsyncIterator[bytes]:
+        """aiohttp would copy the body whole, and hold up this client's own reading of the stream."""
+        for start in range(0, len(data), 1 << 18):
+            yield data[start : start + (1 << 18)]
+            await asyncio.sleep(0)
+
     async def send() -> int:
-        async with harness.session.post(
-            gateway.url + heavy.route, data=io.BytesIO(data), headers=heavy.headers
-        ) as reply:
+        headers = {"Content-Length": str(len(data)), **(heavy.headers or {})}
+        async with harness.session.post(gateway.url + heavy.route, data=slices(), headers=headers) as reply:
             await reply.read()
         await asyncio.sleep(0.3)  # For what the gateway does after it has answered.
         return reply.status
@@ -124,10 +138,10 @@ async def main(harness: Harness, options: argparse.Namespace) -> None:
     gateway = await harness.gateway(*ports.values())
     gateway.process.rlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     await asyncio.sleep(1)  # It tidies up after loading.
-    print(f"{'Beside':<28} Body MB  Status  Worst gap ms  Its CPU ms  Peak MB")
+    print(f"{'Beside':<32} Body MB  Status  Worst gap ms  Its CPU ms  Peak MB")
     for name, heavy in HEAVY.items():
         if options.only in name:
-            print(f"{name:<27}", await beside_a_stream(harness, gateway, heavy), flush=True)
+            print(f"{name:<31}", await beside_a_stream(harness, gateway, heavy), flush=True)
 
 
 if __name__ == "__main__":

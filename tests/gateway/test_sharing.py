@@ -11,7 +11,7 @@ from itertools import repeat
 import pytest
 from aiohttp import web
 
-from thinkcap.gateway import body, json_limits
+from thinkcap.gateway import body, json_limits, json_outline
 from thinkcap.gateway.access import PassThrough
 from thinkcap.gateway.errors import HttpError
 
@@ -105,6 +105,9 @@ def calling(arguments):
         ({"metadata": [[]] * json_limits.MOST_CONTAINERS}, "arrays and objects"),
         ({"metadata": [0] * (json_limits.MOST_VALUES + 1)}, "values"),
         ({"messages": [calling("[" + "[]," * 70_000 + "0]")] * 3}, "arguments of all tool calls"),
+        ({"messages": [calling("兔" * 1_400_000)]}, "arguments of one tool call"),
+        ({"messages": [calling({"text": "x" * (4 << 20)})]}, "arguments of one tool call"),
+        ({"metadata": "x" * json_outline.LONGEST_TEXT + "兔"}, "not all ASCII"),
         ({"metadata": "x" * (3 << 20), "n": 128}, "fewer at once"),
     ],
 )
@@ -113,12 +116,22 @@ def test_a_body_that_would_cost_too_much_is_refused(before, fields, cause):
     assert (reply.status, cause in reply.text) == (413, True)
 
 
+def test_text_that_no_context_holds_is_refused_before_it_is_tokenised(before):
+    running, text = before(), "why " * (9 << 18)
+    assert running.send(CHAT, ASK).status == 200
+    running.upstream.requests.clear()
+    reply = running.send(CHAT, ASK | {"messages": [{"role": "user", "content": text}]})
+    assert (reply.status, "prompt is too long" in reply.text) == (400, True)
+    assert not any("messages" in (body or {}) for _, body in running.upstream.requests)
+
+
 def test_only_brackets_outside_strings_count_wherever_the_body_is_sliced(monkeypatch):
     chance = random.Random(0)
+    monkeypatch.setattr(json_limits, "_ONE_STEP", 0)
     for _ in range(200):
         texts = ["".join(chance.choices('[]{}:,"\\x', k=chance.randrange(8))) for _ in range(6)]
         data = json.dumps({texts[0]: [texts[1], {texts[2]: [texts[3]]}, [], texts[4]]}).encode()
-        monkeypatch.setattr(json_limits, "_SLICE", chance.randint(1, 9))
+        monkeypatch.setattr(json_outline, "_SLICE", chance.randint(1, 9))
         for limit, exactly in (("MOST_CONTAINERS", 5), ("MOST_KEYS", 2), ("MOST_VALUES", 3), ("DEEPEST_NESTING", 4)):
             monkeypatch.setattr(json_limits, limit, exactly - 1)
             with pytest.raises(HttpError):

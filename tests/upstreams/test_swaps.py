@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from transformers import AutoTokenizer
@@ -10,7 +11,7 @@ from thinkcap import Client, FormatError, ModelError, UpstreamError
 from thinkcap.upstreams import server as server_module
 
 from support.cases import ENDLESS
-from support.gateway import add_up, gateway_before
+from support.gateway import add_up, eventually, gateway_before
 from support.script import run_on
 from support.toy import toy_folder, toy_tokenizer
 
@@ -80,3 +81,17 @@ def test_watching_for_a_swap_adds_no_request(served, kind, count):
     server.requests.clear()
     client.chat("Hi", budget=12)
     assert len(server.requests) == count
+
+
+def test_in_steady_traffic_a_swap_is_found_between_requests(served, monkeypatch):
+    server, client = served("vllm", "plain")
+    with pytest.raises(FormatError):
+        client.chat("Hi", budget=5)
+    monkeypatch.setattr(server_module, "TRUSTED_SECONDS", 1)
+    [loaded] = client._client._driver.upstream._loaded.values()
+    monkeypatch.setattr(server_module, "time", SimpleNamespace(monotonic=lambda now=loaded.checked_at: now + 0.75))
+    server.load(toy_tokenizer("pre_opened"))
+    with pytest.raises(FormatError):  # The last look is still trusted, and the next is only begun.
+        client.chat("Hi", budget=5)
+    eventually(lambda: not client._client._driver.upstream._loaded)
+    assert client.chat("Hi", budget=5).content == "42"

@@ -114,7 +114,9 @@ class AsyncClient:
             return self._driver
 
     async def aclose(self) -> None:
-        http, self._http, self._driver = self._http, None, None
+        http, driver, self._http, self._driver = self._http, self._driver, None, None
+        if driver:
+            await driver.upstream.aclose()
         if http:
             await http.close()
 

@@ -126,7 +126,8 @@ class Driver:
         if plan.request.messages:
             return [await chat_prompt(self.upstream, plan)]
         size = len(plan.model.format.files.vocabulary.pieces)
-        if any(max(prompt) >= size for prompt in plan.request.prompts if isinstance(prompt, list)):
+        lists = [prompt for prompt in plan.request.prompts if isinstance(prompt, list)]
+        if await _aside(sum(map(len, lists)) > _LONG_PROMPT, any, (id_ >= size for ids in lists for id_ in ids)):
             raise refusal("prompt", f"holds an id outside the model's {size} tokens")
         return [await self.upstream.raw_prompt(plan.model, prompt) for prompt in plan.request.prompts]
 

@@ -1,9 +1,7 @@
 """Where the model's current turn begins in a prompt. Nothing before it counts."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import accumulate
 
 from thinkcap.core.alphabet import WHITESPACE, Alphabet
 from thinkcap.core.patterns import Patterns
@@ -22,10 +20,11 @@ def current_turn(alphabet: Alphabet, patterns: Patterns, prompt_ids: Sequence[in
         if at is not None:
             break
         reach *= 8
-    offsets = [0, *accumulate(map(len, spellings))]
-    first = bisect_left(offsets, at)
+    first, offset = len(tokens), len(text)
+    while first and offset - len(spellings[first - 1]) >= at:
+        first, offset = first - 1, offset - len(spellings[first - 1])
     # A header in plain text can end inside a token.
-    return alphabet.encode(text[at : offsets[first]]) + tokens[first:]
+    return alphabet.encode(text[at:offset]) + tokens[first:]
 
 
 def _turn_start(patterns: Patterns, text: str, is_whole: bool) -> int | None:

@@ -58,7 +58,8 @@ class Bodies:
                     self._arriving, counted = self._arriving + size - counted, size
                     if self._arriving > MOST_ARRIVING:
                         raise HttpError("the gateway is reading too many large bodies at once", 429, retry_after="1")
-            return b"".join(pieces)
+            # In a thread, a large join lets go of the interpreter.
+            return await asyncio.to_thread(b"".join, pieces) if size > _NEVER_TURNED_AWAY else b"".join(pieces)
         except asyncio.TimeoutError:
             raise HttpError(f"the body came too slowly, or not at all for {self._patience:g} seconds", 408) from None
         finally:

@@ -3,7 +3,6 @@
 import asyncio
 from dataclasses import replace
 
-import msgspec
 from aiohttp import web
 
 from thinkcap.core import UNLIMITED, BudgetError, FormatError, ModelError, UpstreamError, refusal
@@ -13,6 +12,7 @@ from thinkcap.gateway.proxy import pass_through
 from thinkcap.gateway.reply import json_response
 from thinkcap.gateway.targets import Target
 from thinkcap.gateway.visit import Visit
+from thinkcap.session import large_json
 from thinkcap.session.model import Model
 from thinkcap.session.plan import make_plan
 from thinkcap.session.request import Json, Request
@@ -40,7 +40,7 @@ async def serve_or_fit(
         if isinstance(dialect, OllamaGenerate) and not dialect.body.get("raw"):
             await _render(dialect, target.http, model)
         return None
-    data = msgspec.json.encode(_own_body(dialect))
+    data = await large_json.encode_aside(_own_body(dialect))
     return await pass_through(target.http, visit.http, data, visit.route, with_key=True)
 
 

@@ -1,5 +1,6 @@
 """What the gateway does with a request that it has let in."""
 
+import asyncio
 import re
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from thinkcap.client.driver import Driver
-from thinkcap.core import refusal
+from thinkcap.core import ContextError, refusal
 from thinkcap.gateway import ollama_models
 from thinkcap.gateway.access import refuse_dot_segments
 from thinkcap.gateway.body import LARGE, Bodies
@@ -24,10 +25,15 @@ from thinkcap.gateway.reply import Reply, json_response
 from thinkcap.gateway.settings import Settings
 from thinkcap.gateway.targets import Target, Targets
 from thinkcap.gateway.visit import Visit
+from thinkcap.session import large_json
+from thinkcap.session.model import Model
 from thinkcap.session.plan import refuse_budget_on_plain_model
+from thinkcap.session.request import Request
 
 LONGEST_NAME = 1024
 MOST_SENT = 256 << 20  # Bytes that one request may have the gateway send, since each choice is a call of its own.
+_ALWAYS_TOKENISED = 8 << 20  # Bytes of prompt, whatever the context.
+_BYTES_PER_TOKEN = 8  # Twice what prose takes.
 _STORED_ROUTES = ("/responses/", "/conversations")
 _FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,1024})\r\n')
 
@@ -38,7 +44,8 @@ class Routes:
 
     async def generate(self, visit: Visit, take_body: Callable[[], bytes]) -> web.StreamResponse:
         read = partial(_read_request, visit.dialect)
-        dialect, visit.turn.is_large = await self._bodies.open(visit.http, take_body(), read)
+        dialect, size = await self._bodies.open(visit.http, take_body(), read)
+        visit.turn.is_large = size > LARGE
         target, driver = await self._reach(visit, dialect.request.model)
         if isinstance(dialect, OllamaDialect):
             response = await serve_or_fit(visit, dialect, target, self._settings.config)
@@ -47,11 +54,13 @@ class Routes:
         request = dialect.request
         model = await driver.upstream.model(request.model)
         visit.model, rules = model.id, self._settings.config.rules(model.id, *model.aliases)
+        if model.reasons and size > _ALWAYS_TOKENISED:
+            await asyncio.to_thread(_refuse_endless_prompt, model, request)
         if isinstance(dialect, CountTokens):
             return json_response(dialect.count(await driver.count(model, request, rules)))
         refuse_budget_on_plain_model(model, request)
         if not model.reasons and dialect.plain_body and target.http:
-            data = msgspec.json.encode(dialect.plain_body)
+            data = await large_json.encode_aside(dialect.plain_body)
             return await pass_through(target.http, visit.http, data, f"/v1{visit.route}", with_key=True)
         visit.response_id = dialect.id
         reply = visit.reply = Reply(visit.http, dialect)
@@ -98,20 +107,27 @@ class Routes:
         return target, target.driver
 
 
-def _read_request(kind: type[Dialect], data: bytes) -> tuple[Dialect, bool]:
-    """With whether it is large."""
+def _read_request(kind: type[Dialect], data: bytes) -> tuple[Dialect, int]:
+    """With its size in bytes."""
     body = decode(data)
     body.pop("reasoning_control", None)  # llama.cpp's clients must ask for what is always on here.
     dialect = kind(body)
     request = dialect.request
     if len(data) <= LARGE:
-        return dialect, False
+        return dialect, len(data)
     check_arguments(request.messages)
     if (choices := request.n * max(len(request.prompts), 1)) > 1:
-        shared = len(msgspec.json.encode((request.passed, request.constraint)))
+        shared = len(large_json.encode([request.passed, request.constraint]))
         if request.n * (len(data) - shared) + choices * shared > MOST_SENT:
             raise HttpError(f"the choices would take over {MOST_SENT >> 20} MiB to send; ask for fewer at once", 413)
-    return dialect, True
+    return dialect, len(data)
+
+
+def _refuse_endless_prompt(model: Model, request: Request) -> None:
+    """Text that no context holds is not rendered or tokenised, here or upstream. Chats with images never are."""
+    limit = max(_ALWAYS_TOKENISED, _BYTES_PER_TOKEN * (model.context_tokens or 0))
+    if not request.has_media and len(large_json.encode([request.messages, request.tools, request.prompts])) > limit:
+        raise ContextError(f"prompt is too long: it takes over {limit:,} bytes; shorten the prompt")
 
 
 class _Named(msgspec.Struct):

@@ -102,7 +102,7 @@ def _merged(first: Json, second: Json | None = None, prefix: str = "") -> Json:
         if isinstance(value, dict) and (prefix + name in _SECTIONS or prefix + name == "extra_body"):
             earlier = merged.pop(name) if isinstance(merged.get(name), dict) else {}
             value = _merged(earlier, value, "" if name == "extra_body" else f"{prefix}{name}.")
-        if value is not None and merged.setdefault(name, value) != value:
+        if value is not None and merged.setdefault(name, value) is not value and merged[name] != value:
             raise refusal(prefix + name, "is given twice, with different values; keep one")
     if prefix or "extra_body" not in merged:
         return merged

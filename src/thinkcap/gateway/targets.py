@@ -21,6 +21,7 @@ PROBE_SECONDS = 2  # The longest that a request waits for a question put to ever
 _RETRY_SECONDS = 0.5
 _SLOW_RETRY_SECONDS = 10  # After a fault that needs the operator.
 _LISTING_SECONDS = 5  # A list of models that is older is fetched again, behind the request that noticed.
+_SPREAD_SECONDS = 0.25  # That round is spread out, so that no request finds the gateway busy with all of it.
 _FRESH_SECONDS = 0.5  # However many requests want a fresh list, one that is this young will do.
 
 
@@ -145,7 +146,7 @@ class Targets:
         """A lone upstream gets every name, and the first gets requests that name no model."""
         if len(self.all) == 1 or not model:
             return self.all[0]
-        self._start_refresh(older_than=_LISTING_SECONDS)
+        self._start_refresh(older_than=_LISTING_SECONDS, spread=_SPREAD_SECONDS)
         if not self._owners.get(model):
             await self.refresh()
         if owner := self._owners.get(model):
@@ -168,14 +169,18 @@ class Targets:
         assert target.driver
         log.info("serving %s from %s", target.driver.upstream.name, target.name)
 
-    def _start_refresh(self, older_than: float) -> "asyncio.Task[None] | None":
+    def _start_refresh(self, older_than: float, spread: float = 0) -> "asyncio.Task[None] | None":
         if self._refreshing is None and time.monotonic() - self._refreshed_at > older_than:
-            self._refreshing = asyncio.create_task(self._refresh_all())
+            self._refreshing = asyncio.create_task(self._refresh_all(spread))
         return self._refreshing
 
-    async def _refresh_all(self) -> None:
+    async def _refresh_all(self, spread: float) -> None:
+        async def refresh(target: Target, turn: int) -> None:
+            await asyncio.sleep(spread * turn / len(self.all))
+            await target.refresh()
+
         try:
-            await asyncio.gather(*(target.refresh() for target in self.connected))
+            await asyncio.gather(*(refresh(target, turn) for turn, target in enumerate(self.connected, 1)))
             self._index()
         finally:
             self._refreshing, self._refreshed_at = None, time.monotonic()

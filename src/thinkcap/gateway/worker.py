@@ -20,7 +20,9 @@ from thinkcap.gateway.settings import Settings
 _LAST_WORDS_SECONDS = 1  # After the drain, for errors to reach their clients.
 _CATCH_UP_SECONDS = 30
 _SWITCH_SECONDS = 0.001
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # At the default 700, decoding a large body is mostly collecting.
+# At the default of 700 objects, decoding a large body is mostly collecting. The middle generation is kept small, since
+# a collection cannot be interrupted.
+_COLLECTION_THRESHOLDS = 10_000, 2, 100
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ async def _shed_start_up(gateway: Gateway) -> None:
     await gateway.targets.until_all_were_tried(_CATCH_UP_SECONDS)
     gc.collect()
     gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(*_COLLECTION_THRESHOLDS)
     with suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -12,6 +12,7 @@ EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 TEXT_PARTS = ("text", "thinking", "refusal")
 
 MOST_CHOICES = 128
+MOST_TOOLS = 10_000
 LONGEST_OPTION = 4096
 MOST_STOPS, LONGEST_STOP = 64, 256
 MOST_TOP_LOGPROBS = 128
@@ -69,6 +70,8 @@ class Request:
                 raise refusal(OPTIONS[name].field, f"may hold {LONGEST_OPTION} characters")
         if (self.logprobs or 0) > MOST_TOP_LOGPROBS:
             raise refusal("top_logprobs", f"may be {MOST_TOP_LOGPROBS} at most")
+        if len(self.tools) > MOST_TOOLS:
+            raise refusal("tools", f"may be {MOST_TOOLS:,} at most")
         if not all(self.tool_names):
             raise refusal("tools", "must each have a name")
         if self.must_call and (not self.tools or self.named_tool not in (None, *self.tool_names)):

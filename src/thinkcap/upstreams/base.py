@@ -131,6 +131,9 @@ class Upstream(ABC):
     async def warm_up(self) -> None:  # noqa: B027
         """Do now what the first request would otherwise wait for."""
 
+    async def aclose(self) -> None:  # noqa: B027
+        """Stop whatever it does in the background."""
+
     async def cap(self, plan: Plan) -> Cap:
         raise BudgetError(f"{self.name} has no thinking cap of its own, which images and delegate mode need")
 

@@ -42,7 +42,7 @@ class Completions(Backend):
     _tokenize_route: str | None = None  # None too once it is found not to take a chat.
     _expects_ids: ClassVar[bool] = False  # Ids are tried first only where they cannot upset the server.
 
-    _takes_ids = _returns_ids = _adds_bos = False
+    _takes_ids = _returns_ids = _adds_bos = _counts_cached = False
     _takes_extras = True  # Fields beyond the oldest form of the route.
     _keeps_schemas: bool | None = None
     _tokenizer: Any = None
@@ -236,6 +236,7 @@ class Completions(Backend):
         if usage := event.get("usage"):
             prompt_tokens = None if self._takes_ids else usage.get("prompt_tokens")
             cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+            self._counts_cached |= cached_tokens is not None
         if not (choices := event.get("choices")):
             return Chunk([], prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)
         choice = choices[0]

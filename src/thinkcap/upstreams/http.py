@@ -1,6 +1,7 @@
 """HTTP to one upstream, with each way of failing turned into an error that a client may see."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
@@ -14,6 +15,7 @@ import msgspec
 from yarl import URL
 
 from thinkcap.core import ModelError, UpstreamError
+from thinkcap.session.large_json import encode_aside
 from thinkcap.session.packed_ids import PackedIds
 from thinkcap.session.request import Json
 
@@ -23,8 +25,9 @@ _LONGEST_LINE = 64 << 20
 _LONGEST_MESSAGE = 2000
 _READ_SIZE = 1 << 14
 _LONG_REPLY = 1 << 20
-_encode = msgspec.json.Encoder(enc_hook=PackedIds.as_json).encode
-_FIELD_PREFIXES = (b"data:", b"error:")
+_WRITE_SIZE = 1 << 20
+_OBJECT_LINE = re.compile(rb"^(?:data:[^{\n]*|(error:)[^{\n]*|)(\{.*)", re.MULTILINE)
+_ANYTHING, _OBJECTS = msgspec.json.Decoder(), msgspec.json.Decoder(list[Json])
 
 T = TypeVar("T")
 
@@ -102,13 +105,16 @@ class Http:
         url, sent = URL(self.url + path, encoded=True), {**self._headers, **(headers or {})}
         if not with_key:
             sent.pop("Authorization", None)
+        if data and len(data) > _WRITE_SIZE:
+            sent["Content-Length"] = str(len(data))
+        send: Json = {"method": method, "url": url, "headers": sent, "allow_redirects": False}
         try:
             try:
-                response = await self._pooled.request(method, url, data=data, headers=sent, allow_redirects=False)
+                response = await self._pooled.request(data=_payload(data), **send)
             except aiohttp.ClientConnectionError as error:
                 if not _was_stale(error):
                     raise
-                response = await self._unpooled.request(method, url, data=data, headers=sent, allow_redirects=False)
+                response = await self._unpooled.request(data=_payload(data), **send)
             async with response:
                 yield response
         except asyncio.TimeoutError:
@@ -126,7 +132,7 @@ class Http:
 
     async def json(self, path: str, body: Json | None = None, shape: Any = Any, affinity: str = "") -> Any:
         """GET, or POST `body`."""
-        return shaped(_decode(await self._fetch(path, body, affinity)), shape, path)
+        return shaped(_decode(await self._fetch(path, body, affinity), _ANYTHING), shape, path)
 
     async def token_ids(self, path: str, body: Json) -> PackedIds:
         """The `tokens` that a tokenize route returns."""
@@ -151,7 +157,7 @@ class Http:
         self, path: str, body: Json, shape: Any, affinity: str, receive: Callable[[list[Any]], Awaitable[bool]]
     ) -> bool:
         """Hand on the objects of each read, from server-sent events or JSON lines. Returns False if told to stop."""
-        async with self.open("POST", path, _encode(body), _routing(affinity)) as response:
+        async with self.open("POST", path, await encode_aside(body), _routing(affinity)) as response:
             await self._check(response)
             lines = JsonLines()
             while data := await response.content.read(_READ_SIZE):
@@ -172,7 +178,7 @@ class Http:
         return text
 
     async def _fetch(self, path: str, body: Json | None, affinity: str = "") -> bytes:
-        data = None if body is None else _encode(body)
+        data = None if body is None else await encode_aside(body)
         async with self.open("GET" if body is None else "POST", path, data, _routing(affinity)) as response:
             await self._check(response)
             return await response.read()
@@ -209,14 +215,20 @@ class JsonLines:
             if len(self._rest) > _LONGEST_LINE:
                 raise UpstreamError("the upstream sent an endless line")
             return []
-        lines, self._rest = (self._rest + head if self._rest else head).split(b"\n"), bytearray(tail)
-        objects = []
-        for line in lines:
-            prefix, brace, rest = line.partition(b"{")
-            if brace and (not prefix or prefix.startswith(_FIELD_PREFIXES)):
-                decoded = _decode(brace + rest)
-                objects.append({"error": decoded} if prefix.startswith(b"error") else decoded)
-        return objects
+        lines, self._rest = _OBJECT_LINE.findall(self._rest + head if self._rest else head), bytearray(tail)
+        texts = [b'{"error":%s}' % text if is_error else text for is_error, text in lines]
+        return _decode(b"[%s]" % b",".join(texts), _OBJECTS) if texts else []
+
+
+def _payload(data: bytes | None) -> bytes | AsyncIterator[bytes] | None:
+    """aiohttp would copy a large body whole, to put the headers before it."""
+
+    async def slices(whole: bytes) -> AsyncIterator[bytes]:
+        for start in range(0, len(whole), _WRITE_SIZE):
+            yield whole[start : start + _WRITE_SIZE]
+            await asyncio.sleep(0)
+
+    return slices(data) if data and len(data) > _WRITE_SIZE else data
 
 
 def base_url(url: str) -> URL:
@@ -238,9 +250,9 @@ def _read_ids(data: bytes) -> PackedIds:
     return PackedIds.read(msgspec.json.decode(data, type=_Tokenized).tokens)
 
 
-def _decode(data: bytes | bytearray) -> Any:
+def _decode(data: bytes, decoder: "msgspec.json.Decoder[T]") -> T:
     try:
-        return msgspec.json.decode(data)
+        return decoder.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise ShapeError("the upstream's reply is not JSON") from None
 

@@ -47,7 +47,8 @@ class Limits:
             if max_tokens <= 0:
                 await receive(Chunk([], "length"))
                 return True
-            call = replace(call, max_tokens=max_tokens, ban=call.ban if takes_bans else ())
+            if max_tokens < call.max_tokens or not takes_bans:
+                call = replace(call, max_tokens=max_tokens, ban=call.ban if takes_bans else ())
             try:
                 return await send(call, receive_accepted)
             except UpstreamError as error:

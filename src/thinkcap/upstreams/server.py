@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from cachetools import LRUCache, TTLCache
 
@@ -24,6 +25,8 @@ MOST_LOADED = 32
 _LONGEST_NAME = 256
 TRUSTED_SECONDS = 2  # After so long, a request first makes sure that its model is still the one served.
 
+Result = TypeVar("Result")
+
 
 @dataclass(frozen=True)
 class _Served(Model):
@@ -32,7 +35,7 @@ class _Served(Model):
     backend: Backend = field(kw_only=True)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Loaded:
     task: "asyncio.Task[Backend]"
     backend: Backend | None = None  # Once the task is done.
@@ -49,6 +52,12 @@ class Server(Upstream):
         self._hints, self._kind, self._listing = hints, kind, listing
         self._loaded: LRUCache[str, _Loaded] = LRUCache(MOST_LOADED)
         self._unlisted: TTLCache[str, None] = TTLCache(MOST_LOADED, TRUSTED_SECONDS)
+        self._checks: dict[_Loaded, asyncio.Task[None]] = {}
+
+    async def aclose(self) -> None:
+        for check in self._checks.values():
+            check.cancel()
+        await asyncio.gather(*self._checks.values(), return_exceptions=True)
 
     async def cards(self) -> list[Json]:
         self._listing = Listing(await self.http.json("/v1/models"))
@@ -65,10 +74,13 @@ class Server(Upstream):
                 self._unlisted[name] = None
         entry, spelled = self._find(name)
         loaded = self._loaded.get(entry.card["id"])
-        if loaded and loaded.backend and time.monotonic() - loaded.checked_at > TRUSTED_SECONDS:
-            loaded.checked_at = time.monotonic()
-            await self._is_current(loaded.backend)
-            entry, spelled = self._find(name)
+        if loaded and loaded.backend:
+            age = time.monotonic() - loaded.checked_at
+            if age > TRUSTED_SECONDS:
+                await self._check(loaded)
+                entry, spelled = self._find(name)
+            elif age > TRUSTED_SECONDS / 2:
+                self._check_soon(loaded)
         backend = await self._backend(entry.card)
         sent = spelled or (name if name and backend.judges_names else entry.id)
         fields: Json = vars(backend.model) | {"name": sent, "id": entry.id, "aliases": entry.aliases}
@@ -78,33 +90,28 @@ class Server(Upstream):
         return _backend_of(model).can
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
-        async with self._watching(model) as backend:
-            return await backend.chat_prompt(model, request)
+        return await self._watched(model, _backend_of(model).chat_prompt(model, request))
 
     async def encode(self, model: Model, text: str) -> Prompt:
         return await self.raw_prompt(model, text)
 
     async def raw_prompt(self, model: Model, prompt: str | list[int]) -> Prompt:
-        async with self._watching(model) as backend:
-            return await backend.raw_prompt(model, prompt)
+        return await self._watched(model, _backend_of(model).raw_prompt(model, prompt))
 
     async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
-        async with self._watching(job.model) as backend:
-            return await backend.generate(job, call, receive)
+        return await self._watched(job.model, _backend_of(job.model).generate(job, call, receive))
 
     async def wait_after_cancel(self, model: Model, seconds_per_token: float) -> None:
         await _backend_of(model).wait_after_cancel(seconds_per_token)
 
     async def cap(self, plan: Plan) -> Cap:
-        async with self._watching(plan.model) as backend:
-            return await backend.cap(plan)
+        return await self._watched(plan.model, _backend_of(plan.model).cap(plan))
 
     async def parses_reasoning(self, model: Model) -> bool:
         return await _backend_of(model).parses_reasoning()
 
     async def chat(self, job: Job, cap: Cap, receive: Callable[[Json], Awaitable[bool]]) -> None:
-        async with self._watching(job.model) as backend:
-            await backend.chat(job, cap, receive)
+        await self._watched(job.model, _backend_of(job.model).chat(job, cap, receive))
 
     def _find(self, name: str | None) -> tuple[Entry, str | None]:
         """With the name as the server spells it, if it lists it."""
@@ -135,6 +142,22 @@ class Server(Upstream):
             task.add_done_callback(settle)
         return loaded.backend or await asyncio.shield(loaded.task)
 
+    async def _check(self, loaded: _Loaded) -> None:
+        assert loaded.backend
+        loaded.checked_at = time.monotonic()
+        await self._is_current(loaded.backend)
+
+    def _check_soon(self, loaded: _Loaded) -> None:
+        """So that in steady traffic no request waits for it. Not where it would load a model in place of another."""
+
+        async def check() -> None:
+            await asyncio.sleep(TRUSTED_SECONDS / 4)
+            await self._check(loaded)
+
+        if not self._kind.loads_on_demand and loaded not in self._checks:
+            self._checks[loaded] = asyncio.create_task(check())
+            self._checks[loaded].add_done_callback(lambda _: self._checks.pop(loaded))
+
     async def _is_current(self, backend: Backend) -> bool:
         """Drops the backend if not. A server that cannot say is left for the request itself to meet."""
         with suppress(UpstreamError):
@@ -152,12 +175,11 @@ class Server(Upstream):
             log.info("%s at %s is no longer the model that it was", key, self.http.url)
             del self._loaded[key]
 
-    @asynccontextmanager
-    async def _watching(self, model: Model) -> AsyncIterator[Backend]:
+    async def _watched(self, model: Model, work: Awaitable[Result]) -> Result:
         """A refusal may be the first sign of a swap, since another model has another name and other ids."""
         backend = _backend_of(model)
         try:
-            yield backend
+            return await work
         except SwappedError:
             self._drop(backend)
             await self.cards()

@@ -3,19 +3,17 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from thinkcap.core import MAX_CHAR_TOKENS, UpstreamError, Vocabulary
+from thinkcap.core import MAX_CHAR_TOKENS, UpstreamError
 from thinkcap.engines._shared.plugin import PLUGIN_FEATURES, request_fields
-from thinkcap.session.call import Call, Chunk
+from thinkcap.session.call import Call
 from thinkcap.session.plan import Plan
 from thinkcap.upstreams.base import Cap, Job, Receive
 from thinkcap.upstreams.completions import Completions
-from thinkcap.upstreams.shapes import CompletionEvent
 
 
 class TokenServer(Completions):
     judges_names = _expects_ids = True
     _plugin_section: ClassVar[str]
-    _counts_cached = False
 
     async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
         """The count of cached tokens comes only at a call's end, so the first call stops before a cut can cancel it."""
@@ -25,11 +23,6 @@ class TokenServer(Completions):
             if MAX_CHAR_TOKENS <= window < call.max_tokens == machine.tokens_to_cut(state):
                 call = replace(call, max_tokens=call.max_tokens - window)
         return await super().generate(job, call, receive)
-
-    def _read(self, vocabulary: Vocabulary, event: CompletionEvent) -> Chunk:
-        chunk = super()._read(vocabulary, event)
-        self._counts_cached |= chunk.cached_tokens is not None
-        return chunk
 
     async def _cap(self, plan: Plan) -> Cap:
         outcome = await self._chat_route.ask({self._plugin_section: {"thinking_budget": "probe"}, "max_tokens": 1})
