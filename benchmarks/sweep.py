@@ -1,6 +1,6 @@
 """Trial answers on a live model, beside unlimited thinking, fixed budgets of about their cost, and thinking off.
 
-    llama-server -m smollm3.gguf -c 36864 -np 16
+    llama-server -m smollm3.gguf -c 36864 -np 16 --kv-unified --no-cache-idle-slots --port 8080
     python benchmarks/sweep.py gsm8k GSM8K/test.jsonl smollm3.jsonl.gz http://127.0.0.1:8080 FOLDER
     python benchmarks/sweep.py cruxeval cruxeval.jsonl smollm3.jsonl.gz http://127.0.0.1:8080 FOLDER
 

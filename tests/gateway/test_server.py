@@ -65,6 +65,7 @@ def test_keys_are_checked_and_never_shown(caplog):
         ({"messages": QUESTION, "max_tokens": 0}, "max_tokens"),
         ({"messages": QUESTION, "max_tokens": 5, "max_completion_tokens": 6}, "agree"),
         ({"messages": QUESTION, "stop": ["x"] * 65}, "64 strings"),
+        ({"messages": QUESTION, "tools": [{"type": "function", "function": {"name": "f"}}] * 10_001}, "10,000 at most"),
         ({"messages": QUESTION, "thinking_message": "</think>"}, "holds a marker"),
         ({"messages": QUESTION, "thinking_message": 5}, "must be text"),
         ({"messages": QUESTION, "thinking_message": "so " * 9000}, "thinking_message"),
