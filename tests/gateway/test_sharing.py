@@ -90,7 +90,8 @@ def deflate_without_header(data):
 )
 def test_a_compressed_body_is_served_up_to_the_limit(before, monkeypatch, encoding, compress):
     monkeypatch.setattr(body, "LARGEST_BODY", 1 << 20)
-    running, data = before(), json.dumps(ASK).encode()
+    noise = random.Random(0).randbytes(50_000).hex()  # So that it is inflated in many steps.
+    running, data = before(), json.dumps(ASK | {"metadata": {"noise": noise}}).encode()
     sent = [compress(data.ljust(1 << 20)), compress(data.ljust((1 << 20) + 1)), b"\x78 broken"]
     assert [running.send(CHAT, each, Content_Encoding=encoding).status for each in sent] == [200, 413, 400]
 

@@ -17,6 +17,7 @@ MOST_ARRIVING = 256 << 20  # In all the large bodies that are still being read.
 
 LARGE = 1 << 16  # Work on more bytes than this leaves the event loop.
 _NEVER_TURNED_AWAY = 1 << 20  # A smaller body does not count towards `MOST_ARRIVING`.
+_INFLATE_STEP = 1 << 12  # Bytes, which inflate to 4 MB at most. zlib holds the interpreter while it copies its output.
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "x-gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 Result = TypeVar("Result")
@@ -74,13 +75,17 @@ def _inflate(data: bytes, encoding: str) -> bytes:
         raise HttpError("the body's Content-Encoding must be gzip or deflate, or be left out", 415)
     bare = encoding == "deflate" and data[:1] and data[0] & 0xF != zlib.DEFLATED  # Some clients omit zlib's header.
     stream = zlib.decompressobj(-zlib.MAX_WBITS if bare else _WINDOW_BITS[encoding])
-    try:
-        data = stream.decompress(data, LARGEST_BODY + 1)
-    except zlib.error:
-        raise HttpError("the body could not be read; check its Content-Encoding") from None
-    if len(data) > LARGEST_BODY:
-        raise _too_large()
-    return data
+    pieces, size = [], 0
+    for start in range(0, len(data), _INFLATE_STEP):
+        try:
+            pieces.append(stream.decompress(data[start : start + _INFLATE_STEP]))
+        except zlib.error:
+            raise HttpError("the body could not be read; check its Content-Encoding") from None
+        if (size := size + len(pieces[-1])) > LARGEST_BODY:
+            raise _too_large()
+        if stream.eof:
+            break
+    return b"".join(pieces)
 
 
 def _too_large() -> HttpError:

@@ -62,7 +62,7 @@ class SteppedDecoder:
     def _value(self, start: int, end: int) -> Any:
         if end - start <= _SLICE:
             return msgspec.json.decode(self._data[start:end])
-        first, stop = self._places.searchsorted(np.int32([start, end])).tolist()
+        first, stop = map(int, self._places.searchsorted(np.array([start, end], np.int32)))
         if first == stop:
             return self._string(start, end)
         if stop - first == 1:
