@@ -8,7 +8,6 @@ and tokenises it for real, as vLLM would, and thinks until its thought is closed
 
 import argparse
 import json
-import socket
 import statistics
 import subprocess
 import sys
@@ -22,6 +21,7 @@ from itertools import cycle, islice
 import msgspec
 import psutil
 from aiohttp import web
+from harness import START_SECONDS, free_port
 
 from thinkcap.formats.hub import load_tokenizer
 
@@ -87,6 +87,8 @@ def stand_in(name: str, port: int) -> None:
     @lru_cache  # Tokenising is the upstream's work with or without a gateway, and would only drown the figure.
     def prompt(data: bytes) -> bytes:
         body = msgspec.json.decode(data)
+        if "prompt" in body:  # The gateway checks that its tokenizer is the server's.
+            return msgspec.json.encode({"tokens": encode(body["prompt"])})
         for call in (call for message in body["messages"] for call in message.get("tool_calls", [])):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
         options = {"tools": body["tools"], "add_generation_prompt": True, "tokenize": False}
@@ -152,12 +154,12 @@ def measure(url: str, body: dict, process: psutil.Process, requests: int) -> str
 
 
 def launch(stack: ExitStack, *arguments: object, ready: str) -> tuple[str, psutil.Process]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [sys.executable, *map(str, arguments), "--port", str(port)]
     process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
     stack.callback(process.terminate)
-    while process.poll() is None:
+    deadline = time.monotonic() + START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
         with suppress(OSError):
             post(f"http://127.0.0.1:{port}{ready}", None)
             return f"http://127.0.0.1:{port}", psutil.Process(process.pid)

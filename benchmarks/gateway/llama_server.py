@@ -18,7 +18,8 @@ QUESTION = "Write a long story, in many chapters, about a lighthouse keeper and 
 async def reply_seconds(harness: Harness, server: Server, body: dict) -> tuple[float, int]:
     """With the number of tokens."""
     began = time.perf_counter()
-    async with harness.session.post(f"{server.url}/v1/chat/completions", json=body, raise_for_status=True) as reply:
+    url, headers = f"{server.url}/v1/chat/completions", {"Connection": "close"}  # llama-server hangs up after a stream.
+    async with harness.session.post(url, json=body, headers=headers, raise_for_status=True) as reply:
         events = [json.loads(line[6:]) async for line in reply.content if line.startswith(b"data: {")]
     seconds, deltas = time.perf_counter() - began, [choice["delta"] for each in events for choice in each["choices"]]
     assert all(any(delta.get(part) for delta in deltas) for part in ("reasoning_content", "content")), "it was not cut"
