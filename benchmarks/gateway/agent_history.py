@@ -91,7 +91,7 @@ def stand_in(name: str, port: int) -> None:
             return msgspec.json.encode({"tokens": encode(body["prompt"])})
         for call in (call for message in body["messages"] for call in message.get("tool_calls", [])):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-        options = {"tools": body["tools"], "add_generation_prompt": True, "tokenize": False}
+        options = {"tools": body.get("tools"), "add_generation_prompt": True, "tokenize": False}
         return msgspec.json.encode({"tokens": encode(tokenizer.apply_chat_template(body["messages"], **options))})
 
     def sse(token: int, reason: str | None) -> bytes:
