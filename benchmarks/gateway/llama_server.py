@@ -9,21 +9,29 @@ import argparse
 import json
 import statistics
 import time
+from typing import NamedTuple
 
 from harness import Harness, Server, arguments, free_port, run
 
 QUESTION = "Write a long story, in many chapters, about a lighthouse keeper and the {} ships that he saved."
 
 
-async def reply_seconds(harness: Harness, server: Server, body: dict) -> tuple[float, int]:
-    """With the number of tokens."""
+class Timed(NamedTuple):
+    seconds: float
+    waiting: float  # Seconds in which the server was neither reading the prompt nor writing. It varies far less.
+    tokens: int
+
+
+async def timed_reply(harness: Harness, server: Server, body: dict) -> Timed:
     began = time.perf_counter()
     url, headers = f"{server.url}/v1/chat/completions", {"Connection": "close"}  # llama-server hangs up after a stream.
     async with harness.session.post(url, json=body, headers=headers, raise_for_status=True) as reply:
         events = [json.loads(line[6:]) async for line in reply.content if line.startswith(b"data: {")]
     seconds, deltas = time.perf_counter() - began, [choice["delta"] for each in events for choice in each["choices"]]
     assert all(any(delta.get(part) for delta in deltas) for part in ("reasoning_content", "content")), "it was not cut"
-    return seconds, events[-1]["usage"]["completion_tokens"]
+    [timings] = [each["timings"] for each in events if "timings" in each]
+    computing = (timings["prompt_ms"] + timings["predicted_ms"]) / 1000
+    return Timed(seconds, seconds - computing, events[-1]["usage"]["completion_tokens"])
 
 
 async def main(harness: Harness, options: argparse.Namespace) -> None:
@@ -42,14 +50,16 @@ async def main(harness: Harness, options: argparse.Namespace) -> None:
         for server in (bare, gateway)[:: 1 if number % 2 else -1]:
             messages = [{"role": "user", "content": QUESTION.format(number + 11)}]
             await forget(harness, bare)
-            results[server.name] = await reply_seconds(harness, server, body | {"messages": messages})
+            results[server.name] = await timed_reply(harness, server, body | {"messages": messages})
         # The first pair warms both up, and a reply that ended early is not the same work.
-        if number and {tokens for _, tokens in results.values()} == {options.tokens}:
-            pairs.append((results["thinkcap"][0], results["bare"][0]))
-    ratios = sorted(ours / theirs for ours, theirs in pairs)
-    ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-    print(f"{len(pairs)} pairs of {options.tokens} tokens: thinkcap {ours:.3f} s, its own cap {theirs:.3f} s")
-    print(f"ratio: median {statistics.median(ratios):.3f}, from {ratios[0]:.3f} to {ratios[-1]:.3f}")
+        if number and {each.tokens for each in results.values()} == {options.tokens}:
+            pairs.append((results["thinkcap"], results["bare"]))
+    print(f"{len(pairs)} pairs of {options.tokens} tokens")
+    for name, replies in zip(("thinkcap", "its own cap"), zip(*pairs, strict=True), strict=True):
+        seconds, waiting, _ = map(statistics.median, zip(*replies, strict=True))
+        print(f"{name}: median {seconds:.3f} s, with {waiting * 1000:.1f} ms outside the model")
+    low, median, high = statistics.quantiles([ours.seconds / theirs.seconds for ours, theirs in pairs])
+    print(f"ratio: median {median:.3f}, quartiles {low:.3f} and {high:.3f}")
 
 
 async def forget(harness: Harness, bare: Server) -> None:
