@@ -29,7 +29,7 @@ async def timed_reply(harness: Harness, server: Server, body: dict) -> Timed:
         events = [json.loads(line[6:]) async for line in reply.content if line.startswith(b"data: {")]
     seconds, deltas = time.perf_counter() - began, [choice["delta"] for each in events for choice in each["choices"]]
     assert all(any(delta.get(part) for delta in deltas) for part in ("reasoning_content", "content")), "it was not cut"
-    [timings] = [each["timings"] for each in events if "timings" in each]
+    timings = events[-1]["timings"]
     computing = (timings["prompt_ms"] + timings["predicted_ms"]) / 1000
     return Timed(seconds, seconds - computing, events[-1]["usage"]["completion_tokens"])
 
@@ -73,6 +73,6 @@ if __name__ == "__main__":
     parser.add_argument("server", help="The llama-server program.")
     parser.add_argument("model", help="A reasoning model's GGUF file.")
     parser.add_argument("--tokens", type=int, default=128, help="Tokens in a reply; half are the budget.")
-    parser.add_argument("--pairs", type=int, default=12)
+    parser.add_argument("--pairs", type=int, default=30)
     parser.add_argument("--threads", type=int, default=1)
     run(main, parser)
