@@ -33,6 +33,28 @@ def test_a_trial_is_sure_if_its_answer_is_whole_and_every_token_likely(tokens, r
 
 
 @pytest.mark.parametrize(
+    ("tokens", "result"),
+    [
+        (["{42", ("}\n", 0.55), "</think>"], (True, 3)),
+        (["{42", ("}\n\n", 0.55), "</", "think", ">"], (True, 5)),
+        (["{42}", ("\n", 0.55), ("\n", 0.55), "</think>"], (True, 4)),
+        (["{42", ("}\n", 0.55), "\n</think>\n"], (True, 3)),
+        (["{42", ("}\n", 0.45), "</think>"], (False, 2)),  # More likely than not, the line goes on.
+        (["{4", ("2}\n", 0.55), "</think>"], (False, 2)),
+        (["{42", ("}", 0.55), "\n", "</think>"], (False, 2)),
+        (["{42", ("}\n", 0.55), "So", "\n", "</think>"], (False, 3)),
+        (["{42", ("}\n", 0.55), "</", "b", "</think>"], (False, 4)),
+        (["{42", ("}\n", 0.55), ("</think>", 0.55)], (False, 3)),
+        (["{42", ("}\n", 0.55)], (False, 2)),
+        (["{", *["1"] * (TRIAL_TOKENS - 2), ("}\n", 0.55), "</think>"], (False, TRIAL_TOKENS)),
+    ],
+)
+def test_doubt_over_the_line_break_before_the_end_marker_is_not_doubt_over_the_answer(tokens, result):
+    """SmolLM3 splits about evenly between one newline and two after an answer that it is sure of."""
+    assert trial(TrialRule(0.99, "</think>"), *tokens) == result
+
+
+@pytest.mark.parametrize(
     ("threshold", "answers", "closes_at"),
     [
         (0.99, [("7", 0.8)] * 3, 3),
