@@ -2,7 +2,10 @@
 
 import json
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import pytest
 
@@ -67,3 +70,31 @@ def test_requests_that_outlast_the_drain_get_an_error_in_their_dialect():
     assert all("shut down before the reply was done" in ending for ending in endings)
     starts = ['data: {"error"', 'data: {"error"', "event: error", "event: response.failed"]
     assert all(map(str.startswith, endings, starts)), endings
+
+
+def test_connections_that_are_open_when_the_drain_begins_are_still_heard():
+    body = json.dumps({"model": "toy", "messages": QUESTION, "thinking_budget": 4}).encode()
+    with ThreadPoolExecutor(1) as pool, ExitStack() as serving:
+        running = serving.enter_context(gateway_before("sglang", drain_seconds=60))
+        running.upstream.say(ENDLESS)
+        uploading, idle = (HTTPConnection(running.url.removeprefix("http://"), timeout=20) for _ in range(2))
+        with closing(uploading), closing(idle):
+            uploading.request("POST", "/v1/chat/completions", body[:9], {"Content-Length": len(body)})
+            idle.request("GET", "/health")
+            idle.getresponse().read()
+            stopped = pool.submit(serving.pop_all().close)
+            eventually(lambda: refuses_connections(running.url))
+
+            idle.request("POST", "/v1/chat/completions", body)
+            refusal = idle.getresponse()
+            assert (refusal.status, refusal.headers["Retry-After"], refusal.will_close) == (503, "1", True)
+            assert "shutting down" in json.load(refusal)["error"]["message"]
+
+            uploading.send(body[9:])
+            assert json.load(uploading.getresponse())["choices"][0]["message"]["content"] == "42"
+        stopped.result()
+
+
+def refuses_connections(url):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", int(url.rpartition(":")[2]))) != 0

@@ -36,14 +36,24 @@ class Gateway:
         self._routes = Routes(settings, self.targets, self._bodies)
         self._cors = Cors(settings.allow_origins, self.targets)
         self._metrics = Metrics()
+        self._draining = False
         self._visits: dict[int, Visit] = {}  # By the identity of aiohttp's request, which is not hashable everywhere.
 
     def application(self) -> web.Application:
         app = web.Application()
         app.router.add_route("*", "/{path:(?s:.*)}", self._handle)
         app.on_response_prepare.append(self._add_headers)
-        app.on_shutdown.append(self._drain)
         return app
+
+    async def drain(self) -> None:
+        """Refuses new requests, waits for the open ones, and fails those that take too long."""
+        self._draining = True
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self._settings.drain_seconds
+        while self._visits and loop.time() < deadline:
+            await asyncio.sleep(0.02)
+        for visit in self._visits.values():
+            visit.interrupt(HttpError("the gateway shut down before the reply was done; ask again", 503, "1"))
 
     async def _handle(self, http: web.Request) -> web.StreamResponse:
         self.connections.saw_request(http)
@@ -52,6 +62,8 @@ class Gateway:
             response = await self._respond(visit)
             if not response.prepared:
                 response.headers.update(visit.headers)
+            if self._draining:
+                response.force_close()
             return response
         except ClientGoneError:
             raise asyncio.CancelledError from None
@@ -88,6 +100,8 @@ class Gateway:
             visit.headers |= await self._cors.headers(http)
         if is_preflight(http):  # Browsers send no key with it.
             return web.Response(status=204)
+        if self._draining:
+            raise HttpError("the gateway is shutting down; ask again", 503, retry_after="1")
         if _is_probe(http):
             return await self._ready(http) if http.path == "/ready" else self._health()
         check_key(http, self._settings.api_key)
@@ -133,14 +147,6 @@ class Gateway:
     def _record(self, visit: Visit) -> None:
         self._metrics.count(visit)
         log_request(visit.facts())
-
-    async def _drain(self, _: web.Application) -> None:
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + self._settings.drain_seconds
-        while self._visits and loop.time() < deadline:
-            await asyncio.sleep(0.02)
-        for visit in self._visits.values():
-            visit.interrupt(HttpError("the gateway shut down before the reply was done; ask again", 503, "1"))
 
 
 def _is_probe(http: web.Request) -> bool:

@@ -96,5 +96,8 @@ async def serving(settings: Settings, ports: Ports, joins_late: bool = False) ->
             log.info("listening on http://%s:%d/v1", *ports.shared.getsockname()[:2])
             yield gateway
         finally:
+            for site in runner.sites:
+                await site.stop()
+            await gateway.drain()  # First, since aiohttp's cleanup leaves connections open but no longer reads them.
             await runner.cleanup()
             watching.cancel()
