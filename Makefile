@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+PARALLEL ?= --numprocesses 2 --dist loadfile
 OLDEST ?= .venv-oldest
 ENGINES ?= $(basename $(notdir $(wildcard tests/engines/setup/*.env)))
 
@@ -13,10 +14,10 @@ demo: $(VENV)/.ready
 		--budget 48 --max-tokens 160 --temperature 0
 
 test: $(VENV)/.ready
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/pytest
+	$(OLDEST)/bin/pytest $(PARALLEL)
 
 # Each engine is built once, into its own cached environment. One failure does not hide the others.
 test-engines:
