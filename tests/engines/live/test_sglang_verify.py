@@ -50,7 +50,7 @@ def test_a_case_beside_other_requests(name, backend):
         pytest.skip("too long for Triton's interpreter")
     options = dict(case.options)
     with installed(stand_in(tokenizer), message=options.pop("message", None), backend=backend) as srt:
-        sglang = Verifier(srt, DRAFTS)
+        sglang = Verifier(srt, DRAFTS, device="cpu")
         bystander = sglang.admit(prompt, rambler(tokenizer), max_tokens=9)
         sglang.admit(prompt, script, max_tokens, custom_params=request_fields(budget, **options))
         sglang.run()
