@@ -38,7 +38,7 @@ lint: $(VENV)/.ready
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) install --quiet "pip>=25.1"
-	$(PIP) install --quiet --constraint constraints.txt --editable ".[transformers,math]" --group dev
+	$(PIP) install --quiet --constraint constraints.txt --editable ".[transformers]" --group dev
 	touch $@
 
 # Each direct dependency is at its lower bound, except torch: old releases come only with gigabytes of CUDA.
@@ -46,7 +46,7 @@ $(VENV)/.ready: pyproject.toml constraints.txt
 $(OLDEST)/.ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --no-deps --no-compile --constraint constraints.txt torch uv==0.13.15
-	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct --editable ".[transformers,math]"
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct --editable ".[transformers]"
 	$(OLDEST)/bin/uv pip freeze --quiet --python $(OLDEST) --exclude-editable >$(OLDEST)/pins.txt
 	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --constraint $(OLDEST)/pins.txt --group dev
 	touch $@
