@@ -12,6 +12,8 @@ from http.client import HTTPConnection
 import psutil
 import pytest
 
+from thinkcap.gateway import supervisor
+
 from support.cases import ENDLESS
 from support.faults import Pause
 from support.gateway import Running, add_up, eventually, in_thread, listen, site
@@ -127,6 +129,15 @@ def test_bad_flags_get_one_line(thinkcap, flags, cause):
     status, _, err = thinkcap("serve", "--port", 0, *flags)
     assert (status != 0, err.count("\n")) == (True, 1)
     assert cause in err
+
+
+@pytest.mark.parametrize(("flag", "variable"), [(16, 500), (500, 16), (-1, 16), (16, -1), (16, "")])
+def test_neither_the_flag_nor_its_variable_raises_the_others_ceiling(thinkcap, monkeypatch, flag, variable):
+    served = []
+    monkeypatch.setattr(supervisor, "serve", lambda settings, *_: served.append(settings) or 0)
+    monkeypatch.setenv("THINKCAP_MAX_BUDGET", str(variable))
+    thinkcap("serve", "--model", "m", "--max-budget", flag)
+    assert served[0].config.rules("m").max_budget == 16
 
 
 def test_a_port_in_use(thinkcap):

@@ -4,7 +4,7 @@ from thinkcap import BudgetError
 from thinkcap.gateway.config import Config
 
 from support.cases import ENDLESS
-from support.gateway import gateway_before
+from support.gateway import eventually, gateway_before
 
 FILE = """\
 # Règles
@@ -71,4 +71,32 @@ def test_default_maximum_and_efforts_in_force(tmp_path):
         (99, 20),
         (-1, 20),
         (9, 9),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flag", "top", "own", "of_alias", "lowest"),
+    [
+        (16, 30, 500, 40, 16),
+        (30, 16, 500, 40, 16),
+        (500, 30, 16, 40, 16),
+        (None, -1, 500, 16, 16),
+        (-1, 0, -1, -1, 0),
+        (-1, -1, -1, -1, None),
+    ],
+)
+def test_the_lowest_ceiling_holds(tmp_path, flag, top, own, of_alias, lowest):
+    tables = f"[models.toy]\nmax_budget = {own}\nbudget = 1\n[models.alias]\nmax_budget = {of_alias}\nbudget = 2"
+    (path := tmp_path / "thinkcap.toml").write_text(f"max_budget = {top}\n{tables}")
+    config = Config(path, max_budget=flag)
+    rules = config.rules("toy", "alias")
+    assert (rules.max_budget, rules.options["budget"], config.has_ceiling) == (lowest, 1, lowest is not None)
+
+
+def test_a_table_that_matches_no_model_is_logged_with_the_nearest_name(tmp_path, caplog):
+    (path := tmp_path / "thinkcap.toml").write_text('[models."TOY:latest"]\n[models.spare]\n[models.tyo]')
+    with gateway_before("llamacpp", prepare=lambda server: server.card.update(aliases=["spare"]), config=Config(path)):
+        eventually(lambda: caplog.messages)
+    assert caplog.messages == [
+        'the table [models."tyo"] matches no model that is served now; the nearest name is "toy"'
     ]

@@ -9,6 +9,7 @@ from typer import BadParameter, Exit, Option
 
 from thinkcap.cli import flags
 from thinkcap.cli.source import client_arguments
+from thinkcap.session.rules import lowest_ceiling
 
 
 class Mode(str, Enum):
@@ -22,6 +23,8 @@ def serve(
     model: Annotated[str | None, Option(help="Or a model to run here: a Hub id, a folder or a GGUF file.")] = None,
     *,
     max_budget: Annotated[int | None, Option(min=-1, help="The most that a request can get.")] = None,
+    # A flag replaces its variable, but may not raise this one, so the variable is read a second time.
+    max_budget_variable: Annotated[int | None, Option(min=-1, envvar="THINKCAP_MAX_BUDGET", hidden=True)] = None,
     config: Annotated[Path | None, Option(help="A TOML file with these rules, rules per model and upstreams.")] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The port to listen on.")] = 8484,
@@ -64,7 +67,7 @@ def serve(
     from thinkcap.gateway.config import Config, Source
     from thinkcap.gateway.settings import Settings
 
-    rules = Config(config, max_budget=max_budget, **options)
+    rules = Config(config, max_budget=lowest_ceiling((max_budget, max_budget_variable)), **options)
     if bool(urls or rules.sources) == bool(model):
         raise BadParameter("give one of them, or upstreams in the --config file", param_hint="--upstream or --model")
     if not (urls or model) and (upstream_key or tokenizer):

@@ -1,7 +1,8 @@
 """The operator's upstreams and rules for budgets, from flags, the environment and a TOML file."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,7 +14,7 @@ from thinkcap.core import BudgetError, Mode, pick_options
 from thinkcap.formats.saved_text import decode_saved
 from thinkcap.gateway.names import ByName
 from thinkcap.session.request import EFFORTS, Json
-from thinkcap.session.rules import Rules
+from thinkcap.session.rules import Rules, lowest_ceiling
 
 _Budget = Annotated[int, Meta(ge=-1)]
 
@@ -59,7 +60,7 @@ class _File(_Table):
 
 
 class Config:
-    """A model's own rules come first, then flags and the environment, then the top of the file."""
+    """A model's own defaults come first, then flags, then the top of the file. The lowest ceiling holds."""
 
     def __init__(self, path: Path | None = None, **flags: Any) -> None:
         try:
@@ -70,15 +71,21 @@ class Config:
         except (OSError, ValueError, msgspec.DecodeError) as error:
             raise BudgetError(f"cannot use {path}: {error}") from None
         self._general = _rules(flags, _Table).over(general)
-        self._models = ByName({name: rules.over(self._general) for name, rules in models.items()})
+        self._tables = {name: rules.over(self._general) for name, rules in models.items()}
+        self._table_names = ByName({name: name for name in models})
 
     def rules(self, *names: str) -> Rules:
         """For a model with these names, its own first."""
-        return next(filter(None, map(self._models.get, names)), self._general)
+        found = [self._tables[table] for table in map(self._table_names.get, names) if table] or [self._general]
+        return replace(found[0], max_budget=lowest_ceiling(rules.max_budget for rules in found))
+
+    def unmatched(self, names: Sequence[str]) -> list[str]:
+        """The tables that none of these models' names leads to."""
+        return sorted(self._tables.keys() - map(self._table_names.get, names))
 
     @property
     def has_ceiling(self) -> bool:
-        return any(rules.max_budget not in (None, -1) for rules in (self._general, *self._models.values))
+        return any(rules.max_budget is not None for rules in (self._general, *self._tables.values()))
 
 
 def _rules(given: Json, kind: type[_Table]) -> Rules:

@@ -10,7 +10,6 @@ class ByName(Generic[Value]):
     """The exact name wins. Failing that, case does not count, nor Ollama's default tag."""
 
     def __init__(self, exact: Mapping[str, Value]) -> None:
-        self.values = [*exact.values()]
         self._exact = exact
         self._loose = {_loose(name): value for name, value in reversed([*exact.items()])}
 

@@ -90,7 +90,7 @@ async def _model_to_steer(dialect: OllamaDialect, upstream: Upstream, config: Co
 
 
 def _must_be_limited(request: Request, rules: Rules) -> bool:
-    capped = rules.max_budget is not None and rules.max_budget >= 0
+    capped = rules.max_budget is not None
     return not _is_off(request) and (request.thinking.names_a_limit or capped)
 
 

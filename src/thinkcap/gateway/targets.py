@@ -142,6 +142,9 @@ class Targets:
     def cards(self) -> list[Json]:
         return [card for each in self.connected for card in each.cards if self._owners.get(card["id"]) is each]
 
+    def model_names(self) -> list[str]:
+        return [name for target in self.connected for card in target.cards for name in _names(card)]
+
     async def serving(self, model: str | None) -> Target:
         """A lone upstream gets every name, and the first gets requests that name no model."""
         if len(self.all) == 1 or not model:

@@ -9,13 +9,16 @@ import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from difflib import get_close_matches
 
 from aiohttp import web
 
 from thinkcap.gateway.app import Gateway
+from thinkcap.gateway.config import Config
 from thinkcap.gateway.connections import KEEP_ALIVE_SECONDS
 from thinkcap.gateway.logs import log, log_as_json
 from thinkcap.gateway.settings import Settings
+from thinkcap.gateway.targets import Targets
 
 _LAST_WORDS_SECONDS = 1  # After the drain, for errors to reach their clients.
 _CATCH_UP_SECONDS = 30
@@ -86,7 +89,7 @@ async def serving(settings: Settings, ports: Ports, joins_late: bool = False) ->
     async with gateway.targets.connecting():
         await runner.setup()
         assert runner.server
-        watching = asyncio.create_task(gateway.connections.watch(runner.server))
+        tasks = [asyncio.create_task(gateway.connections.watch(runner.server))]
         try:
             if joins_late:
                 await gateway.targets.until_all_were_tried(_CATCH_UP_SECONDS)
@@ -94,10 +97,21 @@ async def serving(settings: Settings, ports: Ports, joins_late: bool = False) ->
                 await web.SockSite(runner, listener, backlog=max(settings.max_concurrency, 128)).start()
             await gateway.targets.until_one_is_connected()
             log.info("listening on http://%s:%d/v1", *ports.shared.getsockname()[:2])
+            tasks.append(asyncio.create_task(_warn_of_unmatched_tables(settings.config, gateway.targets)))
             yield gateway
         finally:
             for site in runner.sites:
                 await site.stop()
             await gateway.drain()  # First, since aiohttp's cleanup leaves connections open but no longer reads them.
             await runner.cleanup()
-            watching.cancel()
+            for task in tasks:
+                task.cancel()
+
+
+async def _warn_of_unmatched_tables(config: Config, targets: Targets) -> None:
+    """It is no error, since a server may get that model later."""
+    await targets.until_all_were_tried(_CATCH_UP_SECONDS)
+    names = targets.model_names()
+    for table in config.unmatched(names):
+        nearest = "".join(f'; the nearest name is "{name}"' for name in get_close_matches(table, names, 1, cutoff=0))
+        log.warning('the table [models."%s"] matches no model that is served now%s', table, nearest)

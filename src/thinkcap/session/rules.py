@@ -1,6 +1,6 @@
-"""An operator's or a Client's defaults, for whatever a request leaves message_left."""
+"""An operator's or a Client's defaults, for whatever a request leaves unsaid."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +14,14 @@ class Rules:
     efforts: Mapping[str, int] = field(default_factory=dict)
 
     def over(self, base: "Rules") -> "Rules":
-        max_budget = base.max_budget if self.max_budget is None else self.max_budget
+        """These defaults come before those of `base`, but a ceiling can only be lowered."""
+        max_budget = lowest_ceiling((self.max_budget, base.max_budget))
         return Rules({**base.options, **self.options}, max_budget, {**base.efforts, **self.efforts})
 
     def budget_for(self, effort: str) -> int:
         return self.efforts.get(effort, DEFAULT_EFFORTS[effort])
+
+
+def lowest_ceiling(ceilings: Iterable[int | None]) -> int | None:
+    """None and -1 set no ceiling."""
+    return min((each for each in ceilings if each is not None and each >= 0), default=None)
