@@ -53,7 +53,7 @@ def test_workers_wait_for_their_upstream_work_as_one_are_replaced_and_drain():
             said.append(json.loads(serving.stderr.readline()))
         said.append({})
 
-    flags = ("--upstream", f"127.0.0.1:{port}/v1/", "--workers", "2", "--max-budget", "99")
+    flags = ("--upstream", f"127.0.0.1:{port}/v1/", "--workers", "2", "--max-budget", "99", "--pass-through", "all")
     with process(*flags, THINKCAP_BUDGET="4", THINKCAP_API_KEY="key\r") as (serving, url):
         read_until("--max-budget does not reach")
         eventually(lambda: health(url) == 503, seconds=120)

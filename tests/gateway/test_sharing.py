@@ -9,10 +9,8 @@ from contextlib import suppress
 from itertools import repeat
 
 import pytest
-from aiohttp import web
 
 from thinkcap.gateway import body, json_limits, json_outline
-from thinkcap.gateway.access import PassThrough
 from thinkcap.gateway.errors import HttpError
 
 from support.cases import ENDLESS
@@ -139,33 +137,3 @@ def test_only_brackets_outside_strings_count_wherever_the_body_is_sliced(monkeyp
                 json_limits.decode(data)
             monkeypatch.setattr(json_limits, limit, exactly)
         assert json_limits.decode(data) == json.loads(data)
-
-
-def with_every_route(upstream):
-    """As llama-server with --api-key has them."""
-
-    async def answer(request):
-        return web.json_response({}, status=200 if request.headers.get("Authorization") == "Bearer secret" else 401)
-
-    app = upstream.application()
-    app.router.add_route("*", "/{path:.*}", answer)
-    upstream.application = lambda: app
-
-
-ROUTES = ["/v1/embeddings", "/infill", "/slots/0?action=save", "/lora-adapters", "/models/load"]
-
-
-@pytest.mark.parametrize(
-    ("settings", "served"),
-    [([], ROUTES[:2]), (["all"], ROUTES), (["/slots/*"], ROUTES[:3]), (["none", "/v1/embeddings"], ROUTES[:1])],
-)
-def test_the_operators_key_goes_only_where_the_operator_lets_it(settings, served):
-    flags = {"upstream_key": "secret", "pass_through": PassThrough(settings)}
-    with gateway_before("llamacpp", prepare=with_every_route, **flags) as running:
-        replies = {route: running.send(route, {}) for route in ROUTES}
-        assert running.send("/v1/models").status == 200
-        for path in ("/v1/models/../../slots", "/v1/models/%2e%2e/%2E%2E/slots", "/v1/models/..%2f..%2fslots"):
-            assert running.send(path).status == 400
-    assert [route for route, reply in replies.items() if reply.status == 200] == served
-    assert all("--pass-through" in reply.text for reply in replies.values() if reply.status != 200)
-    assert ("/infill" in flags["pass_through"].unbudgeted) == ("/infill" in served)

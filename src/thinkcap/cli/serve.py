@@ -32,7 +32,7 @@ def serve(
     upstream_key: flags.UpstreamKey = None,
     pass_through: Annotated[
         list[str] | None,
-        Option(help="A route that also gets the upstream's key, or all; none closes the other routes. Repeatable."),
+        Option(help="A route to open, with the upstream's key, or all; none closes the other routes. Repeatable."),
     ] = None,
     allow_origin: Annotated[
         list[str] | None, Option(help="A web origin that may call, or *. By default the upstreams say. Repeatable.")
@@ -63,7 +63,6 @@ def serve(
         raise BadParameter("it is empty; leave it out for a gateway without a key", param_hint="--api-key")
 
     from thinkcap.gateway import supervisor
-    from thinkcap.gateway.access import PassThrough
     from thinkcap.gateway.config import Config, Source
     from thinkcap.gateway.settings import Settings
 
@@ -81,7 +80,7 @@ def serve(
         max_concurrency,
         drain_seconds,
         client_seconds,
-        PassThrough(pass_through or ()),
+        pass_through or (),
         allow_origin or (),
     )
     raise Exit(supervisor.serve(settings, host, port, workers))

@@ -75,7 +75,7 @@ class Routes:
             raise HttpError(f"{http.path[:200]} {NEEDS_STATE}")
         if (http.method, route) in ollama_models.ROUTES:
             return await self._ollama_models(visit, take_body)
-        with_key = self._settings.pass_through.lends_key(http.method, route)
+        with_key = self._settings.other_routes.lends_key(http.method, route)
         if route == "/models" and http.method == "GET" and (several or not self._targets.all[0].http):
             await self._targets.refresh()
             return json_response({"object": "list", "data": self._targets.cards()})

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from thinkcap.gateway.access import PassThrough
 from thinkcap.gateway.config import Config, Source
@@ -15,5 +16,9 @@ class Settings:
     max_concurrency: int = 4096
     drain_seconds: float = 30
     client_seconds: float = 30
-    pass_through: PassThrough = field(default_factory=PassThrough)
+    pass_through: Sequence[str] = ()
     allow_origins: Sequence[str] = ()
+
+    @cached_property
+    def other_routes(self) -> PassThrough:
+        return PassThrough(self.pass_through, restricted=self.api_key is not None or self.config.has_ceiling)

@@ -114,12 +114,8 @@ def _leave_with_the_supervisor() -> None:
 
 
 def _warn_of_open_routes(settings: Settings) -> None:
-    before_a_server = any("://" in source.location for source in settings.sources)
-    if before_a_server and settings.config.has_ceiling and (routes := settings.pass_through.unbudgeted):
-        log.warning(
-            "--max-budget does not reach a server's own routes, such as %s; close them with --pass-through none",
-            " and ".join(routes[:2]),
-        )
+    if (routes := settings.other_routes.unbudgeted) and settings.config.has_ceiling:
+        log.warning("--max-budget does not reach routes that --pass-through opens, such as %s", routes[0])
 
 
 def _allow_many_connections() -> None:
