@@ -1,4 +1,4 @@
-"""Which web pages may read replies: those that the operator names, or else those that the upstreams allow."""
+"""Which web pages may call: those that the operator names, or else those that the upstreams allow."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from aiohttp import web
 from cachetools import TTLCache
 
 from thinkcap.core import UpstreamError
+from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.targets import PROBE_SECONDS, Targets
 from thinkcap.upstreams.http import Http
 
@@ -29,14 +30,18 @@ class Cors:
         self._remembered: TTLCache[tuple[str, ...], Headers] = TTLCache(256, _REMEMBERED_SECONDS)
 
     async def headers(self, http: web.Request) -> Headers:
-        """For the reply to a request that has an Origin."""
+        """For the reply to a request that has an Origin. Raises if that is not allowed.
+
+        Leaving the headers out would only hide the reply, since a page can send a plain POST with no preflight.
+        """
         asked = {"Origin": http.headers["Origin"], _ASKED_METHOD: http.headers.get(_ASKED_METHOD, http.method)}
         if _ASKED_HEADERS in http.headers:
             asked[_ASKED_HEADERS] = http.headers[_ASKED_HEADERS]
-        if not all(value.isascii() and value.isprintable() for value in asked.values()):
-            return {}
-        granted = self._own(asked) if self._origins else await self._upstreams(asked)
-        if granted and not is_preflight(http):
+        sendable = all(value.isascii() and value.isprintable() for value in asked.values())
+        if not (granted := sendable and (self._own(asked) if self._origins else await self._upstreams(asked))):
+            why = f"this web page may not call the gateway; its operator can add {asked['Origin']!a:.200}"
+            raise HttpError(f"{why} to --allow-origin", 403)
+        if not is_preflight(http):
             granted = {name: granted[name] for name in _FOR_REPLIES if name in granted}
             granted["Access-Control-Expose-Headers"] = "X-Request-Id, Retry-After"
         return granted | {"Vary": "Origin"}
@@ -59,7 +64,9 @@ class Cors:
         servers = [target.http for target in self._targets.connected if target.http]
         replies = await asyncio.gather(*(_preflight(server, asked) for server in servers))
         if not (answers := [reply for reply in replies if reply is not None]):
-            return {}
+            if servers or not self._targets.connected:
+                raise HttpError("no upstream is answering, so none can allow this web page", 503, retry_after="1")
+            return {}  # The embedded engine allows none.
         agreed = all(answer.get(_ALLOW_ORIGIN) in ("*", asked["Origin"]) for answer in answers)
         granted = self._remembered[question] = answers[0] if agreed else {}
         return granted
