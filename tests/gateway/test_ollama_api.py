@@ -250,3 +250,37 @@ def test_no_spelling_slips_past_the_operators_ceiling():
         status, reply = post(running, "chat", messages=PICTURE)
         assert (status, "cannot keep a budget on this request, since it has images" in reply["error"]) == (400, True)
         assert post(running, "chat", messages=PICTURE, thinking_budget=0)[1]["own"]["think"] is False
+
+
+def with_no_switch(upstream):
+    with_its_own_replies(upstream)
+    show = upstream._show
+
+    async def without_thinking(request, body):
+        return await show(request, body) | {"capabilities": ["completion"]}
+
+    upstream._show = without_thinking
+
+
+@pytest.mark.parametrize(
+    ("prepare", "route", "fields"),
+    [
+        (with_its_own_replies, "generate", {"prompt": "<think>", "raw": True, "images": PICTURE[0]["images"]}),
+        (with_its_own_replies, "generate", {"prompt": "Hi", "template": "<think>", "images": PICTURE[0]["images"]}),
+        (with_its_own_replies, "chat", {"messages": [*PICTURE, {"role": "assistant", "content": "<think>"}]}),
+        (with_no_switch, "chat", {"messages": PICTURE}),
+    ],
+)
+def test_a_think_of_false_that_may_not_hold_does_not_lift_the_ceiling(prepare, route, fields):
+    with gateway_before("ollama", prepare=prepare, config=Config(max_budget=4)) as running:
+        status, reply = post(running, route, think=False, **fields)
+    assert (status, reply["error"].endswith("since it has images; leave those out")) == (400, True)
+
+
+def test_an_ollama_that_ignores_render_only_does_not_generate_past_the_ceiling():
+    def prepare(upstream):
+        upstream.intercept = lambda path, body: {"message": {"thinking": "so"}} if path == "/api/chat" else None
+
+    with gateway_before("ollama", prepare=prepare, config=Config(max_budget=4)) as running:
+        status, reply = post(running, "chat", messages=QUESTION, _debug_render_only=True)
+    assert (status, reply["error"].endswith("upgrade it")) == (503, True)

@@ -70,28 +70,44 @@ async def _before_another_server(dialect: OllamaDialect, target: Target, upstrea
 async def _model_to_steer(dialect: OllamaDialect, upstream: Upstream, config: Config) -> Model | None:
     """None if the request goes to Ollama as it is. An operator's default holds where it can, and a limit always."""
     request = dialect.request
-    if dialect.body.get("_debug_render_only"):
-        return None
     try:
         model = await upstream.model(request.model)
     except (ModelError, FormatError):
-        if _must_be_limited(request, config.rules(request.model or "")):
+        if _must_be_limited(dialect, config.rules(request.model or "")):
             raise
+        return None
+    if dialect.body.get("_debug_render_only") is True:  # An Ollama that would ignore this has failed to load above.
         return None
     rules = config.rules(model.id, *model.aliases)
     if not model.reasons:
         return model if request.thinking.has_budget else None  # Which is then refused.
     if why := "it has images" if request.has_media else why_not_steered(model, request):
-        if _must_be_limited(request, rules):
-            raise BudgetError(f"Ollama cannot keep a budget on this request, since {why}; set think to false")
+        if _must_be_limited(dialect, rules, model):
+            cure = "set think to false" if _obeys_think(dialect, model) else "leave those out"
+            raise BudgetError(f"Ollama cannot keep a budget on this request, since {why}; {cure}")
         return None
-    verbatim = any(map(dialect.body.get, _VERBATIM))
-    return None if verbatim and not _has_any_limit(model, rules, request) else model
+    return None if _is_verbatim(dialect) and not _has_any_limit(model, rules, request) else model
 
 
-def _must_be_limited(request: Request, rules: Rules) -> bool:
+def _must_be_limited(dialect: OllamaDialect, rules: Rules, model: Model | None = None) -> bool:
     capped = rules.max_budget is not None
-    return not _is_off(request) and (request.thinking.names_a_limit or capped)
+    if _is_off(dialect.request):
+        return capped and not _obeys_think(dialect, model)
+    return capped or dialect.request.thinking.names_a_limit
+
+
+def _obeys_think(dialect: OllamaDialect, model: Model | None) -> bool:
+    """`think: false` works through the template, so a prompt that the client writes or ends itself can undo it.
+
+    A model that thinkcap cannot read is taken to have the switch.
+    """
+    template = model and model.format.template
+    prefilled = any(message["role"] == "assistant" for message in dialect.request.messages[-1:])
+    return not (_is_verbatim(dialect) or prefilled) and (not template or template.switch.off is not None)
+
+
+def _is_verbatim(dialect: OllamaDialect) -> bool:
+    return any(map(dialect.body.get, _VERBATIM))
 
 
 def _has_any_limit(model: Model, rules: Rules, request: Request) -> bool:
