@@ -15,18 +15,10 @@ from thinkcap.formats.calls.samples import Samples, tools_for
 from thinkcap.formats.detect import detect
 from thinkcap.formats.load import read_model
 
-from support.calls import TOY_LAYOUTS, Read, family, read
-from support.shared import FOLDER
+from support.calls import STEERED, TOY_LAYOUTS, UNREAD, Read, family, read
 from support.tool_loop import hermes
 from support.toy import toy_folder
 
-UNREAD = {
-    **dict.fromkeys(["deepseek_r1_distill", "deepseek_v3_1", "olmo3_think"], "does not list tools"),
-    **dict.fromkeys(["phi4_mini_reasoning", "plain_phi3_5", "plain_smollm2"], "does not list tools"),
-    **dict.fromkeys(["granite_3_3", "kimi_k2_thinking"], "does not show how"),
-    **dict.fromkeys(["apertus", "inkling", "lfm2_5", "minimax_m3", "muse_glimmer"], "cannot be parsed"),
-}
-STEERED = sorted({path.stem for path in FOLDER.glob("models/templates/*.jinja")} - UNREAD.keys())
 JSON, XML, QUOTED, CHANNELS = "pre_opened", "xml_calls", "quoted_calls", "channels"
 
 PROPERTIES = {
@@ -205,6 +197,7 @@ ONE_MEANING = {
     "no opener before call:": (QUOTED, "call:weather{days:2}", {"days": 2}),
     "the channel first": (CHANNELS, "<|channel|>analysis to=functions.weather <|constrain|>json<|message|>{}", {}),
     "the type first": (CHANNELS, "to=functions.weather <|constrain|>json<|channel|>commentary<|message|>{}", {}),
+    "the address twice": (CHANNELS, "to=functions.weather<|channel|>commentary to=functions.weather<|message|>{}", {}),
     "no namespace or message tag": (CHANNELS, '<|channel|>commentary to=weather json{"days": 2}', {"days": 2}),
     "no type attribute": (
         "deepseek_v4",
@@ -264,6 +257,8 @@ def test_a_value_may_hold_the_tags_that_end_one(value):
         (QUOTED, quoted("city:<|q|>Paris,note:<|q|>a<|q|>"), "not closed"),
         (QUOTED, quoted("note:<|q|>a<|q|>}<|q|>"), "too early"),
         (CHANNELS, "to=functions.weather<|channel|>commentary json<|message|>{city", "key is missing"),
+        (CHANNELS, "to=functions.weather<|channel|>commentary to=functions.clock<|message|>{}", "header is malformed"),
+        (CHANNELS, "to=functions.weather<|channel|>commentary: json<|message|>{}", "header is malformed"),
         (CHANNELS, "to=browser.open<|channel|>analysis<|message|>go", "not an object"),
         (CHANNELS, "<|channel|>commentary to=python<|message|>print(1)", "not an object"),
     ],
@@ -294,6 +289,7 @@ def test_a_call_with_no_meaning_or_two_is_broken_and_never_text(name, text, reas
         (XML, "```python\nprint(1)\n```"),
         (QUOTED, "Its <|tool_call> tag is special.\ncall: me"),
         (CHANNELS, "Send it to=functions.weather\nto=you {a}"),
+        (CHANNELS, "Add this line:\nto=ops <ops@example.com>\nto=weather <b>{x}</b>\nThat is all."),
         ("glm4_7", "The <tool_call> tag, as in\n<tool_call> name, is\nweather"),
     ],
     ids=lambda value: value[:30],

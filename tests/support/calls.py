@@ -1,4 +1,4 @@
-"""FunctionCall formats of the toy and real templates, and a way to read a text with one."""
+"""Call formats of the toy and real templates, and a way to read a text with one."""
 
 import json
 from functools import cache
@@ -13,10 +13,17 @@ from thinkcap.formats.detect import ModelFiles, detect
 from thinkcap.formats.known import BLOCKS
 from thinkcap.formats.load import read_model
 
-from support.shared import shared_path
+from support.shared import FOLDER, shared_path
 from support.toy import toy_folder
 
 TOY_LAYOUTS = ["pre_opened", "text_markers", "xml_calls", "quoted_calls", "channels", "taught_calls"]
+UNREAD = {
+    **dict.fromkeys(["deepseek_r1_distill", "deepseek_v3_1", "olmo3_think"], "does not list tools"),
+    **dict.fromkeys(["phi4_mini_reasoning", "plain_phi3_5", "plain_smollm2"], "does not list tools"),
+    **dict.fromkeys(["granite_3_3", "kimi_k2_thinking"], "does not show how"),
+    **dict.fromkeys(["apertus", "inkling", "lfm2_5", "minimax_m3", "muse_glimmer"], "cannot be parsed"),
+}
+STEERED = sorted({path.stem for path in FOLDER.glob("models/templates/*.jinja")} - UNREAD.keys())
 
 
 class Read(NamedTuple):

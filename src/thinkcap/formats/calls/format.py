@@ -122,8 +122,9 @@ class CallFormat:
         if self.envelope:
             return regex.compile(_NEVER)
         if self.next_message:
-            # The parts of a message's header come in any order.
-            before, after = rf"(?:{self._header_part}|=){{0,80}}", f"{self._header_part}{{0,80}}+"
+            # The parts of a message's header come in any order, and the address may come twice.
+            before = rf"(?:{self._header_part}|=){{0,80}}"
+            after = rf"(?:{self._before_address}\g<name>(?![\w.-])|{self._header_part}){{0,80}}+"
             return regex.compile(
                 rf"(?:{self.head_tag.pattern}{before})?{self._address}{after}(?:{self._header_end}|(?=\{{))"
             )
@@ -142,7 +143,7 @@ class CallFormat:
             keys = _any_of([self.envelope.arguments_key, *ARGUMENTS_KEYS])
             return regex.compile(rf'\{{{_GAP}{loose(self.head[1:])}{_NAME}"{_GAP},{_GAP}"(?:{keys})"')
         if self.next_message:
-            return regex.compile(rf"{self._address}[\w ]{{0,32}}+(?:\{{|(?P<tag><[^<>\s]{{1,32}}>))")
+            return regex.compile(rf"{self._address}[\w ]{{0,32}}+(?:\{{|(?P<tag>{self._header_tag}))")
         return regex.compile(self.header.pattern + _GAP + (self._tagged_body if self.tags else r"\{"))
 
     @cached_property
@@ -207,16 +208,25 @@ class CallFormat:
 
     @property
     def _address(self) -> str:
+        return self._before_address + _NAME
+
+    @property
+    def _before_address(self) -> str:
         word, equals, namespace = self.head.strip().partition("=")
-        return f"{regex.escape(word + equals)}(?:{regex.escape(namespace)})?{_NAME}"
+        return f"{regex.escape(word + equals)}(?:{regex.escape(namespace)})?"
 
     @property
     def _header_end(self) -> str:
         return regex.escape(TEXT.tags(self.after_name)[-1])
 
     @property
+    def _header_tag(self) -> str:
+        """Any tag with the brackets of the header's own. Prose has other ones, such as `<ops@example.com>`."""
+        return r"\w{1,32}".join(regex.split(r"\w+", self._header_end))
+
+    @property
     def _header_part(self) -> str:
-        return rf"(?:[\w ]|(?!{self._header_end})<[^<>\s]{{1,32}}>)"
+        return rf"(?:[\w ]|(?!{self._header_end}){self._header_tag})"
 
 
 def loose(text: str) -> str:

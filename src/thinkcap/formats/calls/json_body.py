@@ -32,7 +32,9 @@ class JsonBody:
         if not (yield from scanner.take(OBJECT)):
             raise UnreadableError("its arguments are not an object")
         first = True
-        while (key := (yield from literals.next_key(first, self._form.closer))) is not None:
+        for _ in scanner.rounds():
+            if (key := (yield from literals.next_key(first, self._form.closer))) is None:
+                return
             first = False
             self._call.add_key(key)
             yield from literals.value(self._call.write)
@@ -48,7 +50,9 @@ class JsonBody:
         scanner, call, keys = self._scanner, self._call, self._form.envelope or Envelope()
         yield from scanner.take(OBJECT)
         first = True
-        while not (yield from self._ends_without_brace()):
+        for _ in scanner.rounds():
+            if (yield from self._ends_without_brace()):
+                return
             if (key := (yield from self._literals.next_key(first, self._form.closer))) is None:
                 return
             first = False

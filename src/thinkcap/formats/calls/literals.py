@@ -108,7 +108,9 @@ class Literals:
     def _members(self, write: Write, depth: int) -> Steps[None]:
         keys: set[str] = set()
         write("{")
-        while (key := (yield from self.next_key(first=not keys))) is not None:
+        for _ in self._scanner.rounds():
+            if (key := (yield from self.next_key(first=not keys))) is None:
+                break
             if key in keys:
                 raise UnreadableError(f"it gives {key!r:.80} twice")
             write(f"{',' if keys else ''}{quoted(key)}:")
@@ -119,7 +121,9 @@ class Literals:
     def _items(self, write: Write, depth: int, end: Pattern) -> Steps[None]:
         first = True
         write("[")
-        while (yield from self._goes_on(first, end)):
+        for _ in self._scanner.rounds():
+            if not (yield from self._goes_on(first, end)):
+                break
             write("" if first else ",")
             first = False
             yield from self.value(write, depth + 1)
@@ -144,7 +148,7 @@ class Literals:
 
     def _raw_string(self, write: Write) -> Steps[None]:
         scanner, text = self._scanner, ""
-        while not (yield from scanner.at_end()):
+        for _ in scanner.rounds():
             if quote := (yield from scanner.peek(self._closing_quote)):
                 if quote["last"].strip() in ",:}]":
                     scanner.skip(len(self._quote))
@@ -158,7 +162,7 @@ class Literals:
         """A raw newline stands for itself, and so does a backslash that begins no escape."""
         scanner, has_control, has_lone_backslash = self._scanner, False, False
         codes = _PYTHON_CODE if mark == "'" or self._is_python else _JSON_CODE
-        while True:
+        for _ in scanner.rounds():
             if text := (yield from scanner.take_run(_UNESCAPED[mark])):
                 write(text)
             elif code := (yield from scanner.take(codes)):
@@ -172,8 +176,7 @@ class Literals:
                 write(escape[0] if is_lone else _CONTROLS.get(letter, letter))
             elif (yield from scanner.take(self.quotation_mark)):
                 return
-            else:
-                raise UnreadableError("a string is not closed")
+        raise UnreadableError("a string is not closed")
 
     def _character(self, code: int) -> Steps[str]:
         if not 0xD800 <= code < 0xE000:

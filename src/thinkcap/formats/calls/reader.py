@@ -119,7 +119,9 @@ class CallReader:
             goes_on = yield from self._attempt(_Setting.EXPECTED)
         elif (yield from scanner.peek(_FENCE)):
             goes_on = yield from self._attempt(_Setting.FENCE)
-        while goes_on and not (yield from scanner.at_end()):
+        for _ in scanner.rounds():
+            if not goes_on or (yield from scanner.at_end()):
+                break
             if form.next_message and (yield from scanner.take(form.text_header)):
                 prose.interrupt()
             elif (yield from self._call_may_begin(prose.starts_line)) and not prose.quotes_tag():
@@ -147,17 +149,17 @@ class CallReader:
 
     def _attempt(self, setting: _Setting) -> Steps[bool]:
         """Reads what may be calls, and shows it as text if it is not. Returns whether the answer can go on."""
-        scanner, mark = self._scanner, self._scanner.mark()
+        scanner, start = self._scanner, self._scanner.mark()
         streams = setting in (_Setting.EXPECTED, _Setting.ALONE)
         try:
             if setting is _Setting.FENCE:
                 calls = yield from self._fenced_calls()
             else:
                 calls = yield from self._calls(streams, marked=setting is _Setting.EXPECTED or self._prose.follows_call)
-            if not streams and not (yield from self._confirmed(setting, calls, scanner.since(mark))):
+            if not streams and not (yield from self._confirmed(setting, calls, scanner.since(start))):
                 raise UnreadableError("it is only an example")
         except UnreadableError as error:
-            mark = max(mark, self._last_call_end)
+            mark = max(start, self._last_call_end)
             if streams and scanner.cut_short:
                 return False
             if self._streamed and (setting is _Setting.EXPECTED or (yield from self._was_meant(mark))):
@@ -165,6 +167,8 @@ class CallReader:
                 self._pieces.append(BrokenCall(str(error), self._streamed.mark))
                 return False
             self._streamed = None
+            if scanner.mark() == start:  # The same text is not to be tried again.
+                yield from scanner.take_run(self._form.plain_text)
             self._show(scanner.since(mark))
             return True
         for call in calls:
@@ -181,7 +185,7 @@ class CallReader:
         if marked and self._prose.follows_call and (yield from scanner.at_end()):
             return []  # An opener in place of the last closer.
         yield from scanner.take(_LIST_START)
-        while True:
+        for _ in scanner.rounds():
             call = OpenCall(self._schemas, scanner.mark())
             self._streamed, self._sent = call if streams else None, 0
             another = yield from self._call(call, marked)
@@ -190,7 +194,8 @@ class CallReader:
             else:
                 held.append(call)
             if not another:
-                return held
+                break
+        return held
 
     def _call(self, call: OpenCall, marked: bool) -> Steps[bool]:
         """Returns whether another call of the same list follows."""
@@ -198,6 +203,9 @@ class CallReader:
         marked = marked or bool((yield from scanner.peek(form.head_tag)))
         has_body = yield from scanner.peek(form.bare_start)
         if not (header := (yield from scanner.take(form.header))):
+            if has_body and has_body.groupdict().get("tag"):
+                call.set_name(has_body["name"])
+                raise UnreadableError("its header is malformed")
             yield from scanner.take(form.head_tag)
             yield from scanner.skip_space()
             yield from scanner.take(_LIST_START)
@@ -222,7 +230,7 @@ class CallReader:
         """Takes brackets, commas and closers. A member or a quote among them was meant for the object."""
         scanner, closed, after_comma = self._scanner, False, False
         quotation_mark = Literals(scanner, self._form.quote).quotation_mark
-        while True:
+        for _ in scanner.rounds():
             end = scanner.mark()
             yield from scanner.skip_space()
             if (yield from scanner.take(self._form.closer)):
@@ -235,15 +243,16 @@ class CallReader:
                 return True
             else:
                 scanner.rewind(end)
-                return False
+                break
+        return False
 
     def _fenced_calls(self) -> Steps[list[OpenCall]]:
         scanner, calls = self._scanner, []
         while (yield from scanner.take(_FENCE)):
-            yield from scanner.skip_space()
-            while (yield from self._call_may_begin(starts_line=True)):
-                calls += yield from self._calls(streams=False, marked=False)
+            for _ in scanner.rounds():
                 yield from scanner.skip_space()
+                if (yield from self._call_may_begin(starts_line=True)):
+                    calls += yield from self._calls(streams=False, marked=False)
             if not calls:
                 break
         return calls
@@ -267,8 +276,10 @@ class CallReader:
             return False
         if nearby := (yield from self._scanner.peek(_NEARBY)):
             text += nearby[0]
-        while tag := self._form.opener.match(text) or self._form.head_tag.match(text):
-            text = text[tag.end() :].lstrip()
+        scanner = Scanner(text, ended=True)
+        while (yield from scanner.take(self._form.opener)) or (yield from scanner.take(self._form.head_tag)):
+            yield from scanner.skip_space()
+        text = scanner.rest
         names_a_tool = any(name in text for name in self._schemas)
         return bool(_LIKE_CODE.match(text)) and (names_a_tool or self._prose.is_empty or self._prose.follows_call)
 

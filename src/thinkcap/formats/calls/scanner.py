@@ -2,9 +2,11 @@
 
 A parser yields when it needs more text, and is resumed when some has come. So it reads like plain recursive descent,
 keeps its place between tokens, and gives the same result however the text is split.
+
+No parser can spin, since it loops in only two ways: `while` a `take` succeeds, or over `rounds`.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import TypeVar
 
 import regex
@@ -38,6 +40,12 @@ class Scanner:
         """What has arrived and has not been taken."""
         return self._text[self._at :]
 
+    def rounds(self) -> Iterator[None]:
+        """For a loop that goes round only as long as each round has taken some text."""
+        start = -1
+        while start < (start := self.mark()):
+            yield
+
     def at_end(self) -> Steps[bool]:
         while self._at == len(self._text) and not self.ended:
             yield
@@ -55,9 +63,9 @@ class Scanner:
             yield
 
     def take(self, pattern: Pattern) -> Steps[Match | None]:
-        if match := (yield from self.peek(pattern)):
-            self.skip(len(match[0]))
-        return match
+        """An empty match counts as none."""
+        match = yield from self.peek(pattern)
+        return match if match and self.skip(len(match[0])) else None
 
     def take_run(self, pattern: Pattern) -> Steps[str]:
         """As much as has arrived of a run that may be long. It waits only for one character."""
@@ -72,12 +80,13 @@ class Scanner:
         return "".join(runs)
 
     def skip(self, count: int) -> str:
-        text = self._text[self._at : self._at + count]
-        self._at += count
-        self._taken.append(text)
+        if text := self._text[self._at : self._at + count]:
+            self._at += len(text)
+            self._taken.append(text)
         return text
 
     def mark(self) -> int:
+        """It grows only when text is taken."""
         return len(self._taken)
 
     def since(self, mark: int) -> str:

@@ -28,7 +28,7 @@ class TaggedBody:
     def arguments(self) -> Steps[None]:
         """Reads the call's closers too, since an argument may follow one that came too early."""
         scanner, closed = self._scanner, False
-        while True:
+        for _ in scanner.rounds():
             end = scanner.mark()
             yield from scanner.skip_space()
             if tag := (yield from scanner.take(self._tags.key)):
@@ -81,7 +81,7 @@ class TaggedBody:
         scanner, form, tags = self._scanner, self._form, self._tags
         open_tags = 0  # That the value has opened itself, as an XML file may.
         holds_close = False
-        while not (yield from scanner.at_end()):
+        for _ in scanner.rounds():
             if not (yield from scanner.peek(form.tag_ahead)):
                 write((yield from scanner.take_run(form.plain_text)))
             elif close := (yield from scanner.peek(tags.close)):
@@ -118,9 +118,9 @@ class TaggedBody:
             ends = in_form
         else:
             # Prose may follow the call. But if a closing tag follows that, all of it was the value's.
-            while (
-                closed and not (yield from self._at_end_or_call()) and not (yield from scanner.peek(self._tags.close))
-            ):
+            for _ in scanner.rounds():
+                if not closed or (yield from self._at_end_or_call()) or (yield from scanner.peek(self._tags.close)):
+                    break
                 yield from scanner.take_run(self._form.plain_text)
             ends = yield from self._at_end_or_call()
         scanner.rewind(start)
@@ -139,7 +139,7 @@ class TaggedBody:
     def _quoted_call(self, write: Write) -> Steps[None]:
         """A whole call inside a value, as in a file that documents the format."""
         scanner, after_close = self._scanner, False
-        while not (yield from scanner.at_end()):
+        for _ in scanner.rounds():
             if after_close and (yield from scanner.peek(self._form.closer)):
                 break
             close = yield from scanner.take(self._tags.close)
