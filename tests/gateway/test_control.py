@@ -11,7 +11,7 @@ import pytest
 
 from support.cases import ENDLESS
 from support.faults import Pause, at, stall
-from support.gateway import QUESTION, eventually, gateway_before
+from support.gateway import QUESTION, eventually, gateway, gateway_before, listen, stand_in
 
 CONTROL = "/v1/chat/completions/control"
 COMMON = {"model": "toy", "stream": True}
@@ -50,6 +50,52 @@ def test_a_whole_reply_is_reached_by_its_request_id_when_every_place_is_taken():
         assert [end_reasoning(running, name)["success"] for name in ("other", "mine")] == [False, True]
         pause.end()
         assert json.loads(asked.result().text)["thinkcap"]["closed_by"] == "request"
+
+
+@pytest.fixture(scope="module")
+def workers():
+    """Two workers before one upstream. Each has a public port to itself, so that a test can choose between them."""
+    own = [listen()[0], listen()[0]]
+    with stand_in("sglang") as upstream, ExitStack() as stack:
+        upstream.say(ENDLESS)
+        peers = [[each.getsockname()[1]] for each in reversed(own)]
+        started = [gateway(upstream=upstream.url, own=own[n], peers=peers[n]) for n in (0, 1)]
+        yield upstream, [*map(stack.enter_context, started)]
+
+
+@pytest.mark.parametrize(
+    ("requests", "closes"),
+    [
+        ([(0, "1"), (0, "1")], ["budget", "budget"]),
+        ([(0, "1"), (1, "1")], ["budget", "budget"]),
+        ([(1, "1"), (1, "1")], ["budget", "budget"]),
+        ([(0, "1"), (1, "2")], ["request", "budget"]),
+        ([(0, "2"), (1, "1")], ["budget", "request"]),
+    ],
+)
+def test_a_request_id_closes_a_thought_only_if_no_other_request_has_it(workers, requests, closes):
+    (upstream, running), ask = workers, {"messages": QUESTION, "thinking_budget": 12}
+    upstream.interfere = pause = Pause(4)
+    with ThreadPoolExecutor() as pool:
+        asked = [pool.submit(running[n].send, "/chat/completions", ask, X_Request_Id=name) for n, name in requests]
+        eventually(lambda: upstream.generating == 2)
+        reply = end_reasoning(running[0], "1")
+        pause.end()
+    assert [json.loads(each.result().text)["thinkcap"]["closed_by"] for each in asked] == closes
+    assert reply == {"success": True} if "request" in closes else "several running requests" in reply["message"]
+
+
+@pytest.mark.parametrize("asked", [0, 1])
+def test_a_responses_id_outranks_a_request_that_goes_by_it(workers, asked):
+    upstream, running = workers
+    upstream.interfere = pause = Pause(4)
+    first = running[1].chat(stream=True, thinking_budget=12)
+    name, ask = next(first).id, {"messages": QUESTION, "thinking_budget": 12, "stream": True}
+    with running[0].open("/chat/completions", ask, X_Request_Id=name) as second:
+        reply = end_reasoning(running[asked], name)
+        pause.end()
+        assert b'"closed_by":"budget"' in second.read()
+    assert (reply, list(first)[-1].thinkcap["closed_by"]) == ({"success": True}, "request")
 
 
 @pytest.mark.parametrize("body", [{}, {"id": "", "action": "reasoning_end"}, {"id": "x", "action": "stop"}])

@@ -90,14 +90,14 @@ class Running:
 
 
 @contextmanager
-def gateway(config=None, model_name=MODEL, upstream=None, model=None, **flags):
-    """The flags are `thinkcap serve`'s. `upstream` is a URL, or a list of them."""
+def gateway(config=None, model_name=MODEL, upstream=None, model=None, own=None, peers=(), **flags):
+    """The flags are `thinkcap serve`'s. `upstream` is a URL, or a list of them. `own` and `peers` make a worker."""
     listener, url = listen()
     client = {keyword: flags.pop(flag) for flag, keyword in _CLIENT_FLAGS.items() if flag in flags}
     config, locations = config or Config(), upstream if isinstance(upstream, list) else [upstream or model]
     sources = [Source(str(each), client) for each in locations if each] + config.sources
     settings = Settings(config, sources, **{"drain_seconds": 1, **flags})
-    with in_thread(serving(settings, Ports(listener))) as started:
+    with in_thread(serving(settings, Ports(listener, own, peers))) as started:
         eventually(lambda: all(target.tried.is_set() for target in started.targets.all))
         running = Running(url, started, model=model_name)
         with running.client:

@@ -11,7 +11,7 @@ from thinkcap.core import ThinkcapError
 from thinkcap.gateway.access import check_key
 from thinkcap.gateway.body import Bodies
 from thinkcap.gateway.connections import Connections
-from thinkcap.gateway.control import CONTROL_ROUTE, control
+from thinkcap.gateway.control import CONTROL_ROUTE, Control
 from thinkcap.gateway.cors import Cors, is_preflight
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.json_limits import decode
@@ -25,19 +25,20 @@ from thinkcap.gateway.visit import Visit
 
 
 class Gateway:
-    """`peers` are the other workers' own ports."""
+    """`own` is this worker's address for the other workers, and `peers` are their own ports."""
 
-    def __init__(self, settings: Settings, peers: Sequence[int] = ()) -> None:
+    def __init__(self, settings: Settings, own: object = None, peers: Sequence[int] = ()) -> None:
         self.targets = Targets(settings.sources)
         self.connections = Connections(settings.client_seconds)
         self.open_requests = 0  # Those that count against `max_concurrency`.
-        self._settings, self._peers = settings, peers
+        self._settings = settings
         self._bodies = Bodies(settings.client_seconds)
         self._routes = Routes(settings, self.targets, self._bodies)
         self._cors = Cors(settings.allow_origins, self.targets)
         self._metrics = Metrics()
         self._draining = False
         self._visits: dict[int, Visit] = {}  # By the identity of aiohttp's request, which is not hashable everywhere.
+        self._control = Control(self._visits.values(), own, peers, settings.api_key)
 
     def application(self) -> web.Application:
         app = web.Application()
@@ -110,7 +111,7 @@ class Gateway:
             return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_LATEST})
         if visit.route == CONTROL_ROUTE and http.method == "POST":  # It must get through when every place is taken.
             body = await self._bodies.open(http, await self._bodies.read(http), decode)
-            return json_response(await control(http, body, self._visits.values(), self._peers, self._settings.api_key))
+            return json_response(await self._control.answer(http, body))
         if not self.targets.connected:
             raise HttpError("the gateway is waiting for its upstream", 503, retry_after="1")
         # A body that is slow to arrive holds no place. It is handed on in a list, so that it is freed once decoded.

@@ -1,7 +1,7 @@
 """Closes a running thought at a client's word, in llama.cpp's spelling. Workers ask each other for the response."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Literal
 
 import aiohttp
@@ -16,7 +16,7 @@ from thinkcap.session.request import Json
 
 CONTROL_ROUTE = "/chat/completions/control"
 _UNKNOWN = {"success": False, "message": "no active completion for this id"}
-_FROM_A_WORKER = "X-Thinkcap-Worker"
+_SHARED = {"success": False, "message": "several running requests have this X-Request-Id; give each a random one"}
 
 
 class _Command(Struct):
@@ -24,31 +24,56 @@ class _Command(Struct):
     action: Literal["reasoning_end"]
 
 
-async def control(
-    http: web.Request, body: Json, visits: Iterable[Visit], peers: Sequence[int], key: str | None
-) -> Json:
-    """`peers` are the other workers' own ports on loopback."""
-    command = read_as(body, _Command)
-    # A whole reply shows its id only when it is over, so the request's own id will do too.
-    if found := [visit for visit in visits if visit.reply and command.id in (visit.response_id, visit.id)]:
+class Control:
+    """`own` is the address on loopback where this worker hears from the others, and `peers` are their ports."""
+
+    def __init__(self, visits: Collection[Visit], own: object, peers: Sequence[int], key: str | None) -> None:
+        self._visits, self._own, self._peers, self._key = visits, own, peers, key
+
+    async def answer(self, http: web.Request, body: Json) -> Json:
+        """A response's id is unique. A whole reply shows it only at its end, so a request's own id will do too.
+
+        Clients choose that one, so it counts only if a single request has it, over all workers.
+        """
+        name = read_as(body, _Command).id
+        if closed := self._close(name):
+            return closed
+        responses = [visit.response_id for visit in self._visits if visit.generates and visit.id == name]
+        if self._peers and http.get_extra_info("sockname") == self._own:  # Only a worker may learn these ids.
+            return {"responses": responses}
+        for reply in await self._ask_peers(name):
+            if "success" in reply:
+                return reply
+            responses += reply["responses"]
+        if len(responses) > 1:
+            return _SHARED
+        if not (responses and (response := responses[0])):
+            return _UNKNOWN
+        if closed := self._close(response):
+            return closed
+        return next((reply for reply in await self._ask_peers(response) if "success" in reply), _UNKNOWN)
+
+    def _close(self, response_id: str) -> Json | None:
+        """None if that response is not running here."""
+        if (visit := next((each for each in self._visits if each.response_id == response_id), None)) is None:
+            return None
         try:
-            for visit in found:
-                visit.turn.answer_now()
+            visit.turn.answer_now()
         except BudgetError as error:
             return {"success": False, "message": str(error)}
         return {"success": True}
-    if not peers or _FROM_A_WORKER in http.headers:
-        return _UNKNOWN
-    headers = {_FROM_A_WORKER: "1", "X-Api-Key": key or ""}
-    async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(PROBE_SECONDS)) as session:
-        replies = await asyncio.gather(*(_ask(session, port, command) for port in peers))
-    return next((reply for reply in replies if reply != _UNKNOWN), _UNKNOWN)
+
+    async def _ask_peers(self, name: str) -> list[Json]:
+        """Each closes the response with this id, or else lists the responses to the requests that have it."""
+        headers = {"X-Api-Key": self._key or ""}
+        async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(PROBE_SECONDS)) as session:
+            return await asyncio.gather(*(_ask(session, port, name) for port in self._peers))
 
 
-async def _ask(session: aiohttp.ClientSession, port: int, command: _Command) -> Json:
-    body = {"id": command.id, "action": command.action}
+async def _ask(session: aiohttp.ClientSession, port: int, name: str) -> Json:
+    body = {"id": name, "action": "reasoning_end"}
     try:
         async with session.post(f"http://127.0.0.1:{port}{CONTROL_ROUTE}", json=body, raise_for_status=True) as reply:
             return dict(await reply.json())
     except (aiohttp.ClientError, asyncio.TimeoutError):
-        return _UNKNOWN  # That worker is being replaced, and its responses are gone.
+        return {"responses": []}  # That worker is being replaced, and its responses are gone.

@@ -77,7 +77,7 @@ async def serving(settings: Settings, ports: Ports, joins_late: bool = False) ->
 
     A worker that `joins_late` first catches up, since the others can serve the requests that it would refuse.
     """
-    gateway = Gateway(settings, ports.peers)
+    gateway = Gateway(settings, ports.own and ports.own.getsockname(), ports.peers)
     runner = web.AppRunner(
         gateway.application(),
         handler_cancellation=True,
