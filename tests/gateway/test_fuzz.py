@@ -119,6 +119,18 @@ def test_bodies_that_once_ended_in_a_500(before, kind):
     assert 500 not in [before(kind).send("/chat/completions", ask | fields).status for fields in odd]
 
 
+@pytest.mark.parametrize("route", BODIES)
+def test_no_value_in_a_body_reaches_the_log(before, caplog, route):
+    caplog.set_level(logging.INFO, "thinkcap.requests")
+    running, body, sent = before(), json.loads(json.dumps(BODIES[route])), 0
+    for holder, key in [*places(body)]:
+        kept, holder[key] = holder[key], "tulip"
+        running.send(route, body)
+        holder[key], sent = kept, sent + 1
+    eventually(lambda: len(caplog.messages) >= sent)
+    assert [line for line in caplog.messages if "tulip" in line.replace('"model":"tulip"', "")] == []
+
+
 def test_every_dialect_is_fuzzed():
     assert BODIES.keys() == ROUTES.keys()
 

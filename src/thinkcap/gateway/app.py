@@ -15,7 +15,7 @@ from thinkcap.gateway.control import CONTROL_ROUTE, Control
 from thinkcap.gateway.cors import Cors, is_preflight
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.json_limits import decode
-from thinkcap.gateway.logs import describe, log_request
+from thinkcap.gateway.logs import cause_of, describe, log_request
 from thinkcap.gateway.metrics import Metrics
 from thinkcap.gateway.reply import ClientGoneError, error_response, json_response
 from thinkcap.gateway.routes import Routes
@@ -81,14 +81,16 @@ class Gateway:
         except asyncio.CancelledError:
             if (error := visit.interruption) is None:
                 raise
+            visit.error = cause_of(error)
         except ClientGoneError:
             raise
         except ThinkcapError as fault:
             error = HttpError.of(fault.with_traceback(None))  # Or its frames would keep the body until a collection.
+            visit.error = cause_of(fault)
         except Exception as fault:
             error = HttpError(f"the gateway failed unexpectedly; its log has the details under {visit.id}", 500)
             visit.error = describe(fault)
-        visit.status, visit.error = error.status, visit.error or str(error)
+        visit.status = error.status
         if visit.reply:
             return await visit.reply.fail(error)
         if visit.http.writer.output_size and visit.http.transport:
