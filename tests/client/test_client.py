@@ -113,6 +113,7 @@ def test_a_tool_loop(client, server):
     reply = client.chat(messages, tools=TOOLS)
     [call] = reply.tool_calls
     assert (call.name, call.arguments, reply.finish_reason) == ("weather", {"city": "Oslo"}, "tool_calls")
+    assert reply.message["reasoning_content"] == reply.reasoning == "so we"
     server.say(ENDLESS)
     messages += [reply.message, {"role": "tool", "tool_call_id": call.id, "content": "Rain"}]
     prompt = server.tokenizer.decode(client.chat(messages, tools=TOOLS, budget=2).prompt_ids)

@@ -29,9 +29,8 @@ class Reply(Response):
     @property
     def message(self) -> Json:
         """The assistant's turn, to append to the messages of the next request."""
-        messages: list[Json] = [{"role": "assistant", "content": self.content}]
-        if self.reasoning:
-            chat_form.add_thought(messages, self.reasoning)
+        thought = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        messages: list[Json] = [{"role": "assistant", "content": self.content, **thought}]
         for call in self.tool_calls:
             chat_form.add_call(messages, call.id, call.name, msgspec.json.encode(call.arguments).decode())
         return messages[0]
