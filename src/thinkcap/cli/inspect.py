@@ -33,7 +33,7 @@ def inspect(
 
     given = override(start, end, close)
     if is_url(model):
-        client = AsyncClient(model, tokenizer=tokenizer, api_key=api_key, start=start, end=end, close=close)
+        client = AsyncClient(model, model=name, tokenizer=tokenizer, api_key=api_key, start=start, end=end, close=close)
         facts = asyncio.run(_served_facts(client, name))
     elif name or tokenizer:
         raise typer.BadParameter("they are for a server's URL", param_hint="--model and --tokenizer")

@@ -132,7 +132,7 @@ class AsyncClient:
 
             return await asyncio.to_thread(Embedded, self._source, self._hints.markers)
         self._http = self._http or Http(self._source, self._api_key, self._timeout)
-        return await connect(self._http, self._hints)
+        return await connect(self._http, self._hints, self._model)
 
     async def _run(self, request: Request, emit: Emit, turn: Turn) -> None:
         driver = await self.connect()

@@ -42,14 +42,15 @@ class _Loaded:
     checked_at: float = 0
 
 
-async def connect(http: Http, hints: Hints) -> "Server":
-    return Server(http, hints, *await recognise(http))
+async def connect(http: Http, hints: Hints, own_model: str | None) -> "Server":
+    """`own_model` is the name that this process's user gave, as opposed to one that came in a request."""
+    return Server(http, hints, own_model, *await recognise(http))
 
 
 class Server(Upstream):
-    def __init__(self, http: Http, hints: Hints, kind: Kind, listing: Listing) -> None:
+    def __init__(self, http: Http, hints: Hints, own_model: str | None, kind: Kind, listing: Listing) -> None:
         self.http, self.name = http, kind.name
-        self._hints, self._kind, self._listing = hints, kind, listing
+        self._hints, self._own_model, self._kind, self._listing = hints, own_model, kind, listing
         self._loaded: LRUCache[str, _Loaded] = LRUCache(MOST_LOADED)
         self._unlisted: TTLCache[str, None] = TTLCache(MOST_LOADED, TRUSTED_SECONDS)
         self._checks: dict[_Loaded, asyncio.Task[None]] = {}
@@ -123,6 +124,10 @@ class Server(Upstream):
         if not name:
             raise refusal("model", f"is needed, since {self.name} lists {len(bases)} models")
         if not bases and not self._kind.loads_on_demand:  # mlx_lm.server lists only some of what it serves.
+            # Without a tokenizer, the name would be opened as a folder or fetched from the Hub.
+            if name != self._own_model and not self._hints.tokenizer:
+                why = f"the upstream lists no models, so the tokenizer of {name[:200]!r} is unknown; name it"
+                raise UpstreamError(why, 404, settings=("tokenizer",))
             return Entry(name, (), {"id": name}), name
         raise UpstreamError(f"the upstream has no model {name[:200]!r}; /v1/models lists those that it has", 404)
 
