@@ -1,6 +1,7 @@
 """The `thinkcap` command. Each subcommand imports what is heavy only once it runs."""
 
 import io
+import logging
 import os
 import sys
 from importlib.metadata import version
@@ -13,6 +14,7 @@ from thinkcap.cli.inspect import inspect
 from thinkcap.cli.run import run
 from thinkcap.cli.serve import serve
 from thinkcap.cli.stats import stats
+from thinkcap.cli.terminal import Complaints, complain
 from thinkcap.cli.tune import tune
 from thinkcap.core import ThinkcapError
 from thinkcap.gateway.errors import with_flags
@@ -37,6 +39,7 @@ def main(arguments: list[str] | None = None) -> int:
     """Run a command and return its exit status. A fault of the user's gets one line and no traceback."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    logging.lastResort = Complaints(logging.WARNING)  # Only `serve` sets up a log of its own.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes any character, and the locale may lack it.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     try:
@@ -53,5 +56,5 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print("thinkcap:", *message.splitlines(), file=sys.stderr)
+    complain(message)
     return status

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, BadParameter, Exit, Option
 
 from thinkcap.cli import flags
-from thinkcap.core import ModelError
+from thinkcap.cli.terminal import printable
 
 if TYPE_CHECKING:
     from thinkcap.check.examination import Result
@@ -44,15 +44,12 @@ def check(
 
     from thinkcap.check.examination import examine
 
-    try:
-        with Console(stderr=True).status("asking the server"):
-            result = asyncio.run(examine(url, model, api_key, tokenizer))
-    except ModelError as error:
-        raise ModelError(_printable(str(error)), settings=error.settings) from None
+    with Console(stderr=True).status("asking the server"):
+        result = asyncio.run(examine(url, model, api_key, tokenizer))
     if as_json:
         print(json.dumps(asdict(result)))
     else:
-        print(*map(_printable, _lines(result, bool(api_key))), sep="\n")
+        print(*map(printable, _lines(result, bool(api_key))), sep="\n")
     raise Exit(_STATUSES[result.verdict])
 
 
@@ -77,8 +74,3 @@ def _lines(result: "Result", needs_key: bool) -> Iterator[str]:
         yield "Fail. If the gateway runs with --mode delegate, start it without: the server's own cap keeps less."
     else:
         yield f"Fail. thinkcap could not cut a thought on this server either: {result.no_cure}"
-
-
-def _printable(text: str) -> str:
-    """A server's text must not drive the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

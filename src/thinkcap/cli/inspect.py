@@ -1,11 +1,11 @@
 """`thinkcap inspect`: what was detected, and from what."""
 
-import json
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from thinkcap.cli import flags
+from thinkcap.cli.terminal import printable_json
 
 if TYPE_CHECKING:
     from thinkcap.client.async_client import AsyncClient
@@ -40,11 +40,11 @@ def inspect(
     else:
         facts = _facts(detect(read_model(model), given))
     if as_json:
-        print(json.dumps(facts, ensure_ascii=False))
+        print(printable_json(facts))
         return
     for fact, value in facts.items():
         if value not in (None, []):
-            print(f"{fact:<15}{json.dumps(value, ensure_ascii=False)}")
+            print(f"{fact:<15}{printable_json(value)}")
     if not facts["reasoning"]:
         print("No reasoning markers were found. If this model does reason, name them with --start and --end.")
 

@@ -10,6 +10,7 @@ from typer import Argument, BadParameter, Option
 
 from thinkcap.cli import flags
 from thinkcap.cli.source import DEFAULT_MODEL, client_arguments
+from thinkcap.cli.terminal import complain
 from thinkcap.core import ThinkcapError, amount, whole_number
 from thinkcap.gateway.errors import with_flags
 
@@ -113,7 +114,7 @@ def _converse(ask: Ask) -> None:
             except ThinkcapError as error:
                 if not history:
                     raise
-                print(f"thinkcap: {with_flags(error)}", file=sys.stderr)  # The conversation so far is kept.
+                complain(with_flags(error))  # The conversation so far is kept.
 
 
 def _answer_now_or_quit(stream: "Stream") -> Callable[..., None]:

@@ -1,6 +1,5 @@
 """How `thinkcap run` shows a reply: in full on a terminal, and the answer alone in a pipe."""
 
-import json
 import re
 import sys
 
@@ -8,6 +7,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from thinkcap.cli.terminal import printable, printable_json
 from thinkcap.client.reply import Reply
 from thinkcap.client.sync_client import Stream
 
@@ -16,12 +16,12 @@ _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model's text 
 
 def say_loading(name: str) -> None:
     if sys.stderr.isatty():
-        Console(stderr=True).print(Text(f"loading {name}", "cyan"), soft_wrap=True)
+        Console(stderr=True).print(Text(f"loading {printable(name)}", "cyan"), soft_wrap=True)
 
 
 def show(stream: Stream, as_json: bool) -> Reply:
     if as_json:
-        print(json.dumps(stream.reply().to_dict(), ensure_ascii=False))
+        print(printable_json(stream.reply().to_dict()))
     elif sys.stdout.isatty():
         _show_on_terminal(stream)
     else:
