@@ -110,6 +110,15 @@ def test_run_and_serve_send_the_same_prompts(thinkcap, budget):
     assert [body for _, body, _ in server.calls] == served
 
 
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.parametrize(("answer", "warnings"), [("42<|im_end|>", 0), (ENDLESS, 1)], ids=["whole", "cut short"])
+def test_a_pipe_is_told_when_the_answer_ran_out_of_tokens(thinkcap, flags, answer, warnings):
+    with stand_in("llamacpp") as server:
+        server.say(ENDLESS, answer)
+        status, out, err = thinkcap("run", "Hi", "--upstream", server.url, *SHORT, *flags)
+    assert (status, err.count("ran out of tokens"), "ran out" in out) == (0, warnings, False)
+
+
 def test_with_no_prompt_a_terminal_holds_a_conversation(thinkcap, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("First?\n\n" + "so " * 5000 + "\nSecond?\n"))
     monkeypatch.setattr(sys.stdin, "isatty", lambda: True)

@@ -7,7 +7,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from thinkcap.cli.terminal import printable, printable_json
+from thinkcap.cli.terminal import complain, printable, printable_json
 from thinkcap.client.reply import Reply
 from thinkcap.client.sync_client import Stream
 
@@ -20,15 +20,18 @@ def say_loading(name: str) -> None:
 
 
 def show(stream: Stream, as_json: bool) -> Reply:
+    if sys.stdout.isatty() and not as_json:
+        _show_on_terminal(stream)
+        return stream.reply()
     if as_json:
         print(printable_json(stream.reply().to_dict()))
-    elif sys.stdout.isatty():
-        _show_on_terminal(stream)
     else:
         for delta in stream:
             print(delta.content, end="", flush=True)
-        print()
-    return stream.reply()
+        print(flush=True)
+    if (reply := stream.reply()).finish_reason == "length":
+        complain("the answer ran out of tokens; raise --max-tokens, or lower --budget")
+    return reply
 
 
 def _show_on_terminal(stream: Stream) -> None:
