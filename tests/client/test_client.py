@@ -166,6 +166,28 @@ def test_a_bad_request_is_refused_before_any_generation(client, server, keywords
     assert server.calls == []
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("prompt", "half \ud83d"),
+        ("prompt", [{"role": "user", "content": [{"type": "text", "text": "caf\udce9"}]}]),
+        ("system", "\ud83d"),
+        ("message", "\ud83d"),
+        ("stop", ["\ud83d"]),
+        ("chat_template_kwargs", {"\ud83d": 1}),
+    ],
+    ids=ascii,
+)
+def test_half_an_emoji_is_refused_by_name(client, name, value):
+    with pytest.raises(RequestError, match=rf"^{name} holds '\\ud...', which is half of an emoji"):
+        client.chat(**{"prompt": "Hi", name: value})
+
+
+def test_half_an_emoji_in_a_default_is_refused_at_once(server):
+    with pytest.raises(RequestError, match=r"^message holds"):
+        Client(server.url, message="\ud83d")
+
+
 def test_errors_name_no_flag():
     listener, nobody = listen()
     listener.close()

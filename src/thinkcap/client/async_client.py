@@ -9,7 +9,7 @@ from itertools import count
 from typing import TYPE_CHECKING, get_args
 
 from thinkcap.client.driver import Driver, Turn, together
-from thinkcap.client.keywords import BudgetKeywords, ChatKeywords, Messages, Question
+from thinkcap.client.keywords import BudgetKeywords, ChatKeywords, Messages, Question, refuse_broken_text
 from thinkcap.client.reply import Reply
 from thinkcap.client.stream import AsyncStream
 from thinkcap.core import Mode, ThinkcapError, amount, pick_options, refusal, whole_number
@@ -50,6 +50,7 @@ class AsyncClient:
     """
 
     def __init__(self, source: str | os.PathLike[str], **keywords: "Unpack[ClientKeywords]") -> None:
+        refuse_broken_text({name: value for name, value in keywords.items() if name not in ("api_key", "tokenizer")})
         self._rules = Rules(pick_options(keywords, ClientKeywords.__optional_keys__))
         self._source = os.fspath(source)
         self._is_url = isinstance(source, str) and is_url(source)

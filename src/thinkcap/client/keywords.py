@@ -1,5 +1,6 @@
 """The keywords of `chat`, `stream` and `batch`, and the request that they make."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, TypedDict
@@ -47,6 +48,7 @@ class Question:
     """The keywords, checked once, to be asked with any number of prompts."""
 
     def __init__(self, keywords: ChatKeywords) -> None:
+        refuse_broken_text(keywords)
         options = pick_options(keywords, _RequestKeywords.__optional_keys__)
         given = chat_form.read_as(dict(keywords), _RequestKeywords, "a keyword")
         wants_thought, stop, schema = given.get("thinking"), given.get("stop") or [], given.get("schema")
@@ -69,11 +71,26 @@ class Question:
     def request(self, prompt: Messages) -> Request:
         """A last message from the assistant is continued."""
         messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        refuse_broken_text({"prompt": messages})
         chat_form.read_as(messages, chat_form.Messages, "the prompt")
         system = [{"role": "system", "content": self._system}] if self._system else []
         prefilled = messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
         prompt_fields = chat_form.CONTINUE if prefilled else {}
         return replace(self._request, messages=[*system, *map(dict, messages)], prompt_fields=prompt_fields)
+
+
+def refuse_broken_text(values: Mapping[str, object]) -> None:
+    """A Python string can hold a lone surrogate, which has no UTF-8 and so no tokens."""
+    for name, value in values.items():
+        try:
+            json.dumps(value, ensure_ascii=False, skipkeys=True, default=_as_json).encode()
+        except UnicodeEncodeError as error:
+            found = f"{error.object[error.start]!r}, which is half of an emoji or a byte that was not decoded"
+            raise refusal(name, f"holds {found}; remove it") from None
+
+
+def _as_json(value: object) -> object:
+    return dict(value) if isinstance(value, Mapping) else None
 
 
 def _thinking(options: Json, wanted: bool | None) -> Thinking:
