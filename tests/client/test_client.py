@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import signal
 import threading
 
 import pytest
@@ -105,6 +106,39 @@ def test_a_batch_keeps_its_order_and_loses_no_reply_to_an_error(client, server, 
     assert replies[1].status == 429
     assert "6/6" in capsys.readouterr().err
     assert client.batch([], progress=False) == []
+
+
+def test_an_error_of_any_type_stays_with_its_prompt(client):
+    unsendable = [{"role": "user", "content": "Hi", "sent_at": object()}]
+    first, odd, half, last = client.batch(["Hi", unsendable, "\ud83d", "Hi"], budget=2, progress=False)
+    assert (first.content, type(odd), type(half), last.content) == ("42", ThinkcapError, RequestError, "42")
+    assert str(odd.__cause__) in str(odd)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_interrupted_batch_stops_and_returns_what_is_done(client, server, caplog, request, is_async):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    prompts, keywords = ["Hi", "Hi", "stall", "Hi"], {"budget": 2, "concurrency": 1, "progress": False}
+    interrupts = [lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)]
+
+    async def interrupt_at_the_third(request, sent):
+        if "stall" in server.tokenizer.decode((await request.json())["prompt"]):
+            interrupts[-1]()
+            await asyncio.sleep(600)
+
+    async def ask():
+        task = asyncio.current_task()
+        interrupts.append(lambda: task.get_loop().call_soon_threadsafe(task.cancel))
+        async with AsyncClient(server.url) as other:
+            return await other.batch(prompts, **keywords)
+
+    server.interfere = interrupt_at_the_third
+    replies = asyncio.run(ask()) if is_async else client.batch(prompts, **keywords)
+    assert [each.content for each in replies[:2]] == ["42", "42"]
+    assert [isinstance(each, ThinkcapError) and "interrupted" in str(each) for each in replies[2:]] == [True, True]
+    assert "2 of 4 prompts done" in caplog.text
+    eventually(lambda: not server.generating)
 
 
 def test_a_tool_loop(client, server):

@@ -4,15 +4,16 @@ import asyncio
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
-from itertools import count
 from typing import TYPE_CHECKING, get_args
 
-from thinkcap.client.driver import Driver, Turn, together
+from thinkcap.client.batch import Batch
+from thinkcap.client.driver import Driver, Turn
 from thinkcap.client.keywords import BudgetKeywords, ChatKeywords, Messages, Question, refuse_broken_text
 from thinkcap.client.reply import Reply
 from thinkcap.client.stream import AsyncStream
-from thinkcap.core import Mode, ThinkcapError, amount, pick_options, refusal, whole_number
+from thinkcap.core import Mode, ThinkcapError, amount, pick_options, refusal
 from thinkcap.formats.detect import override
 from thinkcap.session.events import Emit
 from thinkcap.session.request import Request
@@ -84,29 +85,14 @@ class AsyncClient:
         progress: bool = True,
         **keywords: "Unpack[ChatKeywords]",
     ) -> list[Reply | ThinkcapError]:
-        """A reply for each prompt, in order. A prompt that fails has its error in its place."""
-        from tqdm import tqdm
+        """A reply for each prompt, in order. A prompt that fails has its error in its place.
 
-        if isinstance(prompts, str):
-            raise refusal("prompts", "must be a list; use chat for one prompt")
-        question, listed = Question(keywords), [*prompts]
-        workers = min(whole_number("concurrency", concurrency, least=1) or 1, len(listed))
-        await (await self.connect()).upstream.warm_up()  # A fault here is no one prompt's.
-        waiting, results = enumerate(listed), dict[int, Reply | ThinkcapError]()
-        failures = count(1)
-
-        async def work() -> None:
-            for number, prompt in waiting:
-                try:
-                    results[number] = await self._reply(question.request(prompt))
-                except ThinkcapError as error:
-                    results[number] = error
-                    bar.set_postfix(failed=next(failures))
-                bar.update()
-
-        with tqdm(total=len(listed), unit="prompt", disable=not progress) as bar:
-            await together(work() for _ in range(workers))
-        return [results[number] for number in range(len(listed))]
+        If it is cancelled, as by Ctrl-C, it stops and returns at once, with an error for each unfinished prompt.
+        """
+        batch = Batch(prompts, concurrency, progress, keywords)
+        with suppress(asyncio.CancelledError):
+            await self._run_batch(batch)
+        return batch.results()
 
     async def connect(self) -> Driver:
         """Find the server, or read the model's files. What it returns is for thinkcap's own commands."""
@@ -138,6 +124,10 @@ class AsyncClient:
     async def _run(self, request: Request, emit: Emit, turn: Turn) -> None:
         driver = await self.connect()
         await driver.run(await driver.upstream.model(self._model), request, self._rules, emit, turn)
+
+    async def _run_batch(self, batch: Batch) -> None:
+        await (await self.connect()).upstream.warm_up()  # A fault here is no one prompt's.
+        await batch.run(self._reply)
 
     async def _reply(self, request: Request) -> Reply:
         driver = await self.connect()

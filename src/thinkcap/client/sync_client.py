@@ -4,10 +4,12 @@ import asyncio
 import os
 import weakref
 from collections.abc import Coroutine, Iterable
+from contextlib import suppress
 from threading import Thread
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from thinkcap.client.async_client import AsyncClient, ClientKeywords
+from thinkcap.client.batch import Batch
 from thinkcap.client.keywords import ChatKeywords, Messages
 from thinkcap.client.reply import Reply
 from thinkcap.client.stream import AsyncStream
@@ -49,8 +51,14 @@ class Client:
         progress: bool = True,
         **keywords: "Unpack[ChatKeywords]",
     ) -> list[Reply | ThinkcapError]:
-        """A reply for each prompt, in order. A prompt that fails has its error in its place."""
-        return self._wait(self._client.batch(prompts, concurrency=concurrency, progress=progress, **keywords))
+        """A reply for each prompt, in order. A prompt that fails has its error in its place.
+
+        On Ctrl-C it stops and returns at once, with an error for each unfinished prompt.
+        """
+        batch = Batch(prompts, concurrency, progress, keywords)
+        with suppress(KeyboardInterrupt):
+            self._wait(self._client._run_batch(batch))
+        return batch.results()
 
     def close(self) -> None:
         self._stop()
