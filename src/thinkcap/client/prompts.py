@@ -3,6 +3,8 @@
 import asyncio
 from itertools import dropwhile
 
+from thinkcap.formats.long_text import encode_in_slices
+from thinkcap.formats.prompt_limit import prompt_limit
 from thinkcap.session.call import Prompt
 from thinkcap.session.open_thought import before_thought, open_thought, thought_text
 from thinkcap.session.plan import Plan
@@ -16,7 +18,8 @@ async def chat_prompt(upstream: Upstream, plan: Plan) -> Prompt:
     prompt = await upstream.chat_prompt(plan.model, as_prompted(before_thought(plan)))
     text, vocabulary = thought_text(plan, prompt.ids), plan.model.format.files.vocabulary
     if prompt.text:
-        ids = await asyncio.to_thread(vocabulary.encode, text.encode())
+        with prompt_limit(plan.model.context_tokens):
+            ids = await asyncio.to_thread(encode_in_slices, lambda part: vocabulary.encode(part.encode()), text)
     else:
         # The upstream has the real tokenizer, but takes the text for a whole prompt and may put a BOS before it.
         spelled, data = await upstream.encode(plan.model, text), text.encode()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from threading import Lock
@@ -10,6 +11,7 @@ from typing import Any
 
 from thinkcap.core import BudgetError, ModelError, Vocabulary
 from thinkcap.formats.detect import ModelFiles
+from thinkcap.formats.long_text import encode_in_slices
 from thinkcap.formats.pieces import to_pieces
 
 _CONFIG_FILES = ("config.json", "generation_config.json", "genai_config.json")
@@ -122,6 +124,5 @@ def _vocabulary(tokenizer: Any) -> Vocabulary:
     table = table if isinstance(table, Mapping) else {}
     special = {*tokenizer.all_special_ids, *(token for token, entry in table.items() if entry.special)}
     added = {str(tokens[token]): token for token in special} | {entry.content: token for token, entry in table.items()}
-    return Vocabulary(
-        to_pieces(tokens, added), added, special, lambda text: tokenizer.encode(text, add_special_tokens=False)
-    )
+    tokenize = partial(encode_in_slices, lambda text: tokenizer.encode(text, add_special_tokens=False))
+    return Vocabulary(to_pieces(tokens, added), added, special, tokenize)

@@ -1,12 +1,13 @@
 """A chat template, rendered with sentinels to see what it does."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from thinkcap.core import FormatError
+from thinkcap.core import ContextError, FormatError
+from thinkcap.formats.prompt_limit import check_progress
 from thinkcap.formats.text import is_about_thought
 
 Message = Mapping[str, Any]
@@ -61,15 +62,18 @@ class Template:
     def render(self, messages: Sequence[Message], /, add_generation_prompt: bool = True, **options: Any) -> str:
         if self._renderer:
             return self._renderer(messages, options)
-        from transformers.utils.chat_template_utils import render_jinja_template
+        from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
         try:
+            _add_checks(_compile_jinja_template(self.source).environment)
             rendered: Any = render_jinja_template(
                 [[dict(message) for message in messages]],
                 chat_template=self.source,
                 add_generation_prompt=add_generation_prompt,
                 **{**self.variables, **options},
             )
+        except ContextError:
+            raise
         except Exception as error:  # A template is someone else's program, and can raise anything.
             raise FormatError(f"the chat template failed: {error}") from error
         return str(rendered[0][0])
@@ -148,6 +152,28 @@ class Template:
             return self.render(messages, prompt, **options)
         except FormatError:
             return ""
+
+
+def _add_checks(environment: Any) -> None:
+    """Make the template that transformers has cached heed a prompt's limit, at each lookup, call and output."""
+    if environment.concat is not _checked_concat:
+        for name in ("getattr", "getitem", "call"):
+            setattr(environment, name, partial(_checked, getattr(environment, name)))
+        environment.concat = _checked_concat
+
+
+def _checked(step: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    check_progress()
+    return step(*arguments, **options)
+
+
+def _checked_concat(parts: Iterable[str]) -> str:
+    """A template may repeat one variable for each message, so a small request can render to any size."""
+    kept, size = [], 0
+    for part in parts:
+        check_progress(characters=(size := size + len(part)))
+        kept.append(part)
+    return "".join(kept)
 
 
 def _said(thought: dict[str, str], kind: str, answer: str) -> list[dict[str, str]]:

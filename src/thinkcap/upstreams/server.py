@@ -10,6 +10,7 @@ from typing import TypeVar
 from cachetools import LRUCache, TTLCache
 
 from thinkcap.core import UpstreamError, refusal
+from thinkcap.formats.prompt_limit import prompt_limit
 from thinkcap.session.call import Call, Prompt
 from thinkcap.session.model import Model
 from thinkcap.session.plan import Plan
@@ -91,13 +92,15 @@ class Server(Upstream):
         return _backend_of(model).can
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
-        return await self._watched(model, _backend_of(model).chat_prompt(model, request))
+        with prompt_limit(model.context_tokens):
+            return await self._watched(model, _backend_of(model).chat_prompt(model, request))
 
     async def encode(self, model: Model, text: str) -> Prompt:
         return await self.raw_prompt(model, text)
 
     async def raw_prompt(self, model: Model, prompt: str | list[int]) -> Prompt:
-        return await self._watched(model, _backend_of(model).raw_prompt(model, prompt))
+        with prompt_limit(model.context_tokens):
+            return await self._watched(model, _backend_of(model).raw_prompt(model, prompt))
 
     async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
         return await self._watched(job.model, _backend_of(job.model).generate(job, call, receive))

@@ -15,7 +15,9 @@ from thinkcap.core import LEAVE_ALONE, Candidate, Directive, Token, fit_context
 from thinkcap.formats.detect import detect
 from thinkcap.formats.known import BLOCKS
 from thinkcap.formats.load import read_model
+from thinkcap.formats.long_text import encode_in_slices
 from thinkcap.formats.probing import Block
+from thinkcap.formats.prompt_limit import prompt_limit
 from thinkcap.session.call import Call, Chunk, Prompt
 from thinkcap.session.logprobs import best_first
 from thinkcap.session.model import Model
@@ -55,13 +57,16 @@ class Embedded(Upstream):
         return self._can
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
-        return await self.encode(model, await asyncio.to_thread(render, model, request))
+        with prompt_limit(model.context_tokens):
+            return await self.encode(model, await asyncio.to_thread(render, model, request))
 
     async def encode(self, model: Model, text: str) -> Prompt:
-        if "_runner" not in vars(self):
-            fit_context(None, model.format.files.vocabulary.fewest_tokens(text), model.context_tokens)
-        await self.warm_up()
-        ids = await asyncio.to_thread(self._runner.encode, text)
+        with prompt_limit(model.context_tokens):
+            if "_runner" not in vars(self):
+                fewest = await asyncio.to_thread(model.format.files.vocabulary.fewest_tokens, text)
+                fit_context(None, fewest, model.context_tokens)
+            await self.warm_up()
+            ids = await asyncio.to_thread(encode_in_slices, self._runner.encode, text)
         return Prompt(ids, len(ids))
 
     async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
