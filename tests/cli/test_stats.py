@@ -49,6 +49,16 @@ def test_the_figures(thinkcap, log):
     }
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_damaged_lines_are_counted(thinkcap, tmp_path, encoding):
+    good = line(5, "model")
+    lines = [good, "", '{"level": "info"}', good[:40], good[:40] + good, line("many", "model"), "{}", "\0\0", good]
+    (path := tmp_path / "gateway.log").write_text("\n".join(lines), encoding)
+    _, out, err = thinkcap("stats", path, "--json")
+    assert json.loads(out)["m"]["requests"] == 2
+    assert err == "Damaged lines, which no figure counts: 5. The first is line 4.\n"
+
+
 def test_it_is_drawn_and_a_models_name_stays_text(thinkcap, log, tmp_path):
     status, out, _ = thinkcap("stats", log, "--chart", tmp_path / "chart.png")
     assert (status, "\x1b" in out) == (0, False)

@@ -1,6 +1,7 @@
 """`thinkcap stats`: what the gateway's log says of the budget."""
 
 import json
+import sys
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -25,7 +26,12 @@ def stats(
     """Show for each model how long its thoughts run, what closed them, and how the answers ended."""
     from thinkcap.gateway.stats import summarise
 
-    if not (models := summarise(log)):
+    models, damaged, first_damaged = summarise(log)
+    if damaged:
+        print(
+            f"Damaged lines, which no figure counts: {damaged:,}. The first is line {first_damaged}.", file=sys.stderr
+        )
+    if not models:
         raise ThinkcapError(f"{log.name} shows no answers; save the log with: thinkcap serve ... 2> gateway.log")
     if as_json:
         print(json.dumps({name: each.to_dict() for name, each in models.items()}))

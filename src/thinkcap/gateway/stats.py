@@ -1,9 +1,10 @@
 """Sums up the gateway's log for each model, in one pass and in little memory."""
 
+import codecs
+import io
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
@@ -22,7 +23,8 @@ class _Choice(Struct, kw_only=True):
 
 
 class _Line(_Choice):
-    status: int
+    status: int | None = None  # A request's line has this, and any other a level.
+    level: str | None = None
     model: str | None = None
     other_choices: list[_Choice] = []
 
@@ -41,7 +43,7 @@ class ModelStats:
 
     def add(self, line: _Line) -> None:
         self.requests += 1
-        self.failed += line.status >= 400
+        self.failed += (line.status or 0) >= 400
         for choice in (line, *line.other_choices):
             if choice.reasoning_tokens is None:
                 continue
@@ -84,15 +86,32 @@ def _by_power(lengths: Counter[int]) -> Counter[int]:
     return counts
 
 
-def summarise(lines: Iterable[bytes]) -> dict[str, ModelStats]:
-    """The models that gave any answer, busiest first. Other lines are passed over, as is any prefix to a line."""
-    models = defaultdict[str, ModelStats](ModelStats)
+class Summary(NamedTuple):
+    models: dict[str, ModelStats]  # Those that gave any answer, busiest first.
+    damaged: int  # Lines that are not as the gateway writes them.
+    first_damaged: int | None
+
+
+def summarise(log: BinaryIO) -> Summary:
+    """Any prefix to a line, such as a container's name, is passed over."""
+    models, damaged, first_damaged = defaultdict[str, ModelStats](ModelStats), 0, None
     decoder = msgspec.json.Decoder(_Line)
-    for text in lines:
+    for number, text in enumerate(_as_text(log), 1):
         try:
-            line = decoder.decode(text[text.find(b"{") :])
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            continue
-        if line.model:
+            line = decoder.decode(text[text.find("{") :])
+        except (msgspec.DecodeError, RecursionError):
+            line = _Line()
+        if line.status is None and line.level is None:
+            if text.strip():
+                damaged, first_damaged = damaged + 1, first_damaged or number
+        elif line.model and line.status is not None:
             models[line.model].add(line)
-    return {name: each for name, each in sorted(models.items(), key=lambda pair: -pair[1].requests) if each.answers}
+    busiest = sorted(models.items(), key=lambda pair: -pair[1].requests)
+    return Summary({name: each for name, each in busiest if each.answers}, damaged, first_damaged)
+
+
+def _as_text(log: BinaryIO) -> io.TextIOWrapper:
+    """PowerShell's `2>` saves UTF-16. A byte that cannot be decoded becomes an escape that JSON does not have."""
+    buffered = io.BufferedReader(log)  # type: ignore[type-var]
+    is_wide = buffered.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return io.TextIOWrapper(buffered, "utf-16" if is_wide else "utf-8-sig", errors="backslashreplace")
