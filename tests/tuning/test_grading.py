@@ -1,10 +1,8 @@
 import json
 import re
-import sys
 
 import pytest
 
-from thinkcap import ModelError
 from thinkcap.tuning import grading
 from thinkcap.tuning.errors import TuneError
 from thinkcap.tuning.grading import choose_grader
@@ -15,14 +13,6 @@ from thinkcap.tuning.settings import Setting
 from support.shared import shared_path
 
 grade = choose_grader("auto", [])
-
-
-@pytest.fixture
-def without_math_verify(monkeypatch):
-    monkeypatch.setitem(sys.modules, "math_verify", None)
-    grading._has_math_verify.cache_clear()
-    yield
-    grading._has_math_verify.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -52,6 +42,11 @@ def without_math_verify(monkeypatch):
         (r"\boxed{\frac{1}{2}}", "0.5", "2"),
         ("It costs $1,234.50.", "1234.5", "1234"),
         ("答案是２３只鸡，12只兔", "23", "12"),
+        ("1250.75", "1 250,75", "250,75"),
+        ("Il reste 1\u202f250,75 €.", "1250.75", "1"),
+        ("1250", "1,250", "1,25"),
+        (r"\boxed{1, -2}", "-2,1", "2,1"),
+        ("1,2,3", "1, 2, 3", "3, 2, 1"),
         ("About 25%", "25%", "2"),
         ("A careful look shows that the answer is (C), not D.", "C", "A"),
         ("B) Mars. I think A is wrong.", "b", "A"),
@@ -61,7 +56,7 @@ def without_math_verify(monkeypatch):
         (r"\boxed{\text{blue}}", "Blue", "text"),
     ],
 )
-def test_built_in_graders(given, right, wrong, without_math_verify):
+def test_built_in_graders(given, right, wrong):
     assert (grade(given, right), grade(given, wrong)) == (True, False)
 
 
@@ -100,6 +95,11 @@ def test_the_plain_grader_reads_no_number_out_of_an_expression(frame, formula):
         (r"\boxed{\sqrt{2}}", r"2^{1/2}", "2"),
         (r"The answer is $\frac{1}{\sqrt 3}$.", r"\frac{\sqrt{3}}{3}", r"\sqrt{3}"),
         (r"\boxed{(3, \pi/2)}", r"\left( 3, \frac{\pi}{2} \right)", r"\left( \frac{\pi}{2}, 3 \right)"),
+        (r"\dfrac{a}{b}", r"\frac{a}{b}", r"\frac{b}{a}"),
+        (r"\boxed{1 + x}", "x+1", "x-1"),
+        (r"\boxed{2\pi\sqrt{3}}", "2π√3", "2π"),
+        (r"\boxed{\left[2, \frac{10}{2}\right)}", "[2,5)", "[2,6)"),
+        (r"\boxed{5}", r"5\text{ cm}", r"6\text{ cm}"),
         (r"\boxed{9i + 6}", "6+9i", "9+6i"),
     ],
 )
@@ -108,15 +108,13 @@ def test_math_verify_compares_formulas_by_value(name, given, right, wrong):
     assert (grader(given, right), grader(given, wrong)) == (True, False)
 
 
-def test_without_math_verify_the_user_is_told_once(without_math_verify, caplog):
-    assert grade(r"\boxed{\sqrt{2}}", r"\sqrt{2}") and not caplog.records
-    assert not grade(r"\boxed{2^{10}}", "1024") and not grade(r"\boxed{\sqrt2}", r"\sqrt{2}")
-    assert caplog.text.count("pip install '.[math]'") == 1
-    with pytest.raises(ModelError, match="math_verify is not installed"):
-        choose_grader("math", [])
+@pytest.mark.parametrize("given", ["3.5", "Es sind 3,5 Meter.", r"\boxed{3{,}5}", r"\boxed{\frac{\sqrt{49}}{2}}"])
+@pytest.mark.parametrize("expected", ["3,5", "3.5"])
+def test_a_decimal_comma_is_read_on_both_sides(given, expected):
+    assert (grade(given, expected), grade(given, "35"), grade(given, "5")) == (True, False, False)
 
 
-def test_each_solution_of_math_500_is_right_for_its_own_answer_alone(without_math_verify):
+def test_each_solution_of_math_500_is_right_for_its_own_answer_alone():
     rows = [json.loads(line) for line in shared_path("data/math500/test.jsonl").read_text().splitlines()]
     assert [row["answer"] for row in rows if not grade(row["solution"], row["answer"])] == []
     roots = [row for row in rows if re.search(r"\\sqrt|\\pi|\\frac", row["answer"])]

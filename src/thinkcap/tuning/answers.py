@@ -6,7 +6,7 @@ import unicodedata
 from fractions import Fraction
 from typing import Any
 
-_BOX = re.compile(r"\\boxed\s*\{(?!\s*\})")
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{(?!\s*\})| (?P<unbraced>-?\w+))")
 _ANNOUNCED = re.compile(r"(?:####|\banswer[\s*]*(?:is\b|:)|答案[是为:])[\s*:]*(.+)", re.IGNORECASE)
 _TEXT_COMMAND = re.compile(r"\\(?:text\w*|math(?:rm|bf)|mbox)\{([^{}]*)\}")
 # What stands between two formulas in prose.
@@ -32,13 +32,18 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
+# A comma before three digits separates thousands, unless something else in the number rules that out.
+_DECIMAL_COMMA = re.compile(r"[-+]?(?:\d+,(?:\d{1,2}|\d{4,})|(?:0|\d{4,}|\d{1,3}(?:[.\s'’]\d{3})+),\d+)(?![.,]?\d)")
+_SPACED_THOUSANDS = re.compile(r"[-+]?\d{1,3}(?:[\s'’]\d{3})+(?![\d/])")
 _LONGEST_NUMBER = 200
 
 
 def boxed(answer: str) -> str | None:
     """What the last \\boxed{} holds."""
-    start = max((box.end() for box in _BOX.finditer(answer)), default=len(answer))
-    depth = 1
+    box = max(_BOX.finditer(answer), key=lambda found: found.end(), default=None)
+    if not box or box["unbraced"]:
+        return box["unbraced"] if box else None
+    start, depth = box.end(), 1
     for brace in re.finditer(r"(?<!\\)[{}]", answer[start:]):
         depth += 1 if brace[0] == "{" else -1
         if depth == 0:
@@ -65,13 +70,20 @@ def as_number(formula: str) -> Fraction | None:
     text = _EQUALS.split(_without_typesetting(formula))[-1]
     text = re.sub(r"[ ]?\\[dt]?frac[ ]*(?:\{(-?\d+)\}|(\d))[ ]*(?:\{(\d+)\}|(\d))", r" \1\2/\3\4", text)
     text = re.sub(r"^ *- (?=\d+/)", "-", text).strip(" *_`~\"'“”()")
-    if len(text) > _LONGEST_NUMBER or not (number := _NUMBER.fullmatch(text)):
+    if len(text) > _LONGEST_NUMBER or not (number := _NUMBER.fullmatch(with_decimal_point(text))):
         return None
     if number["decimal"]:
         value = Fraction(number["decimal"].replace(",", ""))
     else:
         value = int(number["whole"] or 0) + Fraction(int(number["top"]), int(number["bottom"]))
     return -value if number["sign"] == "-" else value
+
+
+def with_decimal_point(text: str) -> str:
+    """Respells a number that opens the text, so that 1 250,75 becomes 1250.75."""
+    if not (number := _DECIMAL_COMMA.match(text) or _SPACED_THOUSANDS.match(text)):
+        return text
+    return re.sub(r"[.\s'’]", "", number[0]).replace(",", ".") + text[number.end() :]
 
 
 def final_json(answer: str) -> Any:
@@ -89,7 +101,8 @@ def final_json(answer: str) -> Any:
 
 
 def bare(text: str) -> str:
-    """Without case, extra spacing and the marks around it."""
+    """Without case, extra spacing, LaTeX's sizes and the marks around it."""
+    text = re.sub(r"(?<=\\)[dt](?=frac)|\\(?:left|right|displaystyle)(?![a-z])|(?<=,) +", "", text)
     words = " ".join(_TEXT_COMMAND.sub(r"\1", unicodedata.normalize("NFKC", text)).casefold().split())
     return words.strip(" .。!*_`\"'“”()$") or words
 

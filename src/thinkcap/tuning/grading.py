@@ -2,26 +2,31 @@
 
 import importlib
 import json
-import logging
 import re
 import runpy
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
-from importlib.util import find_spec
 from math import isclose
 from typing import Any
 
-from thinkcap.engines._shared.extras import how_to_install, require
-from thinkcap.tuning.answers import as_number, bare, boxed, conclusions, final_formula, final_json
+from thinkcap.tuning.answers import as_number, bare, boxed, conclusions, final_formula, final_json, with_decimal_point
 from thinkcap.tuning.errors import TuneError
 from thinkcap.tuning.questions import Question
 
 Grader = Callable[[str, str], bool]  # Given the model's answer and the expected one.
 
 _LETTER = re.compile(r"(?<![\w'])(?!I [a-z]|I'|A (?!is\b)[a-z])[A-J](?![\w'])")
-# A LaTeX command, a power, a coefficient, an equation or a pair. To math-verify, a date is a subtraction.
-_FORMULA = re.compile(r"\\(?!text)[a-z]|\^|\b\d+[a-z]\b|\b[a-z] ?=|\(-?\d+, ?-?\d")
+# To math-verify, a date is a subtraction, a word is a product and a list has no order. So it judges only these.
+_FORMULA = re.compile(
+    r"""
+      \\(?!text)[a-z] | [\^√π] | \bsqrt\(                      # A LaTeX command, a power or a root.
+    | \b\d+[a-z]\b | \b[a-z][ ]?[-+*/=] | [-+*/][ ]?[a-z]\b  # A variable in a term or an equation.
+    | [(\[]-?[\d.]+,[ ]?-?\d                                # A point or an interval.
+    | \d[ ]?\\text                                          # A number with its unit.
+    """,
+    re.VERBOSE,
+)
+_PLAIN_ROOT = re.compile(r"(?:√|(?<!\\)sqrt)\(([^()]*)\)|√(\w+)")
 
 
 def by_number(given: str, expected: str) -> bool:
@@ -38,12 +43,15 @@ def by_math(given: str, expected: str) -> bool:
         return parse(text, [LatexExtractionConfig()])
 
     def read_formula(formula: str | None) -> Any:
-        return read(rf"\boxed{{{formula.strip('$')}}}") if formula else []
+        latex = _PLAIN_ROOT.sub(r"\\sqrt{\1\2}", formula or "").replace("π", r"\pi ").strip("$")
+        return read(rf"\boxed{{{latex}}}") if latex else []
 
     wanted, box = read_formula(boxed(expected) or expected), boxed(given)
+    if _is_number(expected) and "," in expected:  # To math-verify, 3,5 is a set.
+        wanted += read_formula(with_decimal_point(expected))
     if box or _is_number(expected):
         return bool(verify(wanted, read_formula(box or final_formula(given))))
-    return bool(verify(wanted, read(given) or read_formula(final_formula(given))))
+    return bool(verify(wanted, read(given) or read_formula(final_formula(given) or given)))
 
 
 def by_choice(given: str, expected: str) -> bool:
@@ -67,31 +75,19 @@ def by_text(given: str, expected: str) -> bool:
 
 
 def by_form(given: str, expected: str) -> bool:
-    """By the grader that suits the expected answer. math-verify, if it is installed, judges what is a formula."""
+    """By the grader that suits the expected answer. math-verify judges what is a formula."""
     if _is_number(expected):
         formula = final_formula(given)
         if formula is None or as_number(formula) is not None:
             return by_number(given, expected)
-        return _has_math_verify() and by_math(given, expected)
+        return by_text(formula, expected) or by_math(given, expected)
     if _is_choice(expected):
         return by_choice(given, expected)
     if by_text(given, expected):
         return True
     if _is_json(expected):
         return by_json(given, expected)
-    return bool(_FORMULA.search(expected)) and _has_math_verify() and by_math(given, expected)
-
-
-@cache
-def _has_math_verify() -> bool:
-    if find_spec("math_verify"):
-        return True
-    logging.getLogger("thinkcap").warning(
-        "Some answers are formulas, which count as right only if they are spelled as expected. To compare their "
-        "values with math-verify, %s",
-        how_to_install("math"),
-    )
-    return False
+    return bool(_FORMULA.search(expected)) and by_math(given, expected)
 
 
 def _same_json(left: Any, right: Any) -> bool:
@@ -137,8 +133,6 @@ def choose_grader(name: str, questions: Sequence[Question]) -> Grader:
         return by_form
     if name not in _BUILT_IN:
         return _users_own(name)
-    if name == "math":
-        require("math", "math_verify")
     grader, fits, kind = _BUILT_IN[name]
     if misfit := next((question for question in questions if not fits(question.answer)), None):
         raise TuneError(f"line {misfit.line}: the answer {misfit.answer[:60]!r} is not {kind}; use another --grade")
