@@ -52,6 +52,8 @@ def test_columns_can_be_named(read):
     ("fields", "question", "answer"),
     [
         ({"answer": "6 x 7 = <<6*7=42>>42\n#### 1,042"}, "?", "1,042"),
+        ({"solution": r"Not \boxed{1}, but $\boxed{\frac{1}{2}}$."}, "?", r"\frac{1}{2}"),
+        ({"solution": r"So it is $\boxed 2$."}, "?", "2"),
         ({"answer": 0}, "?", "0"),
         ({"answer": {"é": [1.5, 2, "#### 3"]}}, "?", '{"é": [1.5, 2, "#### 3"]}'),
         ({"answer": [1], "schema": {"type": "array"}}, "?", "[1]"),
@@ -126,14 +128,14 @@ def test_numbers_among_choices_are_asked_as_they_were_written(read_row):
 
 
 def test_a_decimal_comma_is_read_beside_semicolons(read):
-    assert read("question;answer\na;3,5\nb;1.234,5\n") == [("a", "3.5"), ("b", "1234.5")]
+    assert read("question;answer\na;3,5\nb;1.234,5\nc;1 250,75\n") == [("a", "3.5"), ("b", "1234.5"), ("c", "1250.75")]
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
         (JSONL + '{"question": "a", "answer": \n' + JSONL, "line 3: the entry that begins here is not valid JSON"),
-        (JSONL + '\n{"question": "a"}', "line 4: there is no answer, only question"),
+        (JSONL + '\n{"question": "a"}', "line 4: there is no answer, only 'question'"),
         (JSONL + '{"question": " ", "answer": 1}', "line 3: the question is empty"),
         (JSONL + '{"question": "a", "answer": [1, 2]}', "line 3: the answer must be text, a number or"),
         ('{"messages": [{"content": "a"}], "answer": 1}', "line 1: a message is malformed: .*`role`"),
@@ -144,6 +146,13 @@ def test_a_decimal_comma_is_read_beside_semicolons(read):
         ('{"question": "a", "answer": 1, "response_format": {"type": "json_schema"}}', "line 1: .* has no json_schema"),
         ("question,answer,schema\na,1,{type}", "line 2: the schema cell is not valid JSON"),
         (JSONL + '{"question": "\\ud800", "answer": 1}', "line 3: .*surrogates"),
+        ('[["a", "b"]]', "line 1: expected an object"),
+        ('["a", "b"]\n["c", "d"]', "line 2: expected an object"),
+        ('{"data": [{"question": "a", "answer": 1}, {"question": "b"}]}', r"line 1, data\[1\]: there is no answer"),
+        ('{"questions": ["a", "b"], "answers": ["c", "d"]}', "line 1: the question must be text"),
+        (json.dumps({"question": "a", "choices": [*range(27)]}), "line 1: there are 27 choices"),
+        ('{"instruction": "a", "question": ""}', "line 1: the question is empty"),
+        ("Why?\tSo\n", "line 1: .* names no question and answer columns"),
         (JSONL + "42", "line 3: expected an object"),
         ('{"question": "a", "answer": 1, "choices": [1, 2]}', "line 1: .* could be choice B by position or A"),
         (CSV + "One, or two?,two\n", "line 5: 3 cells under 2 columns"),

@@ -1,6 +1,6 @@
 """The cells that make a row a real job: a conversation, a schema and tools, as in OpenAI's chat API.
 
-Data sets also have columns of these names that hold something else, such as a database's schema. Those are left alone.
+Data sets also have columns of these names that hold something else, such as a database's schema. Those are left out.
 """
 
 import json
@@ -9,15 +9,18 @@ from typing import Any
 
 from thinkcap.session import chat_form
 from thinkcap.session.request import Json, Request, Thinking
-from thinkcap.tuning.rows import Row
+from thinkcap.tuning.cells import Cells
 
+CONVERSATION_NAMES = ("messages", "conversations", "conversation")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _SCHEMA_KEYWORDS = {"type", "properties", "enum", "anyOf", "oneOf", "allOf", "$ref"}
 
 
-def messages_in(row: Row, column: str) -> list[Json]:
-    """The conversation in a question's cell, or nothing. Under any other name than `messages`, text stays text."""
-    if not (messages := _objects(_json_cell(row, column) if column == "messages" else row.cells[column])):
+def messages_in(cell: Any, column: str) -> list[Json]:
+    """The conversation in a question's cell, or nothing. Under a name such as `question`, text stays text."""
+    if not (messages := _objects(_json_in(cell, column) if column in CONVERSATION_NAMES else cell)):
         return []
+    messages = [*map(_from_sharegpt, messages)]
     chat_form.read_as(messages, chat_form.Messages, "a message")
     if Request(None, Thinking(), messages).has_media:
         raise ValueError("the messages hold an image or a file, and only text can be branched; leave the row out")
@@ -26,8 +29,17 @@ def messages_in(row: Row, column: str) -> list[Json]:
     return messages
 
 
-def schema_in(row: Row) -> Json | None:
-    if wanted := _json_cell(row, "responseformat"):
+def with_system(prompt: str | list[Json], system: str | None) -> list[Json]:
+    """The prompt as messages. One that has a system message keeps it."""
+    own = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if system and own[0]["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": system}, *own]
+    return own
+
+
+def take_schema(cells: Cells) -> Json | None:
+    if wanted := _json_in(cells.peek("responseformat"), "response_format"):
+        cells.take("responseformat")
         if not isinstance(wanted, dict) or wanted.get("type") not in ("text", "json_object", "json_schema"):
             raise ValueError("the type of response_format must be text, json_object or json_schema")
         if wanted["type"] != "json_schema":
@@ -35,13 +47,17 @@ def schema_in(row: Row) -> Json | None:
         if not isinstance(named := wanted.get("json_schema"), dict) or not isinstance(named.get("schema"), dict):
             raise ValueError("response_format has no json_schema.schema")
         return dict(named["schema"])
-    schema = _json_cell(row, "schema") or _json_cell(row, "jsonschema")
-    return schema if isinstance(schema, dict) and schema.keys() & _SCHEMA_KEYWORDS else None
+    for key in ("schema", "jsonschema"):
+        if isinstance(schema := _json_in(cells.peek(key), key), dict) and schema.keys() & _SCHEMA_KEYWORDS:
+            cells.take(key)
+            return schema
+    return None
 
 
-def tools_in(row: Row) -> list[Json]:
+def take_tools(cells: Cells) -> list[Json]:
     """A bare function is taken too."""
-    tools = _objects(_json_cell(row, "tools"))
+    if tools := _objects(_json_in(cells.peek("tools"), "tools")):
+        cells.take("tools")
     return chat_form.read_tools([tool if "function" in tool else {"function": tool} for tool in tools])
 
 
@@ -63,15 +79,20 @@ def calls_as_text(calls: Iterable[tuple[str, Any]]) -> str:
     return json.dumps(written[0] if len(written) == 1 else written, ensure_ascii=False) if written else ""
 
 
+def _from_sharegpt(message: Json) -> Json:
+    if "role" in message or not isinstance(speaker := message.get("from"), str):
+        return message
+    return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message.get("value")}
+
+
 def _objects(cell: Any) -> list[Json]:
     """A copy in JSON's own types, if the cell is a list of objects."""
     is_objects = isinstance(cell, list) and all(isinstance(item, dict) for item in cell)
     return list(json.loads(json.dumps(cell))) if is_objects else []
 
 
-def _json_cell(row: Row, name: str) -> Any:
+def _json_in(cell: Any, name: str) -> Any:
     """The cell's object or array, which a CSV file and many data sets hold as text."""
-    cell = row.cells.get(name)
     text = cell if isinstance(cell, str) else json.dumps(cell)
     if not text.lstrip().startswith(("{", "[")):
         return None

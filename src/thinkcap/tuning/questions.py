@@ -3,24 +3,33 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from string import ascii_uppercase
 from typing import Any
 
 from thinkcap.session.request import Json
-from thinkcap.tuning.chat_rows import answer_in, messages_in, schema_in, tools_in
+from thinkcap.tuning.answers import as_number, boxed, with_decimal_point
+from thinkcap.tuning.cells import Cells, as_text, structure_in
+from thinkcap.tuning.chat_rows import CONVERSATION_NAMES, answer_in, messages_in, take_schema, take_tools, with_system
+from thinkcap.tuning.choices import Choices, letters_meant, take_choices
 from thinkcap.tuning.errors import TuneError
-from thinkcap.tuning.rows import Row, column_key, read_rows
+from thinkcap.tuning.nesting import unnested
+from thinkcap.tuning.rows import LARGEST_FILE, Row, column_key, is_blank, read_rows, read_text
 
-_QUESTION_NAMES = ("question", "questions", "problem", "prompt", "query", "input", "instruction", "q", "messages")
+_QUESTION_NAMES = (
+    *("question", "questions", "problem", "prompt", "query", "input", "instruction", "q", *CONVERSATION_NAMES),
+    *("questionstem", "questiontext", "ctx", "goal", "sentence"),
+)
 _ANSWER_NAMES = (
     *("answer", "answers", "finalanswer", "correctanswer", "expectedanswer", "answerkey", "expected", "expectedoutput"),
     *("target", "gold", "groundtruth", "reference", "label", "solution", "output", "response", "a", "ideal"),
+    *("correct", "correctoption", "completion"),
 )
-_DECIMAL_COMMA = re.compile(r"[-+]?\d+,(\d{1,2}|\d{4,})|[-+]?0,\d+|[-+]?\d{1,3}(\.\d{3})+,\d+")
+_SYSTEM_NAMES = ("system", "systemprompt", "systemmessage")
+_INSTRUCTION_NAMES = ("instruction", "instructions")
+_CONTEXT_NAMES = ("context", "contexts", "passage", "paragraph", "article", "story", "document", "background", "body")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -28,9 +37,10 @@ _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 class Question:
     prompt: str | list[Json]  # The user's words, or a conversation.
     answer: str  # A JSON object or array is written out. It is empty if the file has only prompts.
-    line: int
+    line: int | str
     schema: Json | None = None
     tools: list[Json] = field(default_factory=list)
+    also_right: Sequence[str] = ()
 
     @property
     def is_plain(self) -> bool:
@@ -48,65 +58,121 @@ class Question:
 
     def messages(self, system: str | None = None) -> list[Json]:
         """`system` serves a question that has no system message of its own."""
-        own = [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
-        if system and own[0]["role"] not in ("system", "developer"):
-            return [{"role": "system", "content": system}, *own]
-        return own
+        return with_system(self.prompt, system)
 
 
-def read_questions(path: Path, question_column: str | None = None, answer_column: str | None = None) -> list[Question]:
+def read_questions(
+    path: Path,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+    encoding: str | None = None,
+    tell: Callable[[str], object] = lambda _: None,
+) -> list[Question]:
+    """`tell` is given what the user should know of how the file was read."""
     asking = [column_key(question_column)] if question_column else _QUESTION_NAMES
     answering = [column_key(answer_column)] if answer_column else _ANSWER_NAMES
 
     def names_both(names: list[str]) -> bool:
-        return bool(_first(asking, names) and _first(answering, names))
+        return bool({*asking} & {*names} and {*answering} & {*names})
 
     def names_prompts(names: list[str]) -> bool:
-        return bool(_first(asking, names)) and not answer_column
+        return bool({*asking} & {*names}) and not answer_column
 
-    questions = []
-    for row in read_rows(path, (names_both, names_prompts)):
+    questions: list[Question] = []
+    readings, left_out, size = [], dict[str, None](), 0
+    rows = read_rows(path, read_text(path, encoding, tell), (names_both, names_prompts))
+    for row in (inner for outer in rows for inner in unnested(outer, asking)):
         try:
-            questions.append(_question(row, asking, answering))
+            question, choices = _question(row, cells := Cells(row), asking, answering)
+            if not question.answer and (answer_column or (questions and questions[0].answer)):
+                raise ValueError(_lacking(row, "answer"))
         except ValueError as error:
             raise TuneError(f"{path}, line {row.line}: {error}") from None
-        if not questions[-1].answer and (answer_column or questions[0].answer):
-            raise TuneError(f"{path}, line {row.line}: {_lacking(row, 'answer')}")
-        if questions[-1].answer and not questions[0].answer:
+        questions.append(question)
+        if question.answer and not questions[0].answer:
             raise TuneError(f"{path}, line {questions[0].line}: there is no answer; give every row one, or none")
+        readings.append(choices.readings(question.answer) if choices else {})
+        left_out |= dict.fromkeys(row.names[key] for key in cells.unused())
+        # Nested rows repeat the cells around them, so they can far outgrow their file.
+        size += len(str(question)) + 8 * len(row.cells) if isinstance(row.line, str) else 0
+        if size > 2 * LARGEST_FILE:
+            raise TuneError(f"{path}: its nested rows come to over {LARGEST_FILE >> 19} MiB; keep a sample of it")
     if not questions:
         raise TuneError(f"{path} holds no questions")
-    return questions
+    if left_out:
+        tell(f"These columns of {path} are left out: {_listed([*left_out])}.")
+    if any("," in each.answer and _respelled(each.answer) != each.answer for each in questions):
+        # Where other answers have decimal commas, 1,250 may be a fraction too.
+        questions = [
+            replace(each, also_right=[each.answer.replace(",", ".")]) if _EITHER_WAY.fullmatch(each.answer) else each
+            for each in questions
+        ]
+    return [_lettered(path, *each) for each in zip(questions, letters_meant(readings), strict=True)]
 
 
-def _first(wanted: Sequence[str], names: Iterable[str]) -> str | None:
-    return next((name for name in wanted if name in names), None)
-
-
-def _question(row: Row, asking: Sequence[str], answering: Sequence[str]) -> Question:
-    schema, tools, column = schema_in(row), tools_in(row), _first(asking, row.cells)
-    if column is None:
-        raise ValueError(_lacking(row, "question"))
+def _question(
+    row: Row, cells: Cells, asking: Sequence[str], answering: Sequence[str]
+) -> tuple[Question, Choices | None]:
+    schema, tools = take_schema(cells), take_tools(cells)
     if schema and tools:
         raise ValueError("a schema for the answer would rule out every call; give a row a schema or tools")
-    prompt: str | list[Json] = messages_in(row, column) or _text(row.cells[column], "question")
+    # Alpaca leaves the input empty where the instruction is the whole question.
+    column = next((key for key in asking if key in cells and (key != "input" or cells.find([key]))), None)
+    if column is None:
+        raise ValueError("the question is empty" if any(key in cells for key in asking) else _lacking(row, "question"))
+    asked = cells.take(column)
+    if isinstance(asked, dict) and asked.keys() == {"stem", "choices"}:  # The form of ARC and OpenBookQA.
+        cells.put("choices", asked["choices"])
+        asked = asked["stem"]
+    messages = messages_in(asked, column)
+    # Column A holds the answer only if it is no choice, and if it has not been named as the answer.
+    answer_column = next((key for key in answering if key in cells and (key != "a" or len(answering) == 1)), None)
+    expected = cells.take(answer_column) if answer_column else None
+    choices = None if messages else take_choices(cells)
+    if not answer_column and "a" in answering and "a" in cells:
+        answer_column, expected = "a", cells.take("a")
     # A conversation that was saved for training ends with its answer.
-    reply = prompt.pop() if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" else None
-    answer, answer_column = "", _first(answering, row.cells)
+    reply = messages.pop() if messages and messages[-1]["role"] == "assistant" else None
+    answers = [""]
     if answer_column or reply:
-        expected = row.cells[answer_column] if answer_column else answer_in(reply or {})
-        answer = _expected(expected, row.decimal_comma, is_structured=bool(schema or tools))
-    if isinstance(prompt, str) and isinstance(choices := row.cells.get("choices", row.cells.get("options")), list):
-        prompt, answer = _with_choices(prompt, answer, [str(choice).strip() for choice in choices])
-    question = Question(prompt, answer, row.line, schema, tools)
+        given = _alternatives(expected, answer_column) if answer_column else [answer_in(reply or {})]
+        answers = [_expected(each, row.decimal_comma and not choices, bool(schema or tools)) for each in given]
+    prompt = messages or _whole_question(_text(asked, "question"), column, cells, choices)
+    if (system := cells.find(_SYSTEM_NAMES)) and with_system(prompt, "?") != prompt:
+        prompt = with_system(prompt, as_text(cells.take(system)))
+    question = Question(prompt, answers[0], row.line, schema, tools, answers[1:])
     _ = question.key  # It raises if JSON has spelled half a character, which no model can be sent.
-    return question
+    return question, choices if isinstance(choices, Choices) else None
+
+
+def _whole_question(text: str, column: str, cells: Cells, choices: Choices | str | None) -> str:
+    """The instruction, the context, the question, its input and its choices, each as a paragraph."""
+
+    def take(keys: Sequence[str]) -> list[str]:
+        return [as_text(cells.take(key)) for key in keys if cells.find([key])]
+
+    instructions, context = take(_INSTRUCTION_NAMES), take(_CONTEXT_NAMES)
+    parts = [text, *instructions, *context] if column in _INSTRUCTION_NAMES else [*instructions, *context, text]
+    parts += [*take(["input"]), choices.listed() if isinstance(choices, Choices) else choices or ""]
+    return "\n\n".join(filter(None, dict.fromkeys(parts)))
+
+
+def _lettered(path: Path, question: Question, letters: list[str]) -> Question:
+    if len(letters) > 1:
+        raise TuneError(
+            f"{path}, line {question.line}: the answer {question.answer} could be choice {letters[0]} by position "
+            f"or {letters[1]}; give the letter"
+        )
+    return replace(question, answer=letters[0]) if letters else question
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:80]) for name in names)
 
 
 def _lacking(row: Row, role: str) -> str:
-    return (
-        f"there is no {role}, only {', '.join(row.cells) or 'nothing'}; add it, or name its column with --{role}-column"
-    )
+    names = _listed([row.names[key] for key in row.cells]) or "nothing"
+    return f"there is no {role}, only {names}; add it, or name its column with --{role}-column"
 
 
 def _text(value: Any, role: str) -> str:
@@ -115,10 +181,20 @@ def _text(value: Any, role: str) -> str:
     if isinstance(value, dict | list):
         other = "a list of messages" if role == "question" else "a JSON object"
         raise ValueError(f"the {role} must be text, a number or {other}")
-    text = "" if value is None else str(value).strip()
-    if not text:
+    if is_blank(value):
         raise ValueError(f"the {role} is empty")
-    return text
+    return as_text(value)
+
+
+def _alternatives(cell: Any, column: str) -> list[Any]:
+    """A column of `answers` lists several of which any is right, plainly or in one of SQuAD's two forms."""
+    listed = structure_in(cell) if column == "answers" else None
+    if isinstance(listed, dict):
+        listed = listed.get("text")
+    if not isinstance(listed, list):
+        return [cell]
+    texts = [each.get("text") if isinstance(each, dict) else each for each in listed]
+    return (texts or [""]) if all(isinstance(text, str) for text in texts) else [cell]
 
 
 def _expected(value: Any, decimal_comma: bool, is_structured: bool) -> str:
@@ -127,20 +203,15 @@ def _expected(value: Any, decimal_comma: bool, is_structured: bool) -> str:
     if is_array or isinstance(value, dict):
         return json.dumps(value, ensure_ascii=False)
     answer = _text(value, "answer")
+    if is_structured:
+        return answer
     if final := re.search(r"(?:^|\s)####(?!.*####)\s*(.+)\Z", answer):
         answer = final[1]  # GSM8K's form: the working, and then the result.
     elif decimal_comma and _EITHER_WAY.fullmatch(answer):
         raise ValueError(f"{answer} could be thousands or a fraction; drop the mark, or add a fourth decimal")
-    if decimal_comma and _DECIMAL_COMMA.fullmatch(answer):
-        return answer.replace(".", "").replace(",", ".")
-    return answer
+    answer = (boxed(answer) or answer).strip()  # MATH's form.
+    return _respelled(answer) if decimal_comma else answer
 
 
-def _with_choices(text: str, answer: str, choices: list[str]) -> tuple[str, str]:
-    letters = ascii_uppercase[: len(choices)]
-    by_index = letters[int(answer)] if answer.isdecimal() and int(answer) < len(letters) else None
-    by_text = letters[choices.index(answer)] if answer in choices[: len(letters)] else None
-    if by_index and by_text and by_index != by_text:
-        raise ValueError(f"the answer {answer} could be choice {by_index} by position or {by_text}; give the letter")
-    listed = "\n".join(f"{letter}. {choice}" for letter, choice in zip(letters, choices, strict=False))
-    return f"{text}\n\n{listed}", answer if answer in [*letters] else by_text or by_index or answer
+def _respelled(answer: str) -> str:
+    return answer if as_number(answer) is None else with_decimal_point(answer)

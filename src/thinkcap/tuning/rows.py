@@ -1,29 +1,41 @@
-"""The rows of a JSONL, JSON or CSV file, as people save them."""
+"""The rows of a JSONL, JSON, CSV or plain text file, as people save them."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from thinkcap.formats.saved_text import decode_saved
+from thinkcap.formats.saved_text import decode_saved, detect_encoding
 from thinkcap.tuning.errors import TuneError
 
 LARGEST_FILE = 64 << 20
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff\x1a]*")
+_TABLE_HEADER = re.compile(r'[\w "-]*(?:[,;|](?! )[\w "-]*)+|.*\S\t.*')
 
 HeaderTest = Callable[[list[str]], bool]
 
 
 class Row(NamedTuple):
-    line: int
+    line: int | str  # Inside a larger object it has the path too, as in "1, data[3]".
     cells: dict[str, Any]  # By `column_key`.
+    names: dict[str, str]  # Each column as the file spells it.
     decimal_comma: bool = False
+
+    @classmethod
+    def of(cls, line: int | str, cells: Iterable[tuple[str, Any]], decimal_comma: bool = False) -> "Row":
+        row = cls(line, {}, {}, decimal_comma)
+        for number, (name, cell) in enumerate(cells, 1):
+            if not (key := column_key(name)) or key in row.cells:
+                key, name = f"#{number}", f"{name} (column {number})"
+            row.cells[key], row.names[key] = cell, name.strip()
+        return row
 
 
 class _Decimal(float):
@@ -36,12 +48,16 @@ class _Decimal(float):
         return self._spelling
 
 
+@lru_cache
 def column_key(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold()
 
 
-def read_rows(path: Path, header_tests: Sequence[HeaderTest]) -> Iterator[Row]:
-    """Each test in turn is shown the column keys of a CSV file's first lines, since a title may stand on top."""
+def is_blank(cell: Any) -> bool:
+    return not cell.strip() if isinstance(cell, str) else cell in (None, [], {})
+
+
+def read_text(path: Path, encoding: str | None, tell: Callable[[str], object]) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_FILE + 1)
@@ -49,37 +65,74 @@ def read_rows(path: Path, header_tests: Sequence[HeaderTest]) -> Iterator[Row]:
             raise ValueError(f"it is over the limit of {LARGEST_FILE >> 20} MiB; keep a sample of it")
         if data.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
             raise ValueError("it is a workbook or an archive; save it as CSV or JSONL")
-        text = decode_saved(data)
     except (OSError, ValueError) as error:
         raise TuneError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r"\s*(\[\s*)?\{", text):
+    if not encoding and not (encoding := detect_encoding(data)).lower().startswith(("utf", "ascii")):
+        tell(f"{path} is read as {encoding}. If that is wrong, name its encoding with --encoding.")
+    try:
+        return decode_saved(data, encoding)
+    except ValueError as error:
+        raise TuneError(f"cannot read {path}: {error}; name its encoding with --encoding") from None
+
+
+def read_rows(path: Path, text: str, header_tests: Sequence[HeaderTest]) -> Iterator[Row]:
+    """Each test in turn is shown the column keys of a table's first lines, since a title may stand on top."""
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\{|\[[\s\[]*["{])', text):
         return _json_rows(path, text)
-    return _csv_rows(path, text, header_tests)
+    csv.field_size_limit(LARGEST_FILE)
+    lines = io.StringIO(text).readlines()
+    if header := _header(lines, header_tests):
+        return _table_rows(path, lines, *header)
+    filled = ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
+    number, first = next(filled, (0, ""))
+    if not first:
+        raise TuneError(f"{path} is empty")
+    if path.suffix.lower() in (".csv", ".tsv") or _TABLE_HEADER.fullmatch(first[:1000]):
+        raise TuneError(
+            f"{path}, line {number}: {first[:80]!r} names no question and answer columns; add such a header, name "
+            "yours with --question-column and --answer-column, or save a plain list of prompts as .txt"
+        )
+    return (Row.of(number, [("prompt", line)]) for number, line in [(number, first), *filled])
 
 
 def _json_rows(path: Path, text: str) -> Iterator[Row]:
-    """Objects one after another, whether on lines of their own, spread over several, or in an array."""
-    decoder, at, line = json.JSONDecoder(strict=False, parse_float=_Decimal), 0, 1
+    """Objects or prompts one after another, whether on lines of their own, spread over several, or in an array."""
+    decoder, at, line, depth = json.JSONDecoder(strict=False, parse_float=_Decimal), 0, 1, 0
     while (gap := _BETWEEN_OBJECTS.match(text, at)) and gap.end() < len(text):
         line += gap[0].count("\n")
+        depth += gap[0].count("[") - gap[0].count("]")
         try:
             value, at = decoder.raw_decode(text, gap.end())
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", "it is nested too deeply, or a number is too long")
             raise TuneError(f"{path}, line {line}: the entry that begins here is not valid JSON: {cause}") from None
+        # Strings in an inner array, or in one array after another, could as well be questions and their answers.
+        if isinstance(value, str) and depth <= 1 and "]" not in gap[0]:
+            value = {"prompt": value}
         if not isinstance(value, dict):
-            raise TuneError(f"{path}, line {line}: expected an object with a question and an answer")
-        yield Row(line, {column_key(name): cell for name, cell in value.items()})
+            raise TuneError(f"{path}, line {line}: expected an object with a question and an answer, or a prompt")
+        yield Row.of(line, value.items())
         line += text.count("\n", gap.end(), at)
 
 
-def _csv_rows(path: Path, text: str, header_tests: Sequence[HeaderTest]) -> Iterator[Row]:
-    csv.field_size_limit(LARGEST_FILE)
-    lines = io.StringIO(text).readlines()
-    above, delimiter, names = _header(path, lines, header_tests)
-    reader = csv.reader(lines[above + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
+def _header(lines: list[str], header_tests: Sequence[HeaderTest]) -> tuple[int, str, list[str]] | None:
+    """The delimiter is not guessed: it is the one under which a line names the columns."""
+    for is_header, (number, line) in product(header_tests, enumerate(islice(lines, _LINES_ABOVE_HEADER), 1)):
+        for delimiter in _DELIMITERS:
+            names = next(csv.reader([line.rstrip(f"{delimiter}\n")], delimiter=delimiter, skipinitialspace=True))
+            if is_header([*map(column_key, names)]):
+                return number, delimiter, names
+    return None
+
+
+def _table_rows(path: Path, lines: list[str], header_line: int, delimiter: str, names: list[str]) -> Iterator[Row]:
+    body, keys = lines[header_line:], [*map(column_key, names)]
+    if len(names) == 1 and path.suffix.lower() != ".csv":
+        delimiter = "\t"  # One column shows no delimiter, and its prompts hold commas.
+    quote = None if delimiter == "\t" and _has_bare_quotes(body, len(names)) else '"'
+    reader = csv.reader(body, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
     while True:
-        line = above + reader.line_num + 2
+        line = header_line + reader.line_num + 1
         try:
             cells = next(reader, None)
         except csv.Error as error:
@@ -91,21 +144,15 @@ def _csv_rows(path: Path, text: str, header_tests: Sequence[HeaderTest]) -> Iter
                 f"{path}, line {line}: {len(cells)} cells under {len(names)} columns; "
                 f"put text that holds {delimiter!r} in double quotes"
             )
-        if any(cell.strip() for cell in cells) and [*map(column_key, cells)][: len(names)] != names:
-            yield Row(line, dict(zip(names, cells, strict=False)), decimal_comma=delimiter == ";")
+        if any(cell.strip() for cell in cells) and [*map(column_key, cells)][: len(names)] != keys:
+            yield Row.of(line, zip(names, cells, strict=False), decimal_comma=delimiter == ";")
 
 
-def _header(path: Path, lines: list[str], header_tests: Sequence[HeaderTest]) -> tuple[int, str, list[str]]:
-    """The delimiter is not guessed: it is the one under which a line names the columns."""
-    for is_header, (number, line) in product(header_tests, enumerate(islice(lines, _LINES_ABOVE_HEADER))):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line.rstrip(f"{delimiter}\n")], delimiter=delimiter, skipinitialspace=True))
-            if is_header(names := [*map(column_key, cells)]):
-                return number, delimiter, names
-    first = next(((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()), None)
-    if first is None:
-        raise TuneError(f"{path} is empty")
-    raise TuneError(
-        f"{path}, line {first[0]}: {first[1][:80]!r} names no question and answer columns; "
-        "add such a header, or name yours with --question-column and --answer-column"
-    )
+def _has_bare_quotes(lines: list[str], columns: int) -> bool:
+    """Spreadsheets quote the cells of a TSV file as in CSV, but most programs leave a quote as it is."""
+    try:
+        records = sum(1 for _ in csv.reader(lines, delimiter="\t", skipinitialspace=True, strict=True))
+    except csv.Error:
+        return True
+    # If every line is a whole row, a cell that spans lines comes from two quotes that only seem to be a pair.
+    return records < len(lines) and all(0 < line.count("\t") == columns - 1 for line in lines if line.strip())

@@ -1,0 +1,54 @@
+"""A row's cells as they are used up, so that those that are left out can be named."""
+
+import ast
+import json
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from thinkcap.tuning.rows import Row, is_blank
+
+_LONGEST_LITERAL = 100_000  # Python's parser takes far more memory than the text.
+
+
+class Cells:
+    def __init__(self, row: Row) -> None:
+        self._left = dict(row.cells)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._left
+
+    def find(self, keys: Iterable[str]) -> str | None:
+        """The first of these that is unused and holds something."""
+        return next((key for key in keys if not is_blank(self._left.get(key))), None)
+
+    def peek(self, key: str) -> Any:
+        return self._left.get(key)
+
+    def take(self, key: str) -> Any:
+        return self._left.pop(key)
+
+    def put(self, key: str, cell: Any) -> None:
+        self._left[key] = cell
+
+    def unused(self) -> list[str]:
+        return [key for key, cell in self._left.items() if not is_blank(cell)]
+
+
+def as_text(cell: Any) -> str:
+    """As the model is shown it. A list of texts becomes paragraphs."""
+    if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
+        return "\n\n".join(cell).strip()
+    return json.dumps(cell, ensure_ascii=False) if isinstance(cell, dict | list) else str(cell).strip()
+
+
+def structure_in(cell: Any) -> Any:
+    """The list or object that a table holds as text, in JSON or as pandas writes it. Any other cell is unchanged."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")) or len(cell) > _LONGEST_LITERAL:
+        return cell
+    for parse in (json.loads, lambda text: json.loads(json.dumps(ast.literal_eval(text)))):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python warns of a backslash that it does not know.
+            return parse(cell.strip())
+    return cell
