@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
+from thinkcap.tuning.results import locked
+
 from support.cases import CLOSE
 from support.gateway import in_thread, listen, site
 from support.script import Script, run_on
@@ -98,6 +100,67 @@ def test_other_results_are_refused_and_kept(thinkcap, server, edit, cause):
     Path("quiz-tune/results.jsonl").write_text(text := edit(STORED.read_text()))
     assert cause in thinkcap(*server.command).err
     assert Path("quiz-tune/results.jsonl").read_text() == text
+
+
+def _props(server, **changes):
+    usual = {"chat_template": server.tokenizer.chat_template, "default_generation_settings": {"n_ctx": 4096}}
+    server.intercept = lambda path, _: usual | {"eos_token": "<|im_end|>"} | changes if path == "/props" else None
+
+
+@pytest.mark.parametrize(
+    ("server", "serve", "fact"),
+    [
+        ("llamacpp", lambda server, mark: _props(server, model_path=f"/{mark}/model.gguf"), "path"),
+        ("llamacpp", lambda server, mark: server.card.update(meta={"size": ord(mark)}), "size"),
+        (
+            "llamacpp",
+            lambda server, mark: _props(server, chat_template=f"{{# {mark} #}}{server.tokenizer.chat_template}"),
+            "chat template",
+        ),
+        ("sglang", lambda server, mark: server.server_info.update(model_path=mark), "path"),
+    ],
+    indirect=["server"],
+)
+def test_another_model_under_the_same_name_is_refused(thinkcap, server, serve, fact):
+    Path("quiz-tune").mkdir()
+    Path("quiz-tune/results.jsonl").write_text(STORED.read_text())
+    serve(server, "a")
+    assert thinkcap(*server.command).status == 0
+    serve(server, "b")
+    status, out, err = thinkcap(*server.command)
+    assert (status, out, f"another model of this name: its {fact} was" in err, server.calls) == (1, "", True, [])
+
+
+def test_the_same_model_resumes_at_another_address(thinkcap, server):
+    first, calls, (listener, url) = thinkcap(*server.command, "--json").out, len(server.calls), listen()
+    with in_thread(site(server.application(), listener)):
+        again = thinkcap(*server.command, "--json", "--upstream", url).out
+    assert (json.loads(again)["scores"], len(server.calls)) == (json.loads(first)["scores"], calls)
+
+
+def test_a_folder_takes_one_run_at_a_time(thinkcap, server):
+    with locked(Path("quiz-tune")):
+        status, _, err = thinkcap(*server.command)
+    assert (status, "another run is using quiz-tune" in err, server.calls) == (1, True, [])
+    assert not Path("quiz-tune/results.jsonl").exists()
+
+
+def test_a_broken_tool_call_is_a_wrong_answer(thinkcap, server):
+    call = {"name": "weather", "arguments": {"city": "Paris"}}
+    Path("quiz.csv").write_text(json.dumps({"question": "Rain?", "tools": TOOLS, "answer": call}))
+    broken = '<tool_call>\n{"name": oops}\n</tool_call><|im_end|>'
+
+    def writes(prompt, body):
+        if prompt.endswith("</think>\n\n"):
+            return Script(server.tokenizer, hermes("weather", city="Paris") + "<|im_end|>")
+        return Script(server.tokenizer, run_on(20) + CLOSE + broken, broken)
+
+    server.writes = writes
+    summary = json.loads(thinkcap(*server.command, "--max-tokens", 200, "--json").out)
+    reserve = summary["scores"][1]
+    assert (summary["recommended"], reserve["right"], reserve["empty_answers"]) == ("thinking off", 0, 0)
+    assert reserve["mean_tokens"] > reserve["mean_reasoning_tokens"] == 20
+    assert "7 answers held a broken tool call" in " ".join(summary["notes"])
 
 
 def test_nothing_is_recommended_if_every_setting_scores_0(thinkcap, server):

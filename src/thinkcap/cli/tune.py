@@ -4,6 +4,7 @@ import json
 import shlex
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -29,7 +30,7 @@ Number = TypeVar("Number", int, float)
 
 def tune(
     file: Annotated[
-        Path, Argument(help="Prompts, with or without answers, as JSONL, JSON or CSV.", show_default=False)
+        Path, Argument(help="Prompts, with or without answers, as JSONL, JSON, CSV or text.", show_default=False)
     ],
     upstream: Annotated[str | None, Option(help="The URL of the server to ask.")] = None,
     model: Annotated[str | None, Option(help="The model to run here, or its name on the server.")] = None,
@@ -54,6 +55,7 @@ def tune(
     ] = None,
     question_column: Annotated[str | None, Option(help="If it is not recognised.")] = None,
     answer_column: Annotated[str | None, Option(help="If it is not recognised.")] = None,
+    encoding: Annotated[str | None, Option(help="The file's, such as shift_jis.  [default: detected]")] = None,
     limit: Annotated[int | None, Option(min=1, help="Use only this many questions, from the top.")] = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy.  [default: the model's own]")] = None,
@@ -76,8 +78,9 @@ def tune(
     from thinkcap.client.async_client import AsyncClient
     from thinkcap.core import Machine, Policy
     from thinkcap.tuning.grading import choose_grader
+    from thinkcap.tuning.identity import identify
     from thinkcap.tuning.questions import read_questions
-    from thinkcap.tuning.results import Results, Setup
+    from thinkcap.tuning.results import Results, Setup, locked
     from thinkcap.tuning.settings import MESSAGE, default_budgets, ladder
     from thinkcap.tuning.sweep import Sweep
     from thinkcap.upstreams.http import base_url
@@ -88,13 +91,13 @@ def tune(
     rungs = default_budgets(max_tokens) if budgets is None else _numbers("--budgets", budgets, int)
     trials = _trial_settings(thresholds, trial_every, trial_text)
     confident = _numbers("--margins", margins, float)
-    questions = read_questions(file, question_column, answer_column)[:limit]
+    questions = read_questions(file, question_column, answer_column, encoding, _tell)[:limit]
     grader = choose_grader(grade, [each for each in questions if each.answer])
     folder = out or Path(f"{file.stem}-tune")
     source, keywords = client_arguments(upstream, model, upstream_key, tokenizer)
     keywords |= {"start": start, "end": end, "close": close, "timeout": _STALL_SECONDS}
 
-    async def swept() -> Sweep:
+    async def swept(until_done: ExitStack) -> Sweep:
         async with AsyncClient(source, **keywords) as client:
             driver = await client.connect()
             found = await driver.upstream.model(model)
@@ -107,21 +110,29 @@ def tune(
                 raise BadParameter(f"trials need log-probabilities, which {driver.upstream.name} does not stream")
             settings = ladder(rungs, messages, confident, trials if can_try else [])
             setup = Setup(found.name, max_tokens, system, temperature, seed)
-            sweep = Sweep(driver.upstream, found, setup, settings, Results(folder / "results.jsonl", setup))
+            until_done.enter_context(locked(folder))
+            results = Results(folder / "results.jsonl", setup)
+            results.claim_for(await identify(driver.upstream, found))
+            sweep = Sweep(driver.upstream, found, setup, settings, results)
             if not questions[0].answer:
-                print(f"{file} has no answers, so each is compared with the model's own.", file=sys.stderr)
+                _tell(f"{file} has no answers, so each is compared with the model's own.")
             await _run_with_progress(sweep, questions, parallel if upstream else 1)
             return sweep
 
-    sweep = asyncio.run(swept())
-    scores, verdict = _judge(sweep, questions, grader, ":" in grade, tolerance)
     where = ["--upstream", str(base_url(upstream).with_user(None))] if upstream else ["--model", source]
     given = {"--tokenizer": tokenizer, "--start": start, "--end": end, "--close": close}
     kept = [word for flag, value in given.items() if value is not None for word in (flag, value)]
-    chosen = verdict.chosen
-    command = shlex.join(["thinkcap", "serve", *where, *kept, *chosen.setting.flags]) if chosen else None
-    title = f"{Path(sweep.model.name).name} on {len(questions)} questions of {file.name}, max tokens {max_tokens}"
-    _conclude(scores, verdict, command, title, folder, as_json)
+    with ExitStack() as until_done:
+        sweep = asyncio.run(swept(until_done))
+        scores, verdict = _judge(sweep, questions, grader, ":" in grade, tolerance)
+        chosen = verdict.chosen
+        command = shlex.join(["thinkcap", "serve", *where, *kept, *chosen.setting.flags]) if chosen else None
+        title = f"{Path(sweep.model.name).name} on {len(questions)} questions of {file.name}, max tokens {max_tokens}"
+        _conclude(scores, verdict, command, title, folder, as_json)
+
+
+def _tell(note: str) -> None:
+    print(note, file=sys.stderr)
 
 
 def _trial_settings(thresholds: str | None, every: int | None, text: str | None) -> list["Setting"]:
@@ -155,6 +166,8 @@ def _judge(
                 f"On {unfinished} prompts the model ran out of tokens, so its answer under the answer reserve stood "
                 "for its own. Raise --max-tokens to compare with finished thoughts."
             )
+    if broken := sum(each.broken_call for setting in sweep.settings for each in sweep.outcomes(questions, setting)):
+        notes.append(f"Over all settings, {broken} answers held a broken tool call, and count as wrong.")
     if idle := [score for score in scores if score.setting.threshold and not score.mean_trial_tokens]:
         scores = [score for score in scores if score not in idle]
         notes.append("No thought was long enough for a trial. To try them sooner, lower --trial-every.")
@@ -215,7 +228,7 @@ def _conclude(
             "more_prompts": verdict.more_prompts,
             "notes": verdict.notes,
         }
-        print(json.dumps(summary, ensure_ascii=False))
+        print(json.dumps(summary))
         return
     print(f"{table.as_text(scores)}\n")
     if chosen:

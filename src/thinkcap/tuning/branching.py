@@ -16,6 +16,7 @@ class Branching(Upstream):
     def __init__(self, upstream: Upstream, prompt: Prompt, thought: Thought) -> None:
         self._upstream, self._prompt, self._thought = upstream, prompt, thought
         self._answers: dict[tuple[object, ...], list[Chunk]] = {}
+        self.written = 0  # The length of the response at the latest chunk.
 
     async def model(self, name: str | None) -> Model:
         return await self._upstream.model(name)
@@ -36,16 +37,22 @@ class Branching(Upstream):
 
     async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
         key = tuple(call.prompt.ids), tuple(call.generated), call.ban, call.max_tokens, call.logprobs, call.constrained
+        self.written = len(call.generated)
+
+        async def pass_on(chunk: Chunk) -> bool:
+            self.written += len(chunk.tokens)
+            return await receive(chunk)
+
         if known := self._along_thought(job.model, call) or self._answers.get(key):
             for chunk in known:
-                if not await receive(chunk):
+                if not await pass_on(chunk):
                     break
             return True
         chunks: list[Chunk] = []
 
         async def record(chunk: Chunk) -> bool:
             chunks.append(chunk)
-            return await receive(chunk)
+            return await pass_on(chunk)
 
         ran_to_its_end = await self._upstream.generate(job, call, record)
         # Inside a thought, an embedded engine steers itself by this setting, so its tokens would not serve another.

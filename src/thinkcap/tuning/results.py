@@ -1,10 +1,13 @@
 """The results file: JSON lines that are only ever appended, so that an interruption loses nothing finished."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Literal
 
 import msgspec
+from filelock import FileLock, Timeout
 from msgspec import Struct
 
 from thinkcap.tuning.calibration import Trial
@@ -27,6 +30,12 @@ class Setup(Struct, frozen=True):
 class Header(Struct, tag="thinkcap-tune"):
     version: int
     setup: Setup
+
+
+class Identity(Struct, tag="model"):
+    """What tells the model from another of the same name. A file from an earlier release gains one when it resumes."""
+
+    facts: dict[str, str]
 
 
 class Thought(Struct, tag="thought"):
@@ -60,13 +69,28 @@ class Outcome(Struct, tag="outcome"):
     closed_by: str | None
     stray_marker: bool
     trial_tokens: int = 0
+    broken_call: bool = False  # The model wrote a tool call that cannot be read, so there is no content.
 
 
-Record = Thought | Recording | Outcome
+Record = Identity | Thought | Recording | Outcome
 
 
 class _Version(Struct):
     version: int
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other runs out of the folder. The lock ends with its process, so a crash leaves none behind."""
+    with ExitStack() as held:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(folder / ".lock", timeout=0))
+        except Timeout:
+            raise TuneError(f"another run is using {folder}; wait for it, or name another folder with --out") from None
+        except OSError as error:
+            raise TuneError(f"cannot use {folder}: {error.strerror}; name another folder with --out") from None
+        yield
 
 
 class Results:
@@ -75,6 +99,7 @@ class Results:
         self.recordings: dict[tuple[str, int | None, str | None], Recording] = {}
         self.outcomes: dict[tuple[str, Setting], Outcome] = {}
         self._path = path
+        self._facts: dict[str, str] = {}
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             data = path.read_bytes() if path.exists() else b""
@@ -89,8 +114,21 @@ class Results:
         self._append(msgspec.json.encode(record))
         self._file(record)
 
+    def claim_for(self, facts: dict[str, str]) -> None:
+        """Refuses the results of another model. A fact that is known on one side alone tells nothing."""
+        for name, now in facts.items():
+            if (was := self._facts.get(name, now)) != now:
+                raise TuneError(
+                    f"{self._path} was made with another model of this name: its {name} was {was!r}, not {now!r}; "
+                    'name another --out folder, or if the model has only moved, delete the lines of type "model"'
+                )
+        if facts.keys() - self._facts.keys():
+            self.add(Identity(facts))
+
     def _file(self, record: Record) -> None:
-        if isinstance(record, Thought):
+        if isinstance(record, Identity):
+            self._facts |= record.facts
+        elif isinstance(record, Thought):
             self.thoughts[record.question] = record
         elif isinstance(record, Recording):
             self.recordings[record.question, record.every, record.text] = record

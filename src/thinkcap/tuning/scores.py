@@ -31,8 +31,11 @@ class Score:
         return cls(
             name,
             outcomes[0].setting,
-            right=[bool(given) and grade(given, each.answer) for given, each in zip(answers, questions, strict=True)],
-            empty_answers=answers.count(""),
+            right=[
+                bool(given) and any(grade(given, expected) for expected in (each.answer, *each.also_right))
+                for given, each in zip(answers, questions, strict=True)
+            ],
+            empty_answers=answers.count("") - sum(outcome.broken_call for outcome in outcomes),
             stray_markers=sum(outcome.stray_marker for outcome in outcomes),
             mean_tokens=fmean(outcome.tokens for outcome in outcomes),
             mean_reasoning_tokens=fmean(outcome.reasoning_tokens for outcome in outcomes),

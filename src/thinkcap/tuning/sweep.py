@@ -64,7 +64,7 @@ class Sweep:
             for question in waiting:
                 try:
                     await self._ask(question, advance)
-                except (BudgetError, RequestError, ToolCallError, UpstreamError) as error:
+                except (BudgetError, RequestError, UpstreamError) as error:
                     raise TuneError(f"the question on line {question.line} failed: {error}") from None
 
         await together(work() for _ in range(parallel))
@@ -92,23 +92,23 @@ class Sweep:
         if question.key not in self.results.thoughts:
             self.results.add(await self._think(question, request, prompt))
         thought = self.results.thoughts[question.key]
-        driver = Driver(Branching(self.upstream, prompt, thought))
+        branching = Branching(self.upstream, prompt, thought)
         for setting in self.missing(question):
             if setting.threshold:
                 recording = await self._recording(question, setting, prompt, thought)
-                self.results.add(await self._replay(driver, question, setting, recording))
+                self.results.add(await self._replay(branching, question, setting, recording))
             elif setting.budget is None:
                 outcome = self._read(prompt, thought)
                 # Even with no budget, a server would hold the answer to its schema, or read the calls in it.
                 is_final = question.is_plain or not outcome.content.strip()
-                self.results.add(outcome if is_final else await self._steer(driver, question, setting))
+                self.results.add(outcome if is_final else await self._steer(branching, question, setting))
             else:
-                await self._outcome(driver, question, setting)
+                await self._outcome(branching, question, setting)
             advance()
 
-    async def _outcome(self, driver: Driver, question: Question, setting: Setting) -> Outcome:
+    async def _outcome(self, branching: Branching, question: Question, setting: Setting) -> Outcome:
         if (question.key, setting) not in self.results.outcomes:
-            self.results.add(await self._steer(driver, question, setting))
+            self.results.add(await self._steer(branching, question, setting))
         return self.results.outcomes[question.key, setting]
 
     async def _recording(self, question: Question, setting: Setting, prompt: Prompt, thought: Thought) -> Recording:
@@ -119,11 +119,13 @@ class Sweep:
             self.results.add(await record_trials(self.upstream, job, plan.machine, state, prompt, thought))
         return self.results.recordings[key]
 
-    async def _replay(self, driver: Driver, question: Question, setting: Setting, recording: Recording) -> Outcome:
+    async def _replay(
+        self, branching: Branching, question: Question, setting: Setting, recording: Recording
+    ) -> Outcome:
         """Thresholds that close at the same point share the answer that the model writes from there."""
         rule = TrialRule(setting.threshold or 0, self.model.format.table.markers.end)
         closed_at, _, spent = replay(rule, recording.trials, recording.suffix_tokens)
-        written = await self._outcome(driver, question, Setting(closed_at.at, window=0) if closed_at else RESERVE)
+        written = await self._outcome(branching, question, Setting(closed_at.at, window=0) if closed_at else RESERVE)
         closed_by = "trial" if closed_at else written.closed_by
         return replace(written, setting=setting, tokens=written.tokens + spent, closed_by=closed_by, trial_tokens=spent)
 
@@ -159,8 +161,22 @@ class Sweep:
             thought.question, UNLIMITED, response.content, tokens, report.reasoning_tokens, report.closed_by, stray
         )
 
-    async def _steer(self, driver: Driver, question: Question, setting: Setting) -> Outcome:
-        reply = await driver.reply(self.model, self.request(question, setting), Rules(), Turn(question.key))
+    async def _steer(self, branching: Branching, question: Question, setting: Setting) -> Outcome:
+        turn = Turn(question.key)
+        try:
+            reply = await Driver(branching).reply(self.model, self.request(question, setting), Rules(), turn)
+        except ToolCallError:
+            report = turn.sessions[0].report()
+            return Outcome(
+                question.key,
+                setting,
+                "",
+                branching.written,
+                report.reasoning_tokens,
+                report.closed_by,
+                stray_marker=False,
+                broken_call=True,
+            )
         report, stray = reply.report, has_stray_marker(self.model.format.table.markers, reply.content)
         return Outcome(
             question.key,
