@@ -203,6 +203,15 @@ def test_the_users_text_stays_text(thinkcap, server):
         assert f'budget 64, "{message}"' in [row["setting"] for row in csv.DictReader(file)]
 
 
+@pytest.mark.parametrize("rows", ["question,\x1b[2J\nShort?,a\n", "question,answer,\x9b2J\nShort?,42,a\n", "\x1b[2J,a"])
+def test_no_control_code_reaches_the_terminal(thinkcap, server, rows):
+    server.command[1] = name = "\x1b[2J.csv"
+    Path(name).write_text(rows, "utf-8")
+    _, out, err = thinkcap(*server.command)
+    assert r"\x1b[2J.csv" in err
+    assert (out + err).replace("\n", "").isprintable()
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

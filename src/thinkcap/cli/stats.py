@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, FileBinaryRead, Option
 
 from thinkcap.cli import flags
+from thinkcap.cli.terminal import printable
 from thinkcap.core import ThinkcapError
 
 if TYPE_CHECKING:
@@ -44,14 +45,14 @@ def stats(
 def _describe(name: str, model: "ModelStats") -> str:
     thoughts = model.closed_by.total()
     lines = [
-        f"{_printable(name)}: {model.requests:,} requests, {model.failed:,} failed",
+        f"{printable(name)}: {model.requests:,} requests, {model.failed:,} failed",
         f"  answers    {model.answers:,}: {_share(model.empty, model.answers)} empty, "
         f"{_share(model.out_of_tokens, model.answers)} ran out of tokens",
         f"  thoughts   {thoughts:,}" + (f": {_share(model.cut.total(), thoughts)} cut" if thoughts else ""),
     ]
     if not thoughts:
         return "\n".join(lines)
-    causes = (f"{_printable(cause)} {_share(count, thoughts)}" for cause, count in model.closed_by.most_common())
+    causes = (f"{printable(cause)} {_share(count, thoughts)}" for cause, count in model.closed_by.most_common())
     lines += [
         f"  closed by  {', '.join(causes)}",
         f"  tokens     {', '.join(f'{label} {length:,}' for label, length in model.percentiles().items())}",
@@ -69,11 +70,6 @@ def _share(count: int, total: int) -> str:
     return f"{count:,} ({count / total:.1%})"
 
 
-def _printable(text: str) -> str:
-    """Clients choose some models' names, and must not drive the terminal."""
-    return text if text.isprintable() else repr(text)
-
-
 def _draw(models: dict[str, "ModelStats"], path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -85,7 +81,7 @@ def _draw(models: dict[str, "ModelStats"], path: Path) -> None:
         axes.bar(labels, finished, label="finished by the model")
         axes.bar(labels, [row[2] for row in histogram], bottom=finished, label="cut")
         endings = f"{model.answers:,} answers, {model.empty:,} empty, {model.out_of_tokens:,} ran out of tokens"
-        axes.set_title(f"{_printable(name)[:60]}: {endings}", loc="left", parse_math=False)
+        axes.set_title(f"{printable(name)[:60]}: {endings}", loc="left", parse_math=False)
         axes.set(xlabel="Reasoning tokens, up to", ylabel="Thoughts")
         axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.spines[["top", "right"]].set_visible(False)

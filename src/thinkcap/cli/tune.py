@@ -1,6 +1,5 @@
 """`thinkcap tune`: accuracy against budget, on the user's own questions."""
 
-import json
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typer import Argument, BadParameter, Option
 
 from thinkcap.cli import flags
 from thinkcap.cli.source import client_arguments
+from thinkcap.cli.terminal import printable, printable_json
 from thinkcap.core import OPTIONS, FormatError, amount
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ def tune(
 
 
 def _tell(note: str) -> None:
-    print(note, file=sys.stderr)
+    print(printable(note), file=sys.stderr)
 
 
 def _trial_settings(thresholds: str | None, every: int | None, text: str | None) -> list["Setting"]:
@@ -166,11 +166,11 @@ def _judge(
                 f"On {unfinished} prompts the model ran out of tokens, so its answer under the answer reserve stood "
                 "for its own. Raise --max-tokens to compare with finished thoughts."
             )
-    if broken := sum(each.broken_call for setting in sweep.settings for each in sweep.outcomes(questions, setting)):
-        notes.append(f"Over all settings, {broken} answers held a broken tool call, and count as wrong.")
     if idle := [score for score in scores if score.setting.threshold and not score.mean_trial_tokens]:
         scores = [score for score in scores if score not in idle]
         notes.append("No thought was long enough for a trial. To try them sooner, lower --trial-every.")
+    if broken := sum(each.broken_call for score in scores for each in sweep.outcomes(questions, score.setting)):
+        notes.append(f"Over all settings, {broken} answers held a broken tool call, and count as wrong.")
     verdict = judge(scores, tolerance if percent is None else percent / 100)
     return scores, verdict._replace(notes=[*verdict.notes, *notes])
 
@@ -228,9 +228,14 @@ def _conclude(
             "more_prompts": verdict.more_prompts,
             "notes": verdict.notes,
         }
-        print(json.dumps(summary))
+        print(printable_json(summary))
         return
-    print(f"{table.as_text(scores)}\n")
-    if chosen:
-        print(f"{verdict.headline}\n\n    {command}\n")
-    print(*verdict.notes, f"The answers, the table and the chart are in {folder}.", sep="\n")
+    advice = [verdict.headline, "", f"    {command}", ""] if chosen else []
+    parts = [
+        table.as_text(scores),
+        "",
+        *advice,
+        *verdict.notes,
+        f"The answers, the table and the chart are in {folder}.",
+    ]
+    print(*map(printable, "\n".join(parts).split("\n")), sep="\n")
