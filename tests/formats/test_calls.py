@@ -341,6 +341,7 @@ def test_the_limit_keeps_whole_calls_and_text():
     ("schema", "text", "value"),
     [
         ({"$ref": "#/$defs/Point"}, '{"x": 1}', {"x": 1}),
+        ({"$ref": "#/properties/p/items/0", "items": [{"type": "integer"}]}, "2", 2),
         ({"enum": [1, 2]}, "2", 2),
         ({"type": "string"}, "[1]", "[1]"),
         ({"type": "bool"}, "True", True),

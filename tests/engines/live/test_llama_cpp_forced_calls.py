@@ -2,7 +2,7 @@
 
 import json
 
-import jsonschema
+import jsonschema_rs
 import pytest
 
 from support.gateway import gateway
@@ -43,4 +43,4 @@ def test_a_forced_strict_call_is_valid(running, choice, seed, question):
     assert (reply.finish_reason, reply.message.content) == ("tool_calls", None)
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in choice["tools"]}
     for call in reply.message.tool_calls:
-        jsonschema.validate(json.loads(call.function.arguments), schemas[call.function.name])
+        jsonschema_rs.validate(schemas[call.function.name], json.loads(call.function.arguments))

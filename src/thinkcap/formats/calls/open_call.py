@@ -10,7 +10,7 @@ from thinkcap.formats.calls.schemas import Parameters
 class OpenCall:
     """Its arguments grow as pieces of compact JSON, and no piece is ever taken back."""
 
-    def __init__(self, schemas: Mapping[str, object], mark: int) -> None:
+    def __init__(self, schemas: Mapping[str, Parameters], mark: int) -> None:
         self.mark = mark  # The scanner's, at the call's head.
         self.name: str | None = None
         self.parameters = Parameters()
@@ -20,7 +20,7 @@ class OpenCall:
         self.schemas = schemas  # Of the tools on offer, by name.
 
     def set_name(self, name: str) -> None:
-        self.name, self.parameters = name, Parameters(self.schemas.get(name))
+        self.name, self.parameters = name, self.schemas.get(name, Parameters())
 
     def lacks(self, key: str) -> bool:
         """Whether the tool has such a parameter, and the call has not yet given it."""

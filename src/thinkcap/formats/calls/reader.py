@@ -18,6 +18,7 @@ from thinkcap.formats.calls.literals import OBJECT, Literals
 from thinkcap.formats.calls.open_call import OpenCall
 from thinkcap.formats.calls.prose import Prose
 from thinkcap.formats.calls.scanner import Scanner, Steps, UnreadableError
+from thinkcap.formats.calls.schemas import Parameters
 from thinkcap.formats.calls.tagged_body import TaggedBody
 
 _FENCE = regex.compile(r"(?:`{3,8}+|~{3,8}+)\w{0,32}+")
@@ -65,7 +66,7 @@ class CallReader:
 
     def __init__(self, form: CallFormat, tools: Sequence[Mapping[str, Any]]) -> None:
         self._form = form
-        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+        self._schemas = {tool["function"]["name"]: Parameters(tool["function"].get("parameters")) for tool in tools}
         self._prose = Prose()
         self._pieces: list[Piece] = []
         self._begin(expects_call=False)
