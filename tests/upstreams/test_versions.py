@@ -48,11 +48,31 @@ def test_a_ban_is_sent_only_once_the_model_has_tried_something_forbidden(served)
 
 
 @pytest.mark.parametrize("kind", ["vllm", "tensorrt_llm"])
-def test_a_server_that_refuses_bans_is_sent_one_and_no_more(served, kind):
+def test_a_server_that_refuses_bans_is_sent_one_and_a_probe_and_no_more(served, kind):
     server, client = served(kind, intercept=lambda _, body: refusal("no biases") if "logit_bias" in body else None)
     server.say(ENDLESS, REOPENS)
     assert [client.chat("Hi", budget=4).content for _ in range(2)] == ["42", "42"]
-    assert sum("logit_bias" in body for _, body in server.requests) == 1
+    assert sum("logit_bias" in body for _, body in server.requests) == 2
+
+
+def test_a_refusal_of_one_clients_biases_does_not_end_the_bans_of_others(served):
+    def few(_, body):
+        return refusal("too many biases") if len(body.get("logit_bias", ())) > 20 else None
+
+    server, client = served(intercept=few)
+    server.say(ENDLESS, REOPENS)
+    biases = {"logit_bias": dict.fromkeys(map(str, range(20)), 0)}
+    assert client.chat("Hi", budget=4, extra_body=biases).content == "42"
+    server.calls.clear()
+    client.chat("Hi", budget=4)
+    assert any("logit_bias" in body for body in bodies(server))
+
+
+def test_a_context_that_only_one_clients_request_overflows_is_not_believed(served):
+    _, client = served(intercept=lambda path, body: overflow(100, 100)(path, body) if "mine" in body else None)
+    with pytest.raises(ContextError):
+        client.chat("Hi", budget=200, extra_body={"mine": 1})
+    assert client.chat("Hi", budget=200).report.budget == 200
 
 
 def test_a_refusal_for_another_reason_does_not_end_the_bans(served):
@@ -125,6 +145,14 @@ def test_a_grammar_that_waits_for_an_end_marker_is_given_one(served, waits):
     assert ("</think>" in server.tokenizer.decode(bodies(server)[-1]["prompt"])) == waits
 
 
+def test_whether_schemas_apply_is_asked_with_no_prompt_of_a_users(served):
+    server, client = served(layout="tags")
+    server.say("{}<|im_end|>")
+    client.chat("zzz", schema={"type": "object"})
+    prompts = [body["prompt"] for path, body in server.requests if path == "/v1/completions"]
+    assert sum("zzz" in server.tokenizer.decode(each) for each in prompts) == len(server.calls)
+
+
 def test_guided_json_is_sent_in_the_old_spelling_and_the_new():
     with gateway_before("vllm") as running:
         running.upstream.say(ENDLESS)
@@ -133,16 +161,29 @@ def test_guided_json_is_sent_in_the_old_spelling_and_the_new():
     assert body["structured_outputs"] == {"json": body["guided_json"]}
 
 
-def test_more_calls_do_not_outrun_vllms_cap_on_a_response(served):
+def test_the_first_request_keeps_room_within_vllms_cap_on_a_response(served):
     def cap(path, body):
         if path == "/v1/completions":
-            body["max_tokens"] = min(body["max_tokens"], 40)
+            body["max_tokens"] = most = min(body["max_tokens"], 40)
+            if body.get("min_tokens", 0) > most:
+                return refusal(f"min_tokens must be less than or equal to max_tokens={most}, got {body['min_tokens']}.")
+        return None
 
     server, client = served(intercept=cap)
     server.say(ENDLESS, "42" + ENDLESS)
-    assert client.chat("Hi", max_tokens=300).completion_tokens <= 43  # It meets the cap in the thought, and closes it.
     reply = client.chat("Hi", max_tokens=300)
     assert (reply.completion_tokens, reply.report.closed_by, reply.content[:2]) == (40, "answer_reserve", "42")
+
+
+def test_a_call_that_ends_early_is_taken_for_no_cap(served):
+    def shorten(path, body):
+        if path == "/v1/completions" and "mine" in body:
+            body["max_tokens"] = min(body["max_tokens"], 16)
+
+    _, client = served(intercept=shorten)
+    for fields in ({"mine": 1}, {}):
+        reply = client.chat("Hi", budget=100, window=0, extra_body=fields)
+        assert (reply.report.reasoning_tokens, reply.content) == (100, "42")
 
 
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])

@@ -88,7 +88,8 @@ class Backend(ABC):
 
     async def load(self) -> None:
         self.model = await self._read_model()
-        self._limits, self._chat_route = Limits(self.model.context_tokens), ChatRoute(self.http, self.model)
+        self._limits = Limits(self.model.context_tokens, self._sample_prompt, self._send_probe)
+        self._chat_route = ChatRoute(self.http, self.model)
         if self.model.reasons:
             await self._learn()
         self._identity = await self._identify()
@@ -116,17 +117,20 @@ class Backend(ABC):
 
     async def _probe(self, call: Call, constraint: Json | None = None, **passed: Any) -> Chunk:
         """A greedy call of our own, as one chunk."""
-        request = replace(self._probe_request(), constraint=constraint or {}, passed={"temperature": 0, **passed})
         chunks = [Chunk([])]
 
         async def collect(chunk: Chunk) -> bool:
             chunks.append(chunk)
             return True
 
-        job = Job(self.model, request, 0, PROBE_AFFINITY)
-        if not await self._send(job, replace(call, constrained=bool(constraint)), collect):
+        if not await self._send_probe(call, collect, constraint, **passed):
             raise UpstreamError("the upstream's reply broke off")
         return _joined(chunks)
+
+    async def _send_probe(self, call: Call, receive: Receive, constraint: Json | None = None, **passed: Any) -> bool:
+        request = replace(self._probe_request(), constraint=constraint or {}, passed={"temperature": 0, **passed})
+        job = Job(self.model, request, 0, PROBE_AFFINITY)
+        return await self._send(job, replace(call, constrained=bool(constraint)), receive)
 
     async def _sample_prompt(self) -> Prompt:
         if self.model.format.template is None:
@@ -191,15 +195,11 @@ class Backend(ABC):
         try:
             return await self._limits.send(call, receive_checked, partial(self._send, job))
         finally:
-            self._adopt_limits()
+            if self.model.context_tokens != self._limits.context_tokens:
+                self.model = replace(self.model, context_tokens=self._limits.context_tokens)
 
     async def _has_our_vocabulary(self) -> bool:
         return await self.is_current()
-
-    def _adopt_limits(self) -> None:
-        limits, model = self._limits, self.model
-        if (limits.context_tokens, limits.output_tokens) != (model.context_tokens, model.output_tokens):
-            self.model = replace(model, context_tokens=limits.context_tokens, output_tokens=limits.output_tokens)
 
     async def _stream(
         self, job: Job, path: str, body: Json, shape: Any, read: Callable[[Any], Chunk], receive: Receive

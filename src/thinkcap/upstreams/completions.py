@@ -150,10 +150,10 @@ class Completions(Backend):
         sample = await self._probe(Call(await self._sample_prompt(), [], 2 * PROBE_TOKENS))
         return roughly_agrees(self.model.format.files.vocabulary, sample)
 
-    async def _applies_schemas(self, prompt: Prompt) -> bool:
-        """Whether a schema changes what follows this prompt."""
+    async def _applies_schemas(self) -> bool:
+        """Whether a schema changes what follows our own prompt, in which no thought has been closed."""
         if self._keeps_schemas is None:
-            call = Call(prompt, [], PROBE_TOKENS)
+            call = Call(await self._sample_prompt(), [], PROBE_TOKENS)
             free = await self._probe(call)
             held = await self._unless_refused(call, schema_constraint({"type": "object"}))
             self._keeps_schemas = held is None or held.text != free.text or held.text.lstrip().startswith("{")
@@ -163,7 +163,7 @@ class Completions(Backend):
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
         if (request.constraint or request.tools) and not self._expects_ids and self._keeps_schemas is None:
-            self.can = replace(self.can, schemas=await self._applies_schemas(await self._sample_prompt()))
+            self.can = replace(self.can, schemas=await self._applies_schemas())
         if request.constraint and not self.can.schemas:
             raise refusal(min(request.constraint), f"is ignored by this server on {_ROUTE}; leave it out")
         return await super().chat_prompt(model, request)

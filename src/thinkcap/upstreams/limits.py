@@ -1,11 +1,11 @@
-"""The limits that a server does not declare, learnt from what it refuses."""
+"""The limits that a server does not declare. A refusal only prompts the question, and our own probe answers it."""
 
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from thinkcap.core import ContextError, UpstreamError
-from thinkcap.session.call import Call, Chunk
+from thinkcap.session.call import Call, Chunk, Prompt
 from thinkcap.upstreams.base import Receive, log
 
 _OVERFLOW = re.compile(
@@ -15,58 +15,88 @@ _STATED_LIMIT = re.compile(rf"(?:{_OVERFLOW.pattern})\D{{1,24}}(\d{{2,9}})", re.
 _KEPT_BACK = 16  # Tokens that a server may keep for itself, as for drafts, beyond the limit that it states.
 _MOST_ATTEMPTS = 4
 
+Send = Callable[[Call, Receive], Awaitable[bool]]
+
 
 class Limits:
-    """A refusal may have another cause, so a limit is believed only once a call within it has been accepted."""
+    """A request may be refused for its own fields, so nothing that it meets is believed for the others."""
 
-    def __init__(self, context_tokens: int | None) -> None:
+    def __init__(self, context_tokens: int | None, sample: Callable[[], Awaitable[Prompt]], probe: Send) -> None:
         self.context_tokens = context_tokens
-        self.output_tokens: int | None = None  # The operator's cap on a response.
         self.takes_bans = True
+        self._sample, self._probe = sample, probe
 
-    async def send(self, call: Call, receive: Receive, send: Callable[[Call, Receive], Awaitable[bool]]) -> bool:
-        """`send`, with the call cut down until the server accepts it."""
-        used = call.prompt.tokens + len(call.generated)
-        context_tokens, takes_bans, accepted = self.context_tokens, self.takes_bans, False
+    async def send(self, call: Call, receive: Receive, send: Send) -> bool:
+        """`send`, with the call cut down to what the server accepts."""
+        accepted = False
 
         async def receive_accepted(chunk: Chunk) -> bool:
             nonlocal accepted
-            if not accepted:
-                accepted = True
-                self.context_tokens = _least(self.context_tokens, context_tokens)
-                if self.takes_bans and not takes_bans:
-                    self.takes_bans = False
-                    log.info("the upstream refuses bans, so a model that insists can end with no answer")
+            accepted = True
             return await receive(chunk)
 
-        attempts = 0
-        while True:
-            room = context_tokens and context_tokens - used
-            allowed = self.output_tokens and self.output_tokens - len(call.generated)
-            max_tokens = min(count for count in (call.max_tokens, room, allowed) if count is not None)
-            if max_tokens <= 0:
-                await receive(Chunk([], "length"))
-                return True
-            if max_tokens < call.max_tokens or not takes_bans:
-                call = replace(call, max_tokens=max_tokens, ban=call.ban if takes_bans else ())
+        while (call := self._fitted(call)).max_tokens > 0:
             try:
                 return await send(call, receive_accepted)
             except UpstreamError as error:
-                attempts += 1
-                if accepted or attempts == _MOST_ATTEMPTS or error.status not in (400, 413, 422):
+                overflows = as_context_error(error) is not None
+                if accepted or not _is_refusal(error) or not (overflows or call.ban):
                     raise
-                if _OVERFLOW.search(str(error)):
-                    context_tokens = _context_within(error, asked=used + max_tokens, needed=call.prompt.tokens)
-                elif call.ban:
-                    takes_bans = False
+                if overflows:
+                    _context_within(error, _size(call), needed=call.prompt.tokens)  # Raises if the prompt is at fault.
+                await self._find_limits(call)
+                if not overflows:
+                    call = replace(call, ban=())  # Beside the request's own biases, it may be too much.
+                elif self._fitted(call) == call:
+                    raise
+        await receive(Chunk([], "length"))
+        return True
+
+    def _fitted(self, call: Call) -> Call:
+        excess = _size(call) - self.context_tokens if self.context_tokens else 0
+        if excess <= 0 and (self.takes_bans or not call.ban):
+            return call
+        return replace(call, max_tokens=call.max_tokens - max(excess, 0), ban=call.ban if self.takes_bans else ())
+
+    async def _find_limits(self, refused: Call) -> None:
+        """Ask for as much with a prompt of our own. A limit is believed once a call within it has been accepted."""
+        prompt, size, ban = await self._sample(), _size(refused), refused.ban
+        for _ in range(_MOST_ATTEMPTS):
+            try:
+                await self._probe(Call(prompt, [], max(size - prompt.tokens, 1), ban), stop_at_once)
+            except UpstreamError as error:
+                if as_context_error(error):
+                    size = _context_within(error, size, needed=prompt.tokens)
+                elif ban and _is_refusal(error):
+                    ban = ()
                 else:
                     raise
+                continue
+            if size < _size(refused):
+                self.context_tokens = min(size, self.context_tokens or size)
+            if self.takes_bans and ban != refused.ban:
+                self.takes_bans = False
+                log.info("the upstream refuses bans, so a model that insists can end with no answer")
+            return
+
+
+async def stop_at_once(_: object) -> bool:
+    """For a probe that only asks whether a call is accepted."""
+    return False
 
 
 def as_context_error(error: UpstreamError) -> ContextError | None:
-    if error.status not in (400, 413, 422) or not _OVERFLOW.search(str(error)):
+    if not _is_refusal(error) or not _OVERFLOW.search(str(error)):
         return None
     return ContextError(f"prompt is too long: {error}")  # Agents compact their history when they read these words.
+
+
+def _is_refusal(error: UpstreamError) -> bool:
+    return error.status in (400, 413, 422)
+
+
+def _size(call: Call) -> int:
+    return call.prompt.tokens + len(call.generated) + call.max_tokens
 
 
 def _context_within(refusal: UpstreamError, asked: int, needed: int) -> int:
@@ -75,7 +105,3 @@ def _context_within(refusal: UpstreamError, asked: int, needed: int) -> int:
     if limit <= needed:
         raise refusal
     return limit
-
-
-def _least(known: int | None, found: int | None) -> int | None:
-    return min(filter(None, (known, found)), default=None)

@@ -1,17 +1,20 @@
 """vLLM's server, and its production-stack router."""
 
+import re
 from dataclasses import replace
 from typing import ClassVar
 
-from thinkcap.session.call import Call, Chunk
+from thinkcap.core import UpstreamError
+from thinkcap.session.call import Call
 from thinkcap.session.model import Model
 from thinkcap.session.request import Json, Request
 from thinkcap.upstreams.base import Capabilities, Job, Receive
+from thinkcap.upstreams.limits import stop_at_once
 from thinkcap.upstreams.text import decode
 from thinkcap.upstreams.token_server import TokenServer
 
 _HARMONY_EFFORTS = ("low", "medium", "high")
-_LEAST_CAP = 16  # A call that ends sooner has not met a cap that anyone would set.
+_STATED_CAP = re.compile(r"min_tokens\b.*\bmax_tokens=(\d+)")
 _PROMPT_TAIL = 16  # Tokens in which a template's own empty thought is looked for.
 
 
@@ -23,25 +26,30 @@ class Vllm(TokenServer):
     async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
         return await super().generate(job, await self._after_a_thought(job, call), receive)
 
-    async def _send(self, job: Job, call: Call, receive: Receive) -> bool:
-        """It refuses a call that overflows the context, so one that runs out early has met the operator's cap."""
-        received = 0
+    async def _learn(self) -> None:
+        await super()._learn()
+        self.model = replace(self.model, output_tokens=await self._operators_cap())
 
-        async def receive_counted(chunk: Chunk) -> bool:
-            nonlocal received
-            received += len(chunk.tokens)
-            if chunk.end == "length" and self._returns_ids and _LEAST_CAP <= received < call.max_tokens:
-                self._limits.output_tokens = received
-            return await receive(chunk)
-
-        return await super()._send(job, call, receive_counted)
+    async def _operators_cap(self) -> int | None:
+        """It lowers `max_tokens` to the cap in silence, but names the result when it refuses a larger `min_tokens`."""
+        prompt = await self._sample_prompt()
+        if (room := (self.model.context_tokens or 0) - prompt.tokens) <= 0:
+            return None
+        try:
+            await self._send_probe(Call(prompt, [], room), stop_at_once, min_tokens=room + 1)
+        except UpstreamError as error:
+            if error.status not in (400, 422):
+                raise
+            if (stated := _STATED_CAP.search(str(error))) and 0 < int(stated[1]) < room:
+                return int(stated[1])
+        return None
 
     async def _after_a_thought(self, job: Job, call: Call) -> Call:
         """Under a reasoning parser a grammar waits for an end marker, which a turn with no thought may lack."""
         model, markers = job.model, job.model.format.table.markers
         if not call.constrained or markers.end in decode(model, call.prompt.ids[-_PROMPT_TAIL:] + call.generated):
             return call
-        if await self._applies_schemas(call.prompt):
+        if await self._applies_schemas():
             return call
         thought = markers.start + markers.close
         ids = call.prompt.ids + model.format.files.vocabulary.encode(thought.encode())
