@@ -5,9 +5,9 @@ import pytest
 from thinkcap.core import Machine, Markers, Policy, Table, Transcript, Vocabulary
 
 from support.cases import CLOSE
-from support.machines import after, finished, steered
+from support.machines import after, finished, steered, toy_machine
 from support.script import run_on
-from support.toy import encode, toy_tokenizer
+from support.toy import TOOLS, encode, prompt_ids, toy_tokenizer
 
 CALL, OTHER = '<tool_call>\n{"name": "rm"}\n</tool_call>', '<tool_call>\n{"name": "ls"}\n</tool_call>'
 EOS = "<|im_end|>"
@@ -66,6 +66,19 @@ def test_a_call_cut_short_is_not_thought():
 def test_without_tools_a_call_is_text(layout):
     response = finished(f"so\n{CALL}{CLOSE}{OTHER}{EOS}", layout, tools=False)
     assert (response.reasoning, response.content) == (f"so\n{CALL}", OTHER)
+
+
+@pytest.mark.parametrize("layout", ["pre_opened", "text_markers", "quoted_calls"])
+def test_the_prompt_shows_whether_tools_are_offered(layout):
+    machine, tokenizer = toy_machine(layout, 5), toy_tokenizer(layout)
+    asked = {"role": "user", "content": f"What does {machine.markers.tool_openers[0]} mean?"}
+
+    def allows_calls(messages, **options):
+        return machine.parse_state(machine.start(prompt_ids(tokenizer, messages, **options))).calls_allowed
+
+    assert allows_calls([asked], tools=TOOLS)
+    assert allows_calls([asked | {"role": "system"}, asked])
+    assert not allows_calls([asked])
 
 
 def test_the_template_says_what_follows_an_opener():

@@ -1,6 +1,7 @@
 """A model that babbles markers, their fragments and loose bytes cannot break the promises, in any layout."""
 
 import random
+import re
 
 import pytest
 
@@ -69,8 +70,8 @@ def test_promises_hold(layout):
             afterwards = "".join(map(machine.table.alphabet.spell_token, tokens[closed_at + 1 :]))
             for opener in (*machine.table.patterns.tool_openers, "to="):  # A call's arguments may hold any text.
                 afterwards = afterwards.partition(opener)[0]
-            assert machine.table.patterns.start not in afterwards, seed
-            assert machine.table.patterns.end not in afterwards, seed
+            marker = "|".join(map(re.escape, (machine.table.patterns.start, machine.table.patterns.end)))
+            assert not re.search(marker, re.sub(f" ({marker})+", "quoted", afterwards)), seed
         first_thought = next(
             (at for at, state in enumerate(states) if machine.parse_state(state).phase in IN_BLOCK), None
         )

@@ -89,7 +89,7 @@ def test_only_the_end_of_a_long_prompt_is_read():
             return part
 
     reads, tokenizer = [], toy_tokenizer("tags")
-    toy_machine("tags", 5).start(Prompt(prompt_ids(tokenizer, run_on(32_000))))
+    toy_machine("tags", 5, tools=False).start(Prompt(prompt_ids(tokenizer, run_on(32_000))))
     assert 0 < sum(reads) < 100
 
 

@@ -16,7 +16,13 @@ EOS, NEXT = "<|im_end|>", "<|end|><|start|>assistant"
     [
         ("42</think>", "42"),
         ("42</think", "42"),
-        ("42 </think> </think>\nso", "42 \nso"),
+        ("42</think> </think>\nso", "42\nso"),
+        ("The closing tag is </think>\nso", None),
+        ("The tags are <think> and </think>", None),
+        ("so:\n\n    <think>\n    we</think>\n\t</think>\n42", None),
+        ("> </think>\n42", None),
+        ("so `we</think>\n", None),
+        ("```\n</think>", None),
         ("so\n</think>\n\n42", "so\n\n42"),
         ("so\n</think>42", "so\n42"),
         ("</think\n\n42", "42"),
@@ -36,6 +42,12 @@ EOS, NEXT = "<|im_end|>", "<|end|><|start|>assistant"
 def test_stray_markers_are_dropped_and_quoted_ones_stay(layout, written, shown):
     for pieces in ([written], [*written]):
         assert finished(["so", CLOSE, *pieces, EOS], layout).content == (shown or written)
+
+
+@pytest.mark.parametrize("layout", ["pre_opened", "text_markers"])
+@pytest.mark.parametrize("answer", ["so </think> we", "so (</think>) we", "so '</think>'", "so\n  <think>\n  </think>"])
+def test_an_answer_may_talk_about_markers_after_a_forced_close(layout, answer):
+    assert steered(run_on(), 3, layout, after_close=answer + EOS)[1].content == answer
 
 
 def test_an_end_marker_with_no_start_is_dropped():
@@ -105,7 +117,6 @@ def test_a_message_with_a_recipient_is_a_call_and_keeps_its_header(header):
     response = finished(f"{ANALYSIS}so{NEXT}{call}<|call|>", "channels", tools=True)
     assert (response.reasoning, response.content, response.report.reasoning_tokens) == ("so", call.lstrip(), 1)
     assert finished(f"<|channel|>commentary<|message|>we{NEXT}{call}<|call|>", "channels").content == f"we{NEXT}{call}"
-    assert finished(f"{ANALYSIS}so{NEXT}{call}<|call|>", "channels", tools=False).content == ""
 
 
 def test_after_a_forced_close_the_thought_channel_takes_a_call_but_no_thought():

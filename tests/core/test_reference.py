@@ -65,7 +65,7 @@ class Reference:
             elif piece == BRACE and opener_size(output[:position]):
                 blocks.append([WORD] * call_size)
                 call, call_size, answering = "answer", 0, True
-            elif piece == START and not answering:
+            elif piece == START and not answering and not is_quoting(output[:position], announced):
                 blocks += [[WORD] * call_size, []]
                 is_open, call_size = True, 0
             elif piece == END and not answering and (announced or not any(map(is_visible, output[:position]))):
@@ -83,6 +83,8 @@ class Reference:
         has_text = any(map(is_visible, output))
         too_late_to_think = not left and not answering and (announced or has_text)
         banned = {START, END, HEADER} if close_forced else {START} if too_late_to_think else set()
+        if is_quoting(output, announced and not answering, close_forced):
+            banned -= {START, END}
         if not answering and not call_size and (announced or not has_text):
             banned |= set(EOS)
         return set(PIECES) - banned, spent
@@ -134,6 +136,12 @@ def fits(piece, block, left):
     return piece not in (*EOS, *RABBIT[1:]) and (piece != RABBIT[0] or left == 3)
 
 
+def is_quoting(output, in_gap, close_forced=False):
+    """Whether an answer has begun and ends in a space, or in a marker after one, as half of `<think></think>`."""
+    last = output[-2:-1] if output[-1:] in ([START], [END] * close_forced) else output[-1:]
+    return not in_gap and any(map(is_visible, output)) and last == [b" "]
+
+
 def is_visible(piece):
     return bool(piece.strip()) and piece not in (HEADER, START, END)
 
@@ -156,7 +164,10 @@ def test_machine_agrees_under_drafts_rollbacks_and_forks(seed):
     chance = random.Random(seed)
     layout, message = chance.choice(["tags", "pre_opened"]), chance.choice([None, None, " so we"])
     asked, max_tokens = chance.choice([0, 1, 3, 6, 12, 25, 40, 1000]), chance.choice([12, 30, 60, 400])
-    tokenizer, machine = toy_tokenizer(layout), toy_machine(layout, asked, message=message and message.strip())
+    tokenizer, machine = (
+        toy_tokenizer(layout),
+        toy_machine(layout, asked, message=message and message.strip(), tools=True),
+    )
     id_of = {piece: machine.vocabulary.encode(piece)[0] for piece in [*PIECES, b"so"]}
     assert encode(tokenizer, "so we") == [id_of[b"so"], id_of[b" we"]]
     reference = Reference(asked, max_tokens, [b"so", b" we"] if message else [], layout == "pre_opened")
@@ -172,7 +183,7 @@ def test_machine_agrees_under_drafts_rollbacks_and_forks(seed):
         directives = preview(machine, state, [id_of[piece] for piece in draft])
         for at, allowed in enumerate(expected):
             permitted = {piece for piece in {*PIECES, *allowed} if directives[at].permits(id_of[piece])}
-            assert permitted == allowed, output + draft[:at]
+            assert permitted == allowed, repr(output + draft[:at])
 
         accepted = draft[: chance.randint(1, len(draft))]
         output, state = output + accepted, machine.replay(state, [id_of[piece] for piece in accepted])

@@ -10,6 +10,7 @@ from thinkcap.formats.load import read_model
 from thinkcap.formats.text import Splitter
 
 from support.shared import FOLDER, real_folder, shared_path
+from support.toy import TOOLS
 
 TEMPLATES = sorted(path.stem for path in FOLDER.glob("models/templates/*.jinja")) or ["none"]
 BYTES = Vocabulary([bytes([byte]) for byte in range(256)], {})
@@ -63,6 +64,16 @@ def test_only_this_turn_says_whether_a_block_is_open(name):
         if options is not None:
             state = machine.start(vocabulary.encode(plain.template.render(messages, **options).encode()))
             assert (machine.parse_state(state).phase in IN_BLOCK) == is_open
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_heading_of_the_tools_is_in_just_those_prompts_that_list_them(name):
+    detected, _ = detect_template(name)
+    for system in ([], [{"role": "system", "content": "Be brief."}]) if detected.markers else ():
+        chat, heading = [*system, {"role": "user", "content": "Hi"}], detected.markers.tools_heading
+        plain, listing = (detected.template.attempt(chat, True, tools=tools) for tools in (None, TOOLS))
+        assert ("Lists." in listing) == bool(heading and heading in listing)
+        assert not heading or heading not in plain
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,7 @@ ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|
 CHANNELS = {"layout": "channels", "end": "<|end|>", "after_close": "42<|return|>"}
 CHANNEL_CALL = " to=functions.f<|channel|>commentary json<|message|>{}<|call|>"
 LONG_ANSWER = run_on(30) + "<|im_end|>"
+NAMES_MARKERS = "so <think> and `</think>`<|im_end|>"
 
 CASES = {
     "template_opens_the_block": Case(
@@ -101,9 +102,13 @@ CASES = {
     ),
     "tool_call_ends_the_thought": Case(
         f" so<tool_call>{{{run_on(20)}}}</tool_call><|im_end|>",
+        budget=30,
         options={"tools": True},
         report={"closed_by": "tool_call"},
     ),
+    "call_with_no_tools_offered_is_thought": Case(" so<tool_call>{" + ENDLESS, " so<tool_call>{" + cut(2)),
+    "marker_named_after_a_cut_is_text": Case(ENDLESS, run_on(5) + CLOSE + NAMES_MARKERS, after_close=NAMES_MARKERS),
+    "start_marker_named_in_an_answer_is_text": Case(f"so <think>{LONG_ANSWER}", layout="tags"),
     "named_opener_is_thought": Case(" so<tool_call>" + ENDLESS, " so<tool_call>" + cut(3)),
     "drafted_call_is_thought": Case(
         " so<tool_call>{}</tool_call>" + ENDLESS,

@@ -6,7 +6,7 @@ from thinkcap.core import Machine, Policy, Transcript
 from thinkcap.formats.load import format_of
 
 from .script import Script
-from .toy import encode, prompt_ids, toy_tokenizer
+from .toy import TOOLS, encode, prompt_ids, toy_tokenizer
 
 
 def toy_machine(layout, budget, **policy):
@@ -14,9 +14,9 @@ def toy_machine(layout, budget, **policy):
 
 
 def after(text, layout="pre_opened", budget=100, max_tokens=None, prefill="", **policy):
-    """A transcript of a response that has got as far as `text`."""
+    """A transcript of a response that has got as far as `text`, after a prompt that offers a tool."""
     tokenizer, machine = toy_tokenizer(layout), toy_machine(layout, budget, **policy)
-    transcript = Transcript(machine, machine.start(prompt_ids(tokenizer, prefill=prefill), max_tokens))
+    transcript = Transcript(machine, machine.start(prompt_ids(tokenizer, prefill=prefill, tools=TOOLS), max_tokens))
     for token in encode(tokenizer, text):
         transcript.append(token)
     return transcript

@@ -23,6 +23,8 @@ _OTHER_PIECES = [
     "。",
 ]
 
+TOOLS = [{"type": "function", "function": {"name": "ls", "description": "Lists.", "parameters": {"type": "object"}}}]
+
 _HERMES_CALL = "<tool_call>\n{{ c.function | tojson }}\n</tool_call>"
 _CHATML = (
     "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"

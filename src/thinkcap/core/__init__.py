@@ -20,7 +20,7 @@ from thinkcap.core.loops import LoopDetector
 from thinkcap.core.machine import Machine, State
 from thinkcap.core.markers import Markers
 from thinkcap.core.options import Feature, Option
-from thinkcap.core.parse_state import IN_BLOCK, Phase
+from thinkcap.core.parse_state import IN_BLOCK, ParseState, Phase
 from thinkcap.core.patterns import find, unfinished
 from thinkcap.core.policy import (
     OPTIONS,
@@ -78,6 +78,7 @@ __all__ = [
     "Mode",
     "ModelError",
     "Option",
+    "ParseState",
     "Phase",
     "Policy",
     "Report",

@@ -14,6 +14,8 @@ from thinkcap.core.loops import text_kind
 from thinkcap.core.vocabulary import Vocabulary
 
 WHITESPACE = " \t\r\n"
+# A marker that follows one of these is talked about.
+QUOTING = tuple(sign.encode().decode("latin-1") for sign in " \t`'\"(“‘«「")
 _FIRST_ADDED = 0x10000
 # In a class's text, these stand for whatever matches no pattern.
 _OTHER_TEXT, _OTHER_WORD, _OTHER_BLANK = "\0", "\1", "\r"
@@ -123,7 +125,7 @@ def _utf8_edges(piece: bytes) -> tuple[int, int | None]:
 
 
 class _Abridger:
-    """Keeps only the parts of a spelling that could take part in a match, and if asked, whether it begins a word."""
+    """Keeps only the parts of a spelling that could take part in a match or quote one, and if asked, a word's start."""
 
     def __init__(self, patterns: Iterable[str], keep_words: bool) -> None:
         self._keep_words = keep_words
@@ -139,9 +141,9 @@ class _Abridger:
             return spelling
         head, tail = self._head.match(spelling), self._reversed_tail.match(spelling[::-1])
         left, right = head.end() if head else 0, len(spelling) - (tail.end() if tail else 0)
-        if left >= right:
+        if not (other := spelling[left:right]):
             return spelling
-        return spelling[:left] + self._stand_in(spelling[left:right]) + spelling[right:]
+        return spelling[:left] + self._stand_in(other) + (" " if other.endswith(QUOTING) else "") + spelling[right:]
 
     def _stand_in(self, text: str) -> str:
         if self._keep_words and (word := _WORD.match(text)):

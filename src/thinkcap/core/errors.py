@@ -1,4 +1,8 @@
-"""Every error that thinkcap raises on purpose. Each message names the cause and the cure."""
+"""Every error that thinkcap raises on purpose.
+
+Each message names the cause and the cure. It quotes a request or a reply only after a colon or in quotation marks,
+since the gateway logs only what comes before.
+"""
 
 
 class ThinkcapError(Exception):

@@ -7,13 +7,13 @@ from typing import NamedTuple, cast
 from thinkcap.core.directive import CONFIDENT, NO_HINT, WANTED_EOS, ConfidenceExit, Directive
 from thinkcap.core.errors import BudgetError
 from thinkcap.core.loops import MIN_LOOP_TOKENS, LoopDetector
-from thinkcap.core.parse_state import CUTTING, IN_BLOCK, ParseState, Phase
+from thinkcap.core.parse_state import CUTTING, IN_BLOCK, Call, Header, ParseState, Phase
 from thinkcap.core.patterns import find
 from thinkcap.core.policy import Policy
 from thinkcap.core.report import ClosedBy, Report
 from thinkcap.core.stepper import Cursor
 from thinkcap.core.table import Table
-from thinkcap.core.turn import current_turn
+from thinkcap.core.turn import current_turn, offers_tools
 from thinkcap.core.values import UNLIMITED, whole_number
 
 
@@ -32,7 +32,7 @@ class Machine:
     def __init__(self, table: Table, policy: Policy) -> None:
         self.table = table
         self.policy = policy
-        self._stepper, self._first_state = table.stepper, table.first_state[policy.tools]
+        self._stepper = table.stepper
         self.markers = table.markers
         self.vocabulary = table.alphabet.vocabulary
         self.vocab_size = table.alphabet.size
@@ -64,7 +64,10 @@ class Machine:
         if max_tokens is not None and steps_left - self.table.opening_tokens < budget:
             budget, cause = max(steps_left - self.table.opening_tokens, 0), "answer_reserve"
         turn = current_turn(self.table.alphabet, self.table.patterns, prompt_ids)
-        cursor = self._resume(turn, budget) or self._take_as_prefill(turn, budget)
+        if (tools := self.policy.tools) is None:
+            tools = offers_tools(self.vocabulary, self.markers, prompt_ids)
+        first = self.table.first_state[tools]
+        cursor = self._resume(first, turn, budget) or self._take_as_prefill(first, turn, budget)
         return State(self._resettle(cursor._replace(steps_left=steps_left)), budget, cause)
 
     def directive(self, state: State) -> Directive:
@@ -128,6 +131,12 @@ class Machine:
             state = self.advance(state, token)
         return run
 
+    def answer_opening(self, state: State) -> list[int]:
+        """The tokens that begin an answer here, in a format whose messages each say whom they are for."""
+        patterns = self.table.patterns
+        text = patterns.answer_header if self.phase(state) is Phase.BEFORE else patterns.end + patterns.tail[False]
+        return self.table.alphabet.encode(text)
+
     def tokens_to_cut(self, state: State) -> int:
         """The most tokens that can come before a cut, counting the markers of a block that is yet to open."""
         cursor, parsed = state.cursor, self.parse_state(state)
@@ -139,6 +148,26 @@ class Machine:
         cursor = state.cursor
         left = min(cursor.budget_left, cursor.steps_left) - cursor.message_left
         return 0 if cursor.close_requested else int(max(left, 0))
+
+    def call_reaches_ceiling(self, state: State, token: int) -> bool:
+        """Whether a call inside the thought, if it were counted, would with this token leave no room for a cut.
+
+        Whoever can take tokens back then returns to the last state that `is_settled`, and closes the thought there.
+        """
+        after = self.advance(state, token)
+        parsed, cursor = self.parse_state(after), after.cursor
+        if not parsed.in_thought_call and parsed.phase not in IN_BLOCK:
+            return False
+        uncounted = cursor.held if parsed.call_pending else 0
+        needed = cursor.message_left + parsed.owed + (parsed.call is Call.IN_THOUGHT)
+        return bool(min(cursor.budget_left - uncounted, cursor.steps_left) < needed)
+
+    def is_settled(self, state: State) -> bool:
+        """Whether no later token can make a tool call, or the start of one, out of those that have come."""
+        parsed = self.parse_state(state)
+        if parsed.partial or parsed.owed or parsed.header is not Header.NONE or parsed.in_thought_call:
+            return False
+        return not (state.cursor.held and parsed.phase is Phase.THINKING)
 
     def phase(self, state: State) -> Phase:
         return self.parse_state(state).phase
@@ -233,20 +262,20 @@ class Machine:
             detector=detector,
         )
 
-    def _resume(self, turn: list[int], budget: int) -> Cursor | None:
+    def _resume(self, first_state: int, turn: list[int], budget: int) -> Cursor | None:
         """Read the turn as earlier output under this budget, so that a close once forced stays forced."""
         if budget == 0:
             return None  # A template's empty block looks just like a close forced at once.
-        cursor = self._fresh(budget, self._first_state)
+        cursor = self._fresh(budget, first_state)
         for token in turn:
             if not self.directives[cursor.directive].permits(token):
                 return None
             cursor = self._follow(cursor, token)
         return cursor
 
-    def _take_as_prefill(self, turn: list[int], budget: int) -> Cursor:
+    def _take_as_prefill(self, first_state: int, turn: list[int], budget: int) -> Cursor:
         """Read the turn as the user's own words, which no budget has shaped, and charge for its thought."""
-        cursor = self._fresh(UNLIMITED, self._first_state)._replace(detector=LoopDetector(UNLIMITED))
+        cursor = self._fresh(UNLIMITED, first_state)._replace(detector=LoopDetector(UNLIMITED))
         for token in turn:
             cursor = self._follow(cursor, token)
         return self._fresh(budget, cursor.parse_state, UNLIMITED - cursor.budget_left, cursor.held)

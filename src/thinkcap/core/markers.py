@@ -17,6 +17,8 @@ class Markers:
     tool_closers: tuple[str, ...] = ()  # Without one, a call inside a thought runs on to the end marker or the EOS.
     call_lead: str | None = None  # What lies between an opener and the tool's name, if known.
     recipient: str = ""  # Where a call is a message to its tool, what precedes the address, such as `to=`.
+    # Text that the template writes only where tools are offered. It is "" if there is none, and None with no template.
+    tools_heading: str | None = None
     headers: tuple[str, ...] = ()  # The model's turn begins after the last of these in the prompt.
     user_header: str = ""
     turn_end: str = ""

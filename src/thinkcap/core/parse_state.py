@@ -12,7 +12,7 @@ A tool call leads to ANSWER from anywhere. If it began in a thought and the thou
 from enum import Enum, IntEnum, auto
 from typing import Literal, NamedTuple
 
-from thinkcap.core.alphabet import Ending
+from thinkcap.core.alphabet import QUOTING, Ending
 
 
 class Phase(IntEnum):
@@ -63,6 +63,7 @@ class ParseState(NamedTuple):
     header: Header = Header.NONE
     thought_channel: bool = False  # The header has named the thought's channel.
     partial: str = ""  # The start of a pattern that the next token may continue. It has not been shown yet.
+    quoting: bool = False  # The answer's text so far ends in a space or a quote, so a marker here is only text.
 
     # These matter only inside a block.
     blank_is_free: bool = False  # The format's own whitespace follows the start marker.
@@ -71,6 +72,14 @@ class ParseState(NamedTuple):
     lead: str = ""  # How much of the close's leading whitespace is already written.
     owed: int = 0  # Bytes that the last character lacks.
     splits_characters: bool = False
+
+    @property
+    def in_thought_call(self) -> bool:
+        return self.call is Call.IN_THOUGHT or self.call is Call.ENDED_IN_THOUGHT
+
+    @property
+    def in_answer_call(self) -> bool:
+        return self.call is Call.IN_ANSWER
 
     def enter(self, phase: Phase) -> "ParseState":
         """Keep only what outlasts a phase. More thought makes a pending call a draft."""
@@ -83,6 +92,10 @@ class ParseState(NamedTuple):
 
     def open_block(self) -> "ParseState":
         return self.enter(Phase.THINKING)._replace(blank_is_free=True, start_is_free=True)
+
+    def quotes(self, text: str) -> bool:
+        """Whether a marker is only text, if it comes after this much more of the answer."""
+        return text.endswith(QUOTING) if text else self.quoting
 
     def begin_call(self) -> "ParseState":
         """A call outside a thought. It too makes a pending call a draft."""

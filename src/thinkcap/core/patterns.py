@@ -89,6 +89,10 @@ class Patterns:
         """The texts that may not come now. A forced close stays closed, but a call's arguments may hold any text."""
         return self._banned[state.tool_close] if state.close_forced and state.call is Call.NONE else ()
 
+    def names_thought(self, banned: str) -> bool:
+        """Whether a banned text is one of the thought's own markers, and not a turn's header."""
+        return any(marker.startswith(banned) for marker in (self.start, self.end, self.stump))
+
     def _find_channels(self, recipient: str) -> Channels | None:
         thought, answer = _NAMED_HEADER.fullmatch(self.start), _NAMED_HEADER.fullmatch(self.answer_header)
         if not (self.new_message and thought and answer and thought.group(1, 3) == answer.group(1, 3)):

@@ -43,7 +43,7 @@ class Policy:
             off=0,
         ),
     ] = None
-    tools: bool | None = None  # Whether the prompt offers any. None if that is unknown, as it is to a plug-in.
+    tools: bool | None = None  # Whether the prompt offers any. With None, that is read from the prompt.
     loop_rescue: Annotated[
         bool,
         Option("loop_rescue", bool, "Close a thought that repeats itself.  [default: on]", Feature.RULE, off=False),

@@ -21,7 +21,6 @@ from thinkcap.core.parse_state import (
 from thinkcap.core.patterns import Patterns, find, unfinished
 
 _GAPS = (Phase.BEFORE, Phase.AFTER)
-_IN_THOUGHT = (Call.IN_THOUGHT, Call.ENDED_IN_THOUGHT)
 _BLOCK_END, _WAS_A_DRAFT = Span(Kind.BLOCK_END), Span(Kind.THOUGHT, decides=True)
 
 
@@ -33,7 +32,7 @@ def read(patterns: Patterns, state: ParseState, token: TokenClass) -> Reading:
         return reading
     after = reading.parse_state
     if after.call_pending:
-        return reading._replace(charge=Charge(holds=int(after.call in _IN_THOUGHT), keeps_held=1))
+        return reading._replace(charge=Charge(holds=int(after.in_thought_call), keeps_held=1))
     return reading._replace(charge=reading.charge._replace(keeps_held=0, held_cost=1))  # The draft is charged now.
 
 
@@ -45,7 +44,7 @@ def flush(state: ParseState) -> Reading:
     if state.phase in IN_BLOCK:
         return Reading(ended, (Span(Kind.THOUGHT, state.partial),))
     is_markup = state.phase is Phase.CLOSE_TAIL or (state.phase in _GAPS and has_added_token(state.partial))
-    text = Span(Kind.UNDECIDED if state.call in _IN_THOUGHT else Kind.ANSWER, "" if is_markup else state.partial)
+    text = Span(Kind.UNDECIDED if state.in_thought_call else Kind.ANSWER, "" if is_markup else state.partial)
     if state.call_pending:
         return Reading(ended, (text, Span(Kind.CALL, decides=True)), closed_by="tool_call")
     return Reading(ended, (text,))
@@ -230,7 +229,10 @@ def _read_answer(patterns: Patterns, state: ParseState, token: TokenClass) -> Re
     if marker and patterns.channels:
         spans = Span(Kind.ANSWER, text[:at]), Span(Kind.HEADER, marker.removesuffix(patterns.channels.channel))
         return Reading(begin_header(state), spans, text[at + len(spans[1].text) :])
-    if marker:
+    if marker and not state.quotes(text[:at]):
         return Reading(state.open_block(), (Span(Kind.ANSWER, text[:at]),), text[at + len(marker) :])
     partial = unfinished(text, (*exits, *patterns.banned(state), *(patterns.call_starts * state.calls_allowed)))
-    return Reading(state._replace(partial=partial), (Span(Kind.ANSWER, text.removesuffix(partial)),))
+    shown = text.removesuffix(partial)
+    # Elsewhere the rule does not act on a marker, so the flag stays off and the table small.
+    quoting = (state.close_forced or state.phase is Phase.PREAMBLE) and state.quotes(shown)
+    return Reading(state._replace(partial=partial, quoting=quoting), (Span(Kind.ANSWER, shown),))

@@ -109,7 +109,7 @@ def _is_banned_outside(patterns: Patterns, state: ParseState, left: int, move: M
     if left > 0 or state.phase is Phase.ANSWER:
         return False
     # With nothing left, a late block would only eat into the answer, and ">Okay" would open one and overspend.
-    reopens = token.text == patterns.start and state.phase is not Phase.BEFORE
+    reopens = token.text == patterns.start and state.phase is not Phase.BEFORE and move.after.phase in IN_BLOCK
     return reopens or move.cost > 0
 
 
@@ -131,4 +131,5 @@ def _undoes_close(patterns: Patterns, state: ParseState, token: TokenClass, afte
     banned = patterns.banned(state)
     # One that is already whole came from a draft token or a stronger processor, and must not ban all that follows.
     begun = "" if find(state.partial, banned)[1] else state.partial
-    return bool(find(begun + token.text, banned)[1])
+    at, found = find(text := begun + token.text, banned)
+    return bool(found) and not (patterns.names_thought(found) and state.quotes(text[:at]))

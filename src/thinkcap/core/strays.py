@@ -1,19 +1,20 @@
 """Drops the markers that a model leaves in its answer, and keeps those that it quotes.
 
-A marker is stray if it ends a line, and an end marker also if it begins the answer, runs into a line's first word, or
-follows a forced close unquoted. Inside a code fence, or once a tool call has begun, any text may be meant, so only the
-response's very end is cleaned.
+A marker can be stray only if it begins an unindented line or is joined to the text before it, outside any code. It
+then is if it ends a line, and an end marker also if it begins the answer, runs into a line's first word, or follows a
+forced close unquoted. Once a tool call has begun any text may be meant, so only the response's very end is cleaned.
 """
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from thinkcap.core.alphabet import WHITESPACE, Alphabet, any_of, has_added_token, is_blank
 from thinkcap.core.markers import Markers
 from thinkcap.core.patterns import Patterns
 
 _FENCES, _FENCE_SIZE = ("```", "~~~"), 3
-_QUOTES = "`'\""
+_CLOSING_QUOTES = tuple(sign.encode().decode("latin-1") for sign in "`'\")]*”’»」")
 
 
 class StrayPatterns:
@@ -35,8 +36,19 @@ class StrayPatterns:
         in_call = any_of(whole).pattern + "".join(f"|{re.escape(stump)}(?![a-z])" for stump in reversed(stumps))
         in_text = in_call + (f"|[{''.join(special)}]" if special else "")
         self.split_call, self.split_text = (re.compile(f"({each})").split for each in (in_call, in_text))
-        self.first_symbols = frozenset({"\n", *special, *(text[0] for text in whole)})
+        self.first_symbols = frozenset({"\n", "`", *special, *(text[0] for text in whole)})
         self.unfinished = re.compile(rf"(?:{any_of(p for text in whole for p in _prefixes(text)).pattern})\Z")
+
+
+@dataclass(slots=True)
+class _Line:
+    """What has been shown of the current line."""
+
+    start: str = ""  # As much as could be a fence, less the indent.
+    last: str = ""  # Its last character.
+    is_indented: bool = False
+    in_backticks: bool = False
+    quotes_start_marker: bool = False  # The last marker in it was that one, so an end marker is quoted too.
 
 
 class StrayFilter:
@@ -47,21 +59,27 @@ class StrayFilter:
         self._in_call, self._in_fence = in_call, False
         self._partial = ""  # What may be the start of a marker.
         self._held: list[str] = []  # Markers and the whitespace after them, until the next text shows what they are.
-        self._line_start = ""  # As much of this line as could be a fence, less its indent.
-        self._line_quotes = False  # The line has quoted a start marker, so its end marker is quoted too.
+        self._line = _Line()
         self.close_forced = False
         self.has_shown = has_shown
+
+    @property
+    def in_quotation(self) -> bool:
+        """Whether the text so far makes any marker that follows it text too."""
+        line = self._line
+        return self._in_fence or line.is_indented or line.in_backticks or line.quotes_start_marker
 
     def begin_call(self) -> str:
         """Markers before a call are stray too."""
         if self._in_call:
             return ""
-        shown, self._in_call, self._line_quotes = self.finish(), True, False
+        shown, self._in_call = self.finish(), True
         return shown
 
     def feed(self, text: str) -> str:
-        is_mid_line = len(self._line_start) == _FENCE_SIZE and not (self._partial or self._held)
+        is_mid_line = len(self._line.start) == _FENCE_SIZE and not (self._partial or self._held)
         if is_mid_line and self._patterns.first_symbols.isdisjoint(text):
+            self._line.last = text[-1:] or self._line.last
             return text  # Most tokens end here.
         text = self._partial + text
         unfinished = self._patterns.unfinished.search(text)
@@ -70,28 +88,29 @@ class StrayFilter:
 
     def finish(self) -> str:
         shown, self._partial = self._read(self._partial), ""
-        return shown + self._release(keep=self._ends_quote)
+        return shown + self._release(keep=False)
 
     def _read(self, text: str) -> str:
         first, *others = (self._patterns.split_call if self._in_call else self._patterns.split_text)(text)
         shown = self._read_plain(first)
         for marker, plain in zip(others[::2], others[1::2], strict=True):
-            self._held.append(marker)
+            if self._held or self._in_call or not (self.in_quotation or self._line.last in (" ", "\t")):
+                self._held.append(marker)
+            else:
+                shown += self._show_marker(marker)
             shown += self._read_plain(plain)
         return shown
 
     def _read_plain(self, text: str) -> str:
         if self._held:
-            verbatim = self._in_call or self._in_fence or self._ends_quote
-            words = text.lstrip(WHITESPACE if verbatim else " \t\r")
+            words = text.lstrip(WHITESPACE if self._in_call else " \t\r")
             if not words:
                 self._held += filter(None, [text])
                 return ""
-            if verbatim or not self._is_stray(text, words):
-                self._line_quotes |= self._held[0] in self._patterns.start_markers
-                return self._show(self._release(keep=True) + text)
+            if self._in_call or not self._is_stray(text, words):
+                return self._show_marker(self._release(keep=True)) + self._show(text)
             self._release(keep=False)
-            text = words if self._line_start else words.removeprefix("\n")  # A line that held nothing else goes too.
+            text = words if self._line.start else words.removeprefix("\n")  # A line that held nothing else goes too.
         return self._show(text if self.has_shown else text.lstrip(WHITESPACE))
 
     def _is_stray(self, text: str, words: str) -> bool:
@@ -100,25 +119,27 @@ class StrayFilter:
             return True
         if self._held[-1 if text[0].isalnum() else 0] not in self._patterns.end_markers:
             return False
-        if not self.has_shown or (self.close_forced and text[0] not in _QUOTES):
+        if not self.has_shown or (self.close_forced and not text.startswith(_CLOSING_QUOTES)):
             return True
-        return not self._line_start and text[0].isalnum()
-
-    @property
-    def _ends_quote(self) -> bool:
-        return self._line_quotes and any(marker in self._patterns.end_markers for marker in self._held[:1])
+        return not self._line.start and text[0].isalnum()
 
     def _release(self, keep: bool) -> str:
         held, self._held = self._held, []
         return "".join(held) if keep else ""
 
+    def _show_marker(self, text: str) -> str:
+        self._line.quotes_start_marker = text.rstrip(WHITESPACE).endswith(self._patterns.start_markers)
+        return self._show(text)
+
     def _show(self, text: str) -> str:
-        for number, line in enumerate(text.split("\n")):
-            if number:
-                self._line_start, self._line_quotes = "", False
-            if len(self._line_start) < _FENCE_SIZE:
-                self._line_start = (self._line_start + line).lstrip(WHITESPACE)[:_FENCE_SIZE]
-                self._in_fence ^= self._line_start in _FENCES
+        for number, part in enumerate(text.split("\n")):
+            line = self._line = _Line() if number else self._line
+            line.is_indented |= not line.last and part.startswith((" ", "\t"))
+            line.last = part[-1:] or line.last
+            if len(line.start) < _FENCE_SIZE:
+                line.start = (line.start + part).lstrip(WHITESPACE)[:_FENCE_SIZE]
+                self._in_fence ^= line.start in _FENCES
+            line.in_backticks = line.start not in _FENCES and line.in_backticks ^ (part.count("`") % 2 == 1)
         self.has_shown = self.has_shown or not is_blank(text)
         return text
 

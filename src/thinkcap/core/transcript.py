@@ -56,6 +56,11 @@ class Transcript:
     def thinking(self) -> bool:
         return self.machine.in_block(self.state)
 
+    @property
+    def in_quotation(self) -> bool:
+        """Whether the answer is inside code or a quoted block, where a marker is only text."""
+        return self._answer.strays.in_quotation
+
     def append(self, token: int, hint: int = NO_HINT) -> Delta:
         return self.record(Token(token), hint)
 
@@ -188,14 +193,13 @@ class _Answer:
         # Where the rule cannot tell a call's start, any of the text may be one.
         calls_unmarked = not (table.patterns.tool_openers or table.patterns.channels)
         self.strays = StrayFilter(table.stray_patterns, in_call=bool(tools) and calls_unmarked, has_shown=has_begun)
-        self._shows_calls = tools is not False  # A message to a tool that was never offered is no answer.
         self._separator = ""
 
     def feed(self, kind: Kind, spelling: str) -> str:
         shown = ""
         if spelling and kind is _ANSWER:
             shown, self._separator = self.strays.feed(self._separator + spelling), ""
-        elif spelling and kind is Kind.CALL and self._shows_calls:
+        elif spelling and kind is Kind.CALL:
             shown = self.strays.begin_call() + self.strays.feed(spelling)
         elif kind is Kind.HEADER_END and self.strays.has_shown:
             self._separator = "\n\n"  # It keeps two messages apart.

@@ -1,12 +1,25 @@
-"""Where the model's current turn begins in a prompt. Nothing before it counts."""
+"""What the rule reads from a prompt: where the model's current turn begins, and whether tools are offered."""
 
 import re
 from collections.abc import Sequence
 
 from thinkcap.core.alphabet import WHITESPACE, Alphabet
+from thinkcap.core.markers import Markers
 from thinkcap.core.patterns import Patterns
+from thinkcap.core.vocabulary import Vocabulary
 
 _FIRST_LOOK = 16
+
+
+def offers_tools(vocabulary: Vocabulary, markers: Markers, prompt_ids: Sequence[int]) -> bool | None:
+    """Whether the template has listed tools, or the system prompt shows how to call one. None with no template."""
+    if markers.tools_heading is None:
+        return None
+    prompt = b"".join(map(vocabulary.piece, prompt_ids))
+    if markers.tools_heading and markers.tools_heading.encode() in prompt:
+        return True
+    system = prompt.partition(markers.user_header.encode())[0] if markers.user_header else prompt
+    return any(opener.encode() in system for opener in markers.tool_openers)
 
 
 def current_turn(alphabet: Alphabet, patterns: Patterns, prompt_ids: Sequence[int]) -> list[int]:

@@ -112,6 +112,7 @@ def _markers(block: Block, probe: Probe, declared: ResponseTemplate, added: Mapp
         tool_closers=tuple(filter(None, (probe.tool_closer(opener, added) for opener in openers))),
         call_lead=probe.call_lead(openers[0]) if openers else None,
         recipient="" if openers else probe.recipient(),
+        tools_heading=probe.tools_heading(),
         headers=tuple(dict.fromkeys((*declared.headers(), *probe.headers(block)))),
         user_header=probe.user_header,
         turn_end=probe.turn_end,

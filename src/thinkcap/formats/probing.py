@@ -2,11 +2,22 @@
 
 import re
 from collections.abc import Collection
+from difflib import SequenceMatcher
 from functools import cached_property
 from typing import NamedTuple
 
-from thinkcap.formats.template import ANSWER, THOUGHT, TOOL, Template
+from thinkcap.formats.template import ANSWER, QUESTION, THOUGHT, TOOL, Template
 from thinkcap.formats.text import Splitter, is_about_thought, mirrors
+
+# Two chats that share no text of their own, not even the order of their tools' keys.
+_SCHEMA = {"type": "object", "properties": {}}
+_UNLIKE_CHATS = (
+    ([], {"type": "function", "function": {"name": TOOL, "description": TOOL, "parameters": _SCHEMA}}),
+    (
+        [{"role": "system", "content": ANSWER}],
+        {"function": {"description": TOOL, "name": TOOL, "parameters": _SCHEMA}, "type": "function"},
+    ),
+)
 
 
 class Block(NamedTuple):
@@ -118,6 +129,19 @@ class Probe:
         """The key before a tool's address, as in `to=functions.name`."""
         match = re.search(r"(\w+=)[\w.]*\Z", self._tool_turn)
         return match[1] if match else ""
+
+    def tools_heading(self) -> str | None:
+        """The longest line that the template writes before any list of tools, and not otherwise."""
+        if not self._template.source:
+            return None
+        leads = []
+        for system, tool in _UNLIKE_CHATS:
+            chat = [*system, {"role": "user", "content": QUESTION}]
+            plain, listing = (self._template.attempt(chat, True, tools=tools) for tools in (None, [tool]))
+            lead, listed, _ = listing.partition(TOOL)
+            leads.append(self._text.atoms(self._text.beyond(lead, plain) if listed else ""))
+        at, _, size = SequenceMatcher(None, *leads, autojunk=False).find_longest_match()
+        return max("".join(leads[0][at : at + size]).splitlines(), key=len, default="")
 
     @cached_property
     def _whole_call(self) -> str:

@@ -16,6 +16,7 @@ from thinkcap.core import (
     NO_HINT,
     ClosedBy,
     FinishReason,
+    ParseState,
     Phase,
     Report,
     State,
@@ -242,6 +243,10 @@ class Session:
             self._end_call(Mode.CONSTRAINED)
         elif begins_answer and (awaiting or self._plan.request.constraint):
             self._on_answer_for_tool_call()
+        elif self._call_reaches_ceiling(before, after, token):
+            self._close_before_call()
+        elif self._calls_unoffered_tool(after):
+            self._answer_in_place_of_call()
         elif (
             after.owed
             or (constrained and after.partial)
@@ -254,6 +259,28 @@ class Session:
             self._pending.clear()
             if awaiting and self._out.closed:
                 self._end_call()
+
+    def _call_reaches_ceiling(self, before: State, after: ParseState, token: Token) -> bool:
+        in_call = after.in_thought_call or self._machine.parse_state(before).in_thought_call
+        return in_call and self._out.can_take_back and self._machine.call_reaches_ceiling(before, token.id)
+
+    def _close_before_call(self) -> None:
+        self._out.take_back()
+        self._out.transcript.request_close(self._out.state.cause)
+        self._end_call()
+
+    def _calls_unoffered_tool(self, after: ParseState) -> bool:
+        """Some models call the tools that they were trained with. A raw prompt may offer tools that we cannot see."""
+        return after.in_answer_call and not self._machine.policy.tools and bool(self._plan.request.messages)
+
+    def _answer_in_place_of_call(self) -> None:
+        """Each time costs an upstream call, so a model that insists is stopped."""
+        self._out.take_back()
+        self._end_call()
+        if self._bans.may_retry(None):
+            self._force(self._machine.answer_opening(self._out.state))
+        else:
+            self._finish("stop")
 
     def _may_lead_elsewhere(self, state: State) -> bool:
         """Whether the last tokens may turn out to be an answer's header, or the opener of another call."""
@@ -275,6 +302,8 @@ class Session:
             self._on_answer_for_tool_call()
         elif self._machine.spells_end_marker(self._out.state, token.id):
             self._keep(token)  # The transcript drops it whole, where a retry would leave its first half.
+        elif self._out.transcript.in_quotation:
+            self._keep(token)  # There it is text, which the rule's few states cannot know.
         elif not self._retry(token.id):
             self._out.add(token)  # The model goes on from it, but the client never sees its text.
 
