@@ -15,7 +15,6 @@ from support.gateway import QUESTION, eventually, gateway_before, stand_in
 from support.toy import prompt_ids, toy_folder
 
 HUGE = "so " * 2_600_000
-KINDS = ["text"]
 REPEATS_NOTE = "{% for _ in messages %}{{ note }}{% endfor %}"
 SPINS = "{% for _ in range(turns or 0) %}{% for _ in range(turns) %}{% endfor %}{% endfor %}"
 
@@ -43,7 +42,7 @@ def tokenised(monkeypatch):
     return sizes
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=["text", "tensorrt_llm"])
 def served(request, stack, folder):
     server = stack.enter_context(stand_in(request.param))
     server.say(ENDLESS)

@@ -126,7 +126,8 @@ def _read_request(kind: type[Dialect], data: bytes) -> tuple[Dialect, int]:
 def _refuse_endless_prompt(model: Model, request: Request) -> None:
     """Text that no context holds is not rendered or tokenised, here or upstream. Chats with images never are."""
     limit = max(_ALWAYS_TOKENISED, _BYTES_PER_TOKEN * (model.context_tokens or 0))
-    if not request.has_media and len(large_json.encode([request.messages, request.tools, request.prompts])) > limit:
+    parts = [request.messages, request.tools, request.prompts, request.template_options, request.prompt_fields]
+    if not request.has_media and len(large_json.encode(parts)) > limit:
         raise ContextError(f"prompt is too long: it takes over {limit:,} bytes; shorten the prompt")
 
 

@@ -14,6 +14,7 @@ from thinkcap.core import Candidate, ModelError, Token, UpstreamError, Vocabular
 from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.hub import load_tokenizer
 from thinkcap.formats.load import read_model
+from thinkcap.formats.long_text import encode_in_slices
 from thinkcap.session.call import Call, Chunk, End, Prompt
 from thinkcap.session.chat_form import schema_constraint
 from thinkcap.session.logprobs import best_first
@@ -192,7 +193,8 @@ class Completions(Backend):
         if not self._takes_ids:
             # The context is fitted to this count, so it must not be an estimate that can be too high.
             return replace(text_prompt(model, text), tokens=model.format.files.vocabulary.fewest_tokens(text))
-        ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        encode = partial(self._tokenizer.encode, add_special_tokens=add_special_tokens, verbose=False)
+        ids = encode_in_slices(encode, text)
         return Prompt(ids, len(ids))
 
     async def _render_there(self, files: ModelFiles, messages: list[Json], options: Json) -> str:
