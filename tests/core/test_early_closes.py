@@ -1,16 +1,19 @@
 """Loop rescue and the confidence exit."""
 
 import random
-from itertools import permutations
+from itertools import accumulate, permutations
 
 import pytest
 
 from thinkcap import BudgetError
+from thinkcap.core import Machine
 from thinkcap.core.directive import CONFIDENT
 from thinkcap.core.policy import Policy
+from thinkcap.formats.load import format_of
 
 from support.machines import after, toy_machine
 from support.script import run_on
+from support.shared import real_tokenizer
 from support.toy import WORDS, encode, prompt_ids, toy_tokenizer
 
 
@@ -33,14 +36,13 @@ def words(seed, count):
 @pytest.mark.parametrize(
     ("cycle", "least"),
     [
-        *((cycle, 200) for cycle in (" so", " so we", "?!", "\n", "兔", words(1, 30))),
-        (" so 35+94=129.", 1000),
-        ("1370+12345=", 4000),
-        ("0", 4000),
+        *((cycle, 200) for cycle in (" so", " so we", " so,", " so.\n", " so [we] add.\n", words(1, 30))),
+        *((cycle, 1000) for cycle in (" so 35+94=129.", " so we\n")),
+        *((cycle, 4000) for cycle in ("1370+12345=", "0", "?!", "\n", ". . .\n", "| so |\n")),
     ],
 )
 @pytest.mark.parametrize("lead", [0, 50, 95, 1000])
-def test_a_short_cycle_is_closed_soon_and_one_with_numbers_later(cycle, least, lead):
+def test_a_short_cycle_is_closed_soon_and_one_of_numbers_or_filler_later(cycle, least, lead):
     assert least <= closed_after(run_on(lead) + cycle * 2 * (least + 150)) - lead <= least + 150
 
 
@@ -74,6 +76,38 @@ NOT_LOOPS = {
 @pytest.mark.parametrize("text", NOT_LOOPS.values(), ids=NOT_LOOPS)
 def test_not_a_loop(text):
     assert closed_after(text) is None
+
+
+def grid(cell, between, row="{}\n"):
+    return row.format(between.join([cell] * 19)) * 19
+
+
+FILLER = {
+    "a Go board": grid(".", " "),
+    "a board of lines": grid("┼", "─"),
+    "a board of emoji": grid("⬜", ""),
+    "a board of letters": grid("O", ""),
+    "a board in Chinese": grid("空", " "),
+    "a board of words": grid("water", ", "),
+    "a board with borders": grid(" ", " | ", "| {} |\n" + "+---" * 19 + "+\n"),
+    "a Markdown table": grid("not set", " | ", "| {} |\n"),
+    "a LaTeX matrix": grid("\\cdot", " & ", "{} \\\\ \\hline\n"),
+    "an HTML table": grid("<td></td>", "", "<tr>{}</tr>\n"),
+    "JSON on one line": grid('"free"', ", ", "[{}], "),
+    "a flat list": "None, " * 400,
+    "a ruler": "|....:...." * 200,
+    "base64 of zeros": "A" * 4000,
+    "padding": "&nbsp;" * 400,
+}
+
+
+@pytest.mark.parametrize("text", FILLER.values(), ids=FILLER)
+def test_filler_is_closed_only_if_it_does_not_end(text):
+    machine = Machine(format_of(real_tokenizer("qwen3"), frozenset(), None, None).table, Policy())
+    opened = machine.start(machine.vocabulary.encode((machine.markers.headers[0] + machine.markers.start).encode()))
+    once, endless = (machine.vocabulary.encode(f"It is\n{text * times}".encode()) for times in (1, 60))
+    assert all(state.cause != "loop" for state in accumulate(once, machine.advance, initial=opened))
+    assert any(state.cause == "loop" for state in accumulate(endless[:5000], machine.advance, initial=opened))
 
 
 def test_an_answer_may_repeat_itself():
