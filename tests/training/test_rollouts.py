@@ -38,6 +38,26 @@ def test_a_server_that_takes_only_text_is_refused():
             rollout_func(client, budget=3)([QUESTION], TRAINER)
 
 
+def test_a_trainer_with_tools_is_refused():
+    with pytest.raises(RequestError, match="tools cannot be used with rollout_func"):
+        rollout_func(budget=3)([QUESTION], SimpleNamespace(args=TRAINER.args, tools=[len]))
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "param"),
+    [
+        ([{"type": "image", "image": object()}, {"type": "text", "text": "so"}], {}, "prompts"),
+        ("so", {"generation_kwargs": {"min_tokens": 5}}, "generation_kwargs"),
+        ("so", {"vllm_structured_outputs_regex": "[0-9]+"}, "vllm_structured_outputs_regex"),
+    ],
+)
+def test_what_a_server_would_not_get_is_refused(content, settings, param):
+    trainer = SimpleNamespace(args=SimpleNamespace(**vars(TRAINER.args), **settings))
+    with stand_in("vllm") as server, Client(server.url) as client, pytest.raises(RequestError) as refused:
+        rollout_func(client, budget=3)([[{"role": "user", "content": content}]], trainer)
+    assert refused.value.param == param
+
+
 def test_a_misspelt_option_is_refused_before_training():
     with pytest.raises(BudgetError, match="did you mean 'budget'"):
         rollout_func(budgte=3)

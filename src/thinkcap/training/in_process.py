@@ -1,9 +1,9 @@
 """Rollouts from the model that a TRL trainer is training."""
 
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from trl.models.utils import unwrap_model_for_generation
 
 from thinkcap.core import Response, refusal
 from thinkcap.engines.transformers import ThinkingBudget
@@ -32,32 +32,31 @@ class _Logprobs:
 
 
 def generate(prompts: list[Any], trainer: Any, options: dict[str, Any]) -> list[Response]:
-    config, tokenizer = trainer.args, trainer.processing_class
-    if config.use_vllm:
+    """TRL's own generation runs, so images, sharded parameters and checkpointing are handled as without a budget."""
+    if trainer.args.use_vllm:
         raise refusal("use_vllm", "needs a client; give rollout_func a Client of that server")
-    template_options, raw = config.chat_template_kwargs or {}, isinstance(prompts[0], str)
-    if not raw:
-        prompts = tokenizer.apply_chat_template(prompts, tokenize=False, add_generation_prompt=True, **template_options)
-    inputs = tokenizer(text=prompts, add_special_tokens=raw, padding=True, padding_side="left", return_tensors="pt")
-    logprobs = _Logprobs(config.temperature)
+    model = trainer.accelerator.unwrap_model(trainer.model_wrapped)
+    budget = ThinkingBudget(
+        trainer.processing_class,
+        max_tokens=trainer.generation_config.max_new_tokens,
+        model=model,
+        chat_template_kwargs=trainer.chat_template_kwargs,
+        **options,
+    )
+    logprobs, plain_generate, outputs = _Logprobs(trainer.temperature), model.generate, []
+
+    def budgeted_generate(**inputs: Any) -> Any:
+        outputs.append(plain_generate(**inputs, logits_processor=[logprobs, budget]))
+        return outputs[-1]
+
+    prompt_ids, images, multimodal_fields = trainer._tokenize_prompts(prompts)
+    # TRL has no way to pass a logits processor, and its continuous batching would not call `generate`.
     with (
-        unwrap_model_for_generation(
-            trainer.model_wrapped,
-            trainer.accelerator,
-            gather_deepspeed3_params=config.ds3_gather_for_generation,
-            generation_kwargs=trainer.generation_kwargs,
-        ) as model,
-        torch.no_grad(),
+        patch.object(model, "generate", budgeted_generate),
+        patch.object(trainer, "use_transformers_continuous_batching", False),
     ):
-        max_tokens = config.max_completion_length
-        budget = ThinkingBudget(
-            tokenizer, max_tokens=max_tokens, model=model, chat_template_kwargs=template_options, **options
-        )
-        sequences = model.generate(
-            **inputs.to(trainer.accelerator.device),
-            generation_config=trainer.generation_config,
-            logits_processor=[logprobs, budget],
-        )
+        trainer._generate_single_turn(prompt_ids, images, multimodal_fields, trainer.num_generations)
+    [sequences] = outputs
     responses = budget.results(sequences)
     for response, row in zip(responses, logprobs.rows(sequences), strict=True):
         for token, logprob in zip(response.tokens, row, strict=False):  # A row runs on into padding.

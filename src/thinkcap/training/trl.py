@@ -24,6 +24,12 @@ def rollout_func(
 
     def rollouts(prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         """The trainer has already repeated each prompt `num_generations` times."""
+        if getattr(trainer, "tools", None):  # An environment's methods are among them.
+            raise refusal(
+                "tools",
+                "cannot be used with rollout_func: TRL would train on the forced tokens, and generate with no budget "
+                "after a tool's result. Leave out `tools` and any `environment_factory` that has tools, or the budget",
+            )
         if client is None:
             from thinkcap.training.in_process import generate
 
@@ -36,6 +42,12 @@ def rollout_func(
 def _ask(client: Client, prompts: list[Any], config: Any, options: dict[str, Any]) -> list[Response]:
     if any(isinstance(prompt, str) for prompt in prompts):
         raise refusal("prompts", "must be lists of messages, since a server applies the chat template")
+    contents = (message.get("content") for prompt in prompts for message in prompt)
+    if any(part["type"] != "text" for content in contents if isinstance(content, list) for part in content):
+        raise refusal("prompts", "must be text alone for a server; leave the client out to train on images")
+    for name in ("generation_kwargs", "vllm_structured_outputs_regex"):
+        if getattr(config, name, None):
+            raise refusal(name, "would not reach the server; leave it out, or leave the client out")
     penalty = {} if config.repetition_penalty == 1 else {"repetition_penalty": config.repetition_penalty}
     replies = client.batch(
         prompts,
