@@ -10,7 +10,7 @@ from aiohttp import web
 from thinkcap.gateway import reply
 from thinkcap.upstreams.embedded import upstream as embedded
 
-from support.cases import ENDLESS
+from support.cases import CLOSE, ENDLESS
 from support.gateway import gateway, gateway_before
 from support.script import Script, run_on
 from support.shared import real_tokenizer
@@ -106,12 +106,19 @@ def test_real_templates_and_tokenizers(name, start, end, call):
     assert (outcome, report["closed_by"]) == (["", [PARIS], "tool_calls"], "budget")
 
 
-def test_a_call_that_begins_in_the_thought_is_never_cut(before):
+@pytest.mark.parametrize(("budget", "closed_by"), [(200, "tool_call"), (5, "budget")])
+def test_a_call_that_begins_in_the_thought_arrives_whole(before, budget, closed_by):
     running, city = before(), run_on(60)
-    running.upstream.say(f" so{hermes('weather', city=city)}<|im_end|>", None)
-    *outcome, report = ask(running, thinking_budget=5)
+    call = f"{hermes('weather', city=city)}<|im_end|>"
+
+    def writes(prompt, body):
+        was_cut = "</think>" in running.upstream.tokenizer.decode(body["prompt"])
+        return Script(running.upstream.tokenizer, f" so{CLOSE * was_cut}{call}")
+
+    running.upstream.writes = writes
+    *outcome, report = ask(running, thinking_budget=budget)
     assert outcome == ["", [("weather", {"city": city})], "tool_calls"]
-    assert (report["closed_by"], report["forced_tokens"]) == ("tool_call", 0)
+    assert (report["closed_by"], report["reasoning_tokens"]) == (closed_by, 1)
 
 
 def test_an_argument_may_hold_a_reasoning_marker_after_a_cut(before):
@@ -209,7 +216,7 @@ def test_a_broken_call_with_no_name_is_asked_for_its_name_first(before, answer):
 
 def test_a_broken_call_inside_the_thought_is_asked_for_again(before):
     running = guided(before(), " so" + HERMES.replace('"Paris"', "Paris"))
-    assert ask(running)[:3] == ("", [PARIS], "tool_calls")
+    assert ask(running, thinking_budget=200)[:3] == ("", [PARIS], "tool_calls")
 
 
 def test_the_turn_goes_on_after_a_guided_call(before):

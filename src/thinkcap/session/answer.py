@@ -158,7 +158,7 @@ class Answer:
         except SchemaError as error:
             if not self._is_strict(call.name):
                 return None
-            raise refusal("tools", f"hold a strict schema for {call.name} that cannot be checked: {error}") from None
+            raise refusal("tools", f"hold a strict schema for {call.name!r} that cannot be checked: {error}") from None
         return mismatch and f"its arguments do not fit the schema of {call.name} ({mismatch})"
 
     def _is_strict(self, name: str) -> bool:
