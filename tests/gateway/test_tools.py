@@ -285,7 +285,7 @@ def test_a_call_that_is_broken_again_is_an_error_that_quotes_it(before, call, to
 
 def test_a_strict_schema_that_cannot_be_checked_is_refused(before):
     function = WEATHER | {"strict": True, "parameters": {"$ref": "#/$defs/absent"}}
-    with pytest.raises(openai.BadRequestError, match="strict schema for weather that cannot be checked"):
+    with pytest.raises(openai.BadRequestError, match="strict schema for 'weather' that cannot be checked"):
         guided(before(), turn("pre_opened", HERMES)).chat(tools=[{"type": "function", "function": function}])
 
 

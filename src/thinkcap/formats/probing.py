@@ -6,12 +6,12 @@ from difflib import SequenceMatcher
 from functools import cached_property
 from typing import NamedTuple
 
-from thinkcap.formats.template import ANSWER, QUESTION, THOUGHT, TOOL, Template
+from thinkcap.formats.template import ANSWER, QUESTION, THOUGHT, TOOL, Message, Template
 from thinkcap.formats.text import Splitter, is_about_thought, mirrors
 
 # Two chats that share no text of their own, not even the order of their tools' keys.
 _SCHEMA = {"type": "object", "properties": {}}
-_UNLIKE_CHATS = (
+_UNLIKE_CHATS: tuple[tuple[list[Message], Message], ...] = (
     ([], {"type": "function", "function": {"name": TOOL, "description": TOOL, "parameters": _SCHEMA}}),
     (
         [{"role": "system", "content": ANSWER}],

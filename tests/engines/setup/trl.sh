@@ -5,7 +5,7 @@ source "$(dirname "$0")/common.sh"
 
 step make_venv
 step install_torch
-step install_packages "${TEST_PACKAGES[@]}" torch==2.13.0 transformers==5.27.1 trl==1.20.0
+step install_packages "${TEST_PACKAGES[@]}" torch==2.13.0 transformers==5.27.1 trl==1.20.0 pillow
 step fetch_model >/dev/null
 step check_imports trl.trainer.grpo_trainer
 finish
