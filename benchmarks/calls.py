@@ -16,10 +16,10 @@ from pathlib import Path
 from transformers.utils.chat_parsing import ResponseParser
 
 from thinkcap.core import Markers
-from thinkcap.formats.calls.derive import Writer, derive
-from thinkcap.formats.calls.format import FunctionCall
-from thinkcap.formats.calls.reader import CallReader
-from thinkcap.formats.calls.samples import tools_for
+from thinkcap.tools.derive import Writer, derive
+from thinkcap.tools.format import FunctionCall
+from thinkcap.tools.reader import CallReader
+from thinkcap.tools.samples import tools_for
 
 SHORT, LONG, TOKEN = 1 << 16, 1 << 20, 4
 

@@ -41,7 +41,7 @@ async def native_cap(sweep: Sweep, results: Results, questions: list) -> list[Ou
             request = sweep.request(question, setting)
             body = {"messages": request.messages, "max_tokens": MAX_TOKENS, "thinking_budget_tokens": BUDGET}
             async with slots:
-                reply = await sweep.upstream.http.json("/v1/chat/completions", body | request.passed)
+                reply = await sweep.upstream.http.json("/v1/chat/completions", body | request.upstream_fields)
             message, tokens = reply["choices"][0]["message"], reply["usage"]["completion_tokens"]
             content, thought = message.get("content") or "", message.get("reasoning_content") or ""
             stray = has_stray_marker(found.markers, content) or bool(MADE_UP_TURN.search(content))

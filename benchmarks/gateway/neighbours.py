@@ -17,11 +17,10 @@ from typing import NamedTuple
 import msgspec
 from harness import MODEL, Harness, Server, arguments, chat, free_port, run
 
-from thinkcap.gateway.body import LARGEST_BODY
-from thinkcap.gateway.json_limits import MOST_CONTAINERS, MOST_KEYS, MOST_VALUES
-from thinkcap.gateway.json_outline import LONGEST_TEXT
-from thinkcap.session.chat_form import image_part
-from thinkcap.session.request import LONGEST_STOP, MOST_CHOICES, MOST_STOPS, MOST_TOOLS
+from thinkcap.chat.form import image_part
+from thinkcap.chat.request import LONGEST_STOP, MOST_CHOICES, MOST_STOPS, MOST_TOOLS
+from thinkcap.gateway.limits.body import LARGEST_BODY
+from thinkcap.gateway.limits.json_size import MOST_CONTAINERS, MOST_KEYS, MOST_VALUES
 
 MEMORY_CAP = 1 << 30
 NEARLY_LARGEST = LARGEST_BODY - 4096
@@ -92,7 +91,7 @@ HEAVY = {
     "32 MiB of text": Heavy(lambda: saying("why " * (NEARLY_LARGEST // 4))),
     "32 MiB of Chinese": Heavy(lambda: saying("兔" * (NEARLY_LARGEST // 3))),
     "32 MiB of escapes": Heavy(lambda: saying("\n" * (NEARLY_LARGEST // 2))),
-    "the longest text, and an emoji": Heavy(lambda: saying("why " * (LONGEST_TEXT // 4 - 1) + "😀")),
+    "the longest text, and an emoji": Heavy(lambda: saying("why " * (NEARLY_LARGEST // 4) + "😀")),
     "an image of 32 MiB": Heavy(lambda: saying([image_part("data:image/png;base64," + "A" * NEARLY_LARGEST)])),
     "32 MiB passed through": Heavy(lambda: saying("why " * (NEARLY_LARGEST // 4)), "/tokenize"),
     "a million floats": Heavy(lambda: ASK | {"metadata": [1e-300] * 10**6}),

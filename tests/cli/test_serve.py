@@ -12,7 +12,7 @@ from http.client import HTTPConnection
 import psutil
 import pytest
 
-from thinkcap.gateway import supervisor
+from thinkcap.gateway.ops import supervisor
 
 from support.cases import ENDLESS
 from support.faults import Pause

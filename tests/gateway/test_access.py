@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import pytest
 from aiohttp import web
 
-from thinkcap.gateway.access import PassThrough
-from thinkcap.gateway.config import Config
+from thinkcap.gateway.policy.access import PassThrough
+from thinkcap.gateway.policy.config import Config
 
 from support.gateway import gateway_before
 

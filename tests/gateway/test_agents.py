@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from thinkcap.gateway.config import Config
+from thinkcap.gateway.policy.config import Config
 
 from support.cases import ENDLESS
 from support.gateway import gateway_before

@@ -1,7 +1,7 @@
 import pytest
 
 from thinkcap import BudgetError
-from thinkcap.gateway.config import Config
+from thinkcap.gateway.policy.config import Config
 
 from support.cases import ENDLESS
 from support.gateway import eventually, gateway_before

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from thinkcap.gateway.config import Config
+from thinkcap.gateway.policy.config import Config
 
 from support.gateway import add_up, gateway_before
 from support.script import run_on

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from thinkcap.gateway.config import Config
+from thinkcap.gateway.policy.config import Config
 
 from support.cases import ANSWER
 from support.gateway import gateway_before

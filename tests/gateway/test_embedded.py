@@ -6,7 +6,7 @@ import ollama
 import openai
 import pytest
 
-from thinkcap.gateway.config import Config
+from thinkcap.gateway.policy.config import Config
 
 from support.gateway import QUESTION, add_up, gateway
 from support.thinker import thinker_folder

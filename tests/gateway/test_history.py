@@ -4,15 +4,15 @@ from functools import cache
 
 import pytest
 
+from thinkcap.chat import form
+from thinkcap.chat.history import fit_history
+from thinkcap.chat.request import Request, Thinking
 from thinkcap.core import Vocabulary
-from thinkcap.formats.calls.samples import Samples
 from thinkcap.formats.detect import ModelFiles, detect
-from thinkcap.formats.template_limits import TemplateLimits, find_template_limits
-from thinkcap.gateway.spellings import EFFORTS
-from thinkcap.session import chat_form
-from thinkcap.session.history import fit_history
-from thinkcap.session.model import Model, find_efforts
-from thinkcap.session.request import Request, Thinking
+from thinkcap.gateway.dialects.thinking_fields import EFFORTS
+from thinkcap.models.model import Model, find_efforts
+from thinkcap.models.template_limits import TemplateLimits, find_template_limits
+from thinkcap.tools.samples import Samples
 from thinkcap.upstreams.local_prompt import render
 
 from support.shared import FOLDER, shared_path
@@ -137,9 +137,9 @@ def test_long_runs_are_joined_and_paired_in_order():
     words, limits = [f"w{n}" for n in range(5000)], TemplateLimits(later_system=False, parallel_calls=False)
     messages = [{"role": "system", "content": word} for word in words] + AGENTS_HISTORY[2:3]
     for word in words:
-        chat_form.add_thought(messages, word)
-        chat_form.add_call(messages, word, "clock", "{}")
-    system, _, *turns = fit_history(messages + [chat_form.result(word, word) for word in reversed(words)], limits)
+        form.add_thought(messages, word)
+        form.add_call(messages, word, "clock", "{}")
+    system, _, *turns = fit_history(messages + [form.result(word, word) for word in reversed(words)], limits)
     assert (system["content"], turns[0]["reasoning_content"]) == ("\n\n".join(words), "\n".join(words))
     assert (
         [turn["tool_calls"][0]["id"] for turn in turns[::2]] == [turn["content"] for turn in turns[1::2]] == words[::-1]

@@ -9,8 +9,8 @@ import pytest
 from aiohttp import web
 
 from thinkcap import FormatError, ModelError, UpstreamError
-from thinkcap.gateway import logs
-from thinkcap.gateway.stats import summarise
+from thinkcap.gateway.ops import logs
+from thinkcap.gateway.ops.stats import summarise
 
 from support.faults import at
 from support.gateway import QUESTION, eventually

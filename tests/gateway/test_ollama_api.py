@@ -6,7 +6,7 @@ from base64 import b64encode
 import ollama
 import pytest
 
-from thinkcap.gateway.config import Config
+from thinkcap.gateway.policy.config import Config
 
 from support.cases import ENDLESS
 from support.gateway import QUESTION, gateway, gateway_before

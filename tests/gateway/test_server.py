@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from thinkcap.gateway.body import LARGEST_BODY
-from thinkcap.gateway.json_limits import DEEPEST_NESTING
+from thinkcap.gateway.limits.body import LARGEST_BODY
+from thinkcap.gateway.limits.json_size import DEEPEST_NESTING
 
 from support.cases import ENDLESS
 from support.faults import at, die, stall

@@ -10,8 +10,8 @@ from itertools import repeat
 
 import pytest
 
-from thinkcap.gateway import body, json_limits, json_outline
 from thinkcap.gateway.errors import HttpError
+from thinkcap.gateway.limits import body, json_size
 
 from support.cases import ENDLESS
 from support.gateway import QUESTION, eventually, gateway_before
@@ -101,12 +101,11 @@ def calling(arguments):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"metadata": [[]] * json_limits.MOST_CONTAINERS}, "arrays and objects"),
-        ({"metadata": [0] * (json_limits.MOST_VALUES + 1)}, "values"),
+        ({"metadata": [[]] * json_size.MOST_CONTAINERS}, "arrays and objects"),
+        ({"metadata": [0] * (json_size.MOST_VALUES + 1)}, "values"),
         ({"messages": [calling("[" + "[]," * 70_000 + "0]")] * 3}, "arguments of all tool calls"),
         ({"messages": [calling("兔" * 1_400_000)]}, "arguments of one tool call"),
         ({"messages": [calling({"text": "x" * (4 << 20)})]}, "arguments of one tool call"),
-        ({"metadata": "x" * json_outline.LONGEST_TEXT + "兔"}, "not all ASCII"),
         ({"metadata": "x" * (3 << 20), "n": 128}, "fewer at once"),
     ],
 )
@@ -124,16 +123,15 @@ def test_text_that_no_context_holds_is_refused_before_it_is_tokenised(before):
     assert not any("messages" in (body or {}) for _, body in running.upstream.requests)
 
 
-def test_only_brackets_outside_strings_count_wherever_the_body_is_sliced(monkeypatch):
+def test_only_brackets_outside_strings_count(monkeypatch):
     chance = random.Random(0)
-    monkeypatch.setattr(json_limits, "_ONE_STEP", 0)
     for _ in range(200):
         texts = ["".join(chance.choices('[]{}:,"\\x', k=chance.randrange(8))) for _ in range(6)]
         data = json.dumps({texts[0]: [texts[1], {texts[2]: [texts[3]]}, [], texts[4]]}).encode()
-        monkeypatch.setattr(json_outline, "_SLICE", chance.randint(1, 9))
+        monkeypatch.setattr(json_size, "MOST_KEYS", 2)  # So that even this body is large enough to be measured.
         for limit, exactly in (("MOST_CONTAINERS", 5), ("MOST_KEYS", 2), ("MOST_VALUES", 3), ("DEEPEST_NESTING", 4)):
-            monkeypatch.setattr(json_limits, limit, exactly - 1)
+            monkeypatch.setattr(json_size, limit, exactly - 1)
             with pytest.raises(HttpError):
-                json_limits.decode(data)
-            monkeypatch.setattr(json_limits, limit, exactly)
-        assert json_limits.decode(data) == json.loads(data)
+                json_size.decode(data)
+            monkeypatch.setattr(json_size, limit, exactly)
+        assert json_size.decode(data) == json.loads(data)

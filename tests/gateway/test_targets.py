@@ -10,7 +10,7 @@ from aiohttp import web
 
 from thinkcap import BudgetError
 from thinkcap.gateway import targets
-from thinkcap.gateway.config import Config
+from thinkcap.gateway.policy.config import Config
 
 from support.cases import ENDLESS
 from support.gateway import QUESTION, eventually, gateway, gateway_before, in_thread, site

@@ -7,7 +7,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from thinkcap.gateway import reply
+from thinkcap.gateway import writer as reply
 from thinkcap.upstreams.embedded import upstream as embedded
 
 from support.cases import CLOSE, ENDLESS

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from thinkcap.chat.events import Begin, Content, Finish, add_up
 from thinkcap.core import Report, Vocabulary
 from thinkcap.gateway.dialects import ROUTES
-from thinkcap.session.events import Begin, Content, Finish, add_up
 
 from support.gateway import QUESTION
 

@@ -5,18 +5,18 @@ from functools import cache
 import pytest
 
 from thinkcap import Token, UpstreamError
+from thinkcap.chat import form
+from thinkcap.chat.defaults import BudgetDefaults
+from thinkcap.chat.events import add_up
+from thinkcap.chat.generation import Chunk, Prompt
+from thinkcap.chat.request import Request, Thinking
 from thinkcap.formats.load import format_of
-from thinkcap.session import chat_form
+from thinkcap.models.model import Model
 from thinkcap.session.bans import MOST_RETRIES
-from thinkcap.session.call import Chunk, Prompt
-from thinkcap.session.early_closes import AnswerNow, EarlyClose, SideCall
-from thinkcap.session.events import add_up
-from thinkcap.session.model import Model
+from thinkcap.session.closes.early import AnswerNow, EarlyClose, SideCall
 from thinkcap.session.plan import make_plan
-from thinkcap.session.request import Request, Thinking
-from thinkcap.session.rules import Rules
 from thinkcap.session.session import Session
-from thinkcap.session.states import Mode, Status
+from thinkcap.session.states import Stage, Status
 
 from support.cases import ANSWER, CLOSE
 from support.script import run_on
@@ -34,7 +34,9 @@ class Played:
     def __init__(self, closes=(), options=None, **fields):
         self.tokenizer = toy_tokenizer("tags")
         request = Request(None, Thinking(options or {}), prompts=["?"], max_tokens=200, **fields)
-        self.session = Session(make_plan(model(), Rules(), request), Prompt(prompt_ids(self.tokenizer), 1), 0, closes)
+        self.session = Session(
+            make_plan(model(), BudgetDefaults(), request), Prompt(prompt_ids(self.tokenizer), 1), 0, closes
+        )
         self.next_call()
 
     def next_call(self):
@@ -45,7 +47,7 @@ class Played:
     def send(self, text, end=None, now=0, less=0):
         ids = encode(self.tokenizer, text)
         self.session.receive(Chunk([Token(each, -0.5) for each in ids[: len(ids) - less]], end), now)
-        return self.session.status, self.session.mode
+        return self.session.status, self.session.stage
 
     def result(self):
         assert (self.session.status, self.session.next_call()) == (Status.DONE, None)
@@ -55,7 +57,7 @@ class Played:
 
 def test_a_cut_takes_two_calls_and_each_token_says_what_it_was():
     played = Played(options={"budget": 3})
-    assert played.send("<think>\n so we add", "length") == (Status.READY, Mode.STEER)
+    assert played.send("<think>\n so we add", "length") == (Status.READY, Stage.STEER)
     assert played.next_call() == "<think>\n so we add" + CLOSE
     played.send(ANSWER)
     choice = played.result()
@@ -71,10 +73,10 @@ def test_a_cut_takes_two_calls_and_each_token_says_what_it_was():
 
 def test_an_early_eos_is_retried_under_a_ban_for_one_token():
     played = Played()
-    assert played.send(f"<think>\n so{CLOSE}<|im_end|>") == (Status.READY, Mode.RETRY)
+    assert played.send(f"<think>\n so{CLOSE}<|im_end|>") == (Status.READY, Stage.RETRY)
     played.next_call()
     assert played.tokenizer.eos_token_id in played.call.ban
-    assert played.send("42 so") == (Status.READY, Mode.STEER)
+    assert played.send("42 so") == (Status.READY, Stage.STEER)
     assert played.next_call().endswith("42")
     assert played.call.ban == ()
 
@@ -83,26 +85,26 @@ def test_a_model_that_insists_on_ending_is_let_go():
     played = Played()
     played.send(f"<think>\n so{CLOSE}")
     for _ in range(MOST_RETRIES):
-        assert played.send("<|im_end|>") == (Status.READY, Mode.RETRY)
+        assert played.send("<|im_end|>") == (Status.READY, Stage.RETRY)
         played.next_call()
     played.send("<|im_end|>")
     assert played.result().finish.reason == "stop"
 
 
 def test_a_schema_begins_where_the_answer_does():
-    played = Played(constraint=chat_form.schema_constraint({"type": "integer"}))
+    played = Played(constraint=form.schema_constraint({"type": "integer"}))
     assert not played.call.constrained
-    assert played.send(f"<think>\n so{CLOSE}we") == (Status.READY, Mode.CONSTRAINED)
+    assert played.send(f"<think>\n so{CLOSE}we") == (Status.READY, Stage.CONSTRAINED)
     assert (played.next_call(), played.call.constrained) == (f"<think>\n so{CLOSE}", True)
     played.send(ANSWER)
     assert played.result().content == "42"
 
 
 @pytest.mark.parametrize(
-    ("written", "mode"), [("42", Mode.OPEN_TOOL_CALL), ("<think>\n so</think>", Mode.AWAIT_TOOL_CALL)]
+    ("written", "mode"), [("42", Stage.OPEN_TOOL_CALL), ("<think>\n so</think>", Stage.AWAIT_TOOL_CALL)]
 )
 def test_a_demanded_call_is_opened_for_the_model(written, mode):
-    played = Played(tools=[chat_form.tool("clock", "", None)], tool_choice="required")
+    played = Played(tools=[form.tool("clock", "", None)], tool_choice="required")
     assert played.send(written) == (Status.READY, mode)
     text = played.next_call()
     assert ("<tool_call>" in text, "42" in text) == (True, False)

@@ -5,14 +5,14 @@ import random
 
 import pytest
 
+from thinkcap.chat.events import add_up
+from thinkcap.chat.generation import Chunk, Prompt
+from thinkcap.chat.request import Request, Thinking
 from thinkcap.core import Token, pick_options
 from thinkcap.formats.load import format_of
-from thinkcap.gateway.config import Config
-from thinkcap.session.call import Chunk, Prompt
-from thinkcap.session.events import add_up
-from thinkcap.session.model import Model
+from thinkcap.gateway.policy.config import Config
+from thinkcap.models.model import Model
 from thinkcap.session.plan import make_plan
-from thinkcap.session.request import Request, Thinking
 from thinkcap.session.session import Session
 from thinkcap.session.stops import Stops
 from thinkcap.upstreams.http import JsonLines

@@ -6,13 +6,13 @@ from functools import cache
 import pytest
 
 from thinkcap import Token
+from thinkcap.chat.defaults import BudgetDefaults
+from thinkcap.chat.events import Sampled, add_up
+from thinkcap.chat.generation import Chunk, Prompt
+from thinkcap.chat.request import Request, Thinking
 from thinkcap.formats.load import format_of
-from thinkcap.session.call import Chunk, Prompt
-from thinkcap.session.events import Sampled, add_up
-from thinkcap.session.model import Model
+from thinkcap.models.model import Model
 from thinkcap.session.plan import make_plan
-from thinkcap.session.request import Request, Thinking
-from thinkcap.session.rules import Rules
 from thinkcap.session.session import Session
 
 from support.cases import ANALYSIS, ANSWER, CLOSE, FINAL
@@ -36,7 +36,9 @@ def play(layout, wants, then=ANSWER, tools=TOOLS, max_tokens=600, prefill="", **
     """The choice, its tokens as text, and the number of calls. Once it has been overruled, the model writes `then`."""
     tokenizer, chat = toy_tokenizer(layout), [{"role": "user", "content": "?"}]
     request = Request(None, Thinking(options), chat, max_tokens=max_tokens, tools=tools, stream=True, token_ids=True)
-    session = Session(make_plan(model(layout), Rules(), request), Prompt(prompt_ids(tokenizer, prefill=prefill), 1))
+    session = Session(
+        make_plan(model(layout), BudgetDefaults(), request), Prompt(prompt_ids(tokenizer, prefill=prefill), 1)
+    )
     script, calls = encode(tokenizer, wants), 0
     while asked := session.next_call():
         calls, done = calls + 1, len(asked.generated)

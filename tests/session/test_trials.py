@@ -4,14 +4,14 @@ import pytest
 from msgspec.structs import replace
 
 from thinkcap import Token
+from thinkcap.chat import form
+from thinkcap.chat.defaults import BudgetDefaults
+from thinkcap.chat.events import add_up
+from thinkcap.chat.generation import Chunk, Prompt
+from thinkcap.chat.request import Request, Thinking
 from thinkcap.formats.load import format_of
-from thinkcap.session import chat_form
-from thinkcap.session.call import Chunk, Prompt
-from thinkcap.session.events import add_up
-from thinkcap.session.model import Model
+from thinkcap.models.model import Model
 from thinkcap.session.plan import make_plan
-from thinkcap.session.request import Request, Thinking
-from thinkcap.session.rules import Rules
 from thinkcap.session.session import Session
 
 from support.cases import ANSWER, CLOSE
@@ -29,7 +29,10 @@ UNSURE = [Chunk([Token(each, -2)]) for each in encode(TOKENIZER, run_on(20))]
 def play(trial, thought=THOUGHT, resumed=lambda call: None, options=None, **fields):
     """`trial(call)` gives a trial's chunks, and `resumed(call)` the cached tokens of any other call."""
     request = Request(None, Thinking(TRIALS | (options or {})), prompts=["?"], max_tokens=900, **fields)
-    session, script = Session(make_plan(MODEL, Rules(), request), PROMPT), encode(TOKENIZER, thought + CLOSE + ANSWER)
+    session, script = (
+        Session(make_plan(MODEL, BudgetDefaults(), request), PROMPT),
+        encode(TOKENIZER, thought + CLOSE + ANSWER),
+    )
     while call := session.next_call():
         done = len(call.generated)
         rest = script[done:] if call.generated == script[:done] else encode(TOKENIZER, ANSWER)
@@ -86,5 +89,5 @@ def test_the_budget_still_caps_the_thought_and_no_trial_is_made_just_before_it()
 
 def test_no_trial_is_made_inside_a_tool_call():
     call = f'<tool_call>\n{{"name": "note", "arguments": {{"text": "{THOUGHT.replace(chr(10), " ")}"}}}}\n</tool_call>'
-    choice, report = play(lambda call: UNSURE, f" so\n{call}", tools=[chat_form.tool("note", "", None)])
+    choice, report = play(lambda call: UNSURE, f" so\n{call}", tools=[form.tool("note", "", None)])
     assert ([each.name for each in choice.tool_calls], report.trials) == (["note"], 0)

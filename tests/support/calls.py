@@ -5,13 +5,13 @@ from functools import cache
 from typing import NamedTuple
 
 from thinkcap.core import Vocabulary
-from thinkcap.formats.calls.detect import detect_calls
-from thinkcap.formats.calls.format import FunctionCall
-from thinkcap.formats.calls.reader import Arguments, BrokenCall, CallReader, CallStart
-from thinkcap.formats.calls.samples import Samples
 from thinkcap.formats.detect import ModelFiles, detect
 from thinkcap.formats.known import BLOCKS
 from thinkcap.formats.load import read_model
+from thinkcap.tools.detect import detect_calls
+from thinkcap.tools.format import FunctionCall
+from thinkcap.tools.reader import Arguments, BrokenCall, CallReader, CallStart
+from thinkcap.tools.samples import Samples
 
 from support.shared import FOLDER, shared_path
 from support.toy import toy_folder

@@ -15,9 +15,9 @@ import openai
 from aiohttp import web
 
 from thinkcap.gateway.app import Gateway
-from thinkcap.gateway.config import Config, Source
-from thinkcap.gateway.settings import Settings
-from thinkcap.gateway.worker import Ports, serving
+from thinkcap.gateway.ops.worker import Ports, serving
+from thinkcap.gateway.policy.config import Config, Source
+from thinkcap.gateway.policy.settings import Settings
 
 from .standin import MODEL, StandIn
 from .toy import toy_tokenizer

@@ -5,9 +5,9 @@ import pytest
 
 from thinkcap.formats.detect import detect
 from thinkcap.formats.hub import from_tokenizer
-from thinkcap.session.model import Model
+from thinkcap.models.model import Model
 from thinkcap.tuning.identity import identify
-from thinkcap.upstreams.weights import describe_weights
+from thinkcap.upstreams.servers.weights import describe_weights
 
 from support.toy import toy_tokenizer
 

@@ -4,8 +4,8 @@ import openai
 import pytest
 
 from thinkcap import Client, RequestError
-from thinkcap.upstreams import server as server_module
-from thinkcap.upstreams.listing import Listing
+from thinkcap.upstreams.servers import server as server_module
+from thinkcap.upstreams.servers.listing import Listing
 
 from support.gateway import QUESTION, gateway
 from support.routers import router

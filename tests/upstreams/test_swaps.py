@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from thinkcap import Client, FormatError, ModelError, UpstreamError
-from thinkcap.upstreams import server as server_module
+from thinkcap.upstreams.servers import server as server_module
 
 from support.cases import ENDLESS
 from support.gateway import add_up, eventually, gateway_before

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from thinkcap import BudgetError, Client, ContextError, ModelError, UpstreamError
-from thinkcap.upstreams import completions
+from thinkcap.upstreams.servers import completions
 
 from support.cases import ENDLESS
 from support.gateway import gateway_before

@@ -4,16 +4,16 @@ import shlex
 from dataclasses import dataclass
 from typing import Literal
 
+from thinkcap.chat.request import Json
 from thinkcap.check import verdicts
-from thinkcap.check.replies import Reply, leave_markers_in
+from thinkcap.check.replies import ChatReply, leave_markers_in
 from thinkcap.check.verdicts import TINY_BUDGET, FieldVerdict, Finding
 from thinkcap.client.async_client import AsyncClient
 from thinkcap.core import ModelError, ThinkcapError, UpstreamError
-from thinkcap.session.request import Json
-from thinkcap.upstreams.completions import Completions
 from thinkcap.upstreams.http import Http, KeyRefusedError
-from thinkcap.upstreams.listing import Listing
-from thinkcap.upstreams.probe import Kind, recognise
+from thinkcap.upstreams.servers.completions import Completions
+from thinkcap.upstreams.servers.listing import Listing
+from thinkcap.upstreams.servers.probe import Kind, recognise
 
 # Each is what some server documents. The gateway takes more, but every one here costs a request.
 FIELDS = (
@@ -94,9 +94,9 @@ class _Examination:
         self.model = model
         self._http = http
         self._markers_left_in = False
-        self._cuts: list[Reply] = []
+        self._cuts: list[ChatReply] = []
 
-    async def try_fields(self) -> tuple[Reply, dict[str, FieldVerdict]]:
+    async def try_fields(self) -> tuple[ChatReply, dict[str, FieldVerdict]]:
         uncapped = await self._ask({})
         capped = {field: await self._try(_spelled(field, TINY_BUDGET)) for field in FIELDS}
         # Where the template opens the thought, only a capped reply gets as far as a marker.
@@ -108,7 +108,7 @@ class _Examination:
         self._cuts = [reply for field, reply in capped.items() if reply and fields[field] == "honoured"][:1]
         return uncapped, fields
 
-    async def try_promises(self, uncapped: Reply, fields: dict[str, FieldVerdict]) -> dict[str, Finding]:
+    async def try_promises(self, uncapped: ChatReply, fields: dict[str, FieldVerdict]) -> dict[str, Finding]:
         if reason := verdicts.why_untestable(uncapped):
             return dict.fromkeys(PROMISES, Finding("unknown", reason))
         ample: Json = {}  # A plug-in acts only on requests that name a budget.
@@ -128,7 +128,7 @@ class _Examination:
         )
         return dict(zip(PROMISES, findings, strict=True))
 
-    async def _try(self, fields: Json, max_tokens: int = _MAX_TOKENS) -> Reply | None:
+    async def _try(self, fields: Json, max_tokens: int = _MAX_TOKENS) -> ChatReply | None:
         """None if the server refuses."""
         try:
             return await self._ask(fields, _QUESTION, max_tokens)
@@ -137,12 +137,12 @@ class _Examination:
                 raise
             return None
 
-    async def _ask(self, fields: Json, question: str = _QUESTION, max_tokens: int = _MAX_TOKENS) -> Reply:
+    async def _ask(self, fields: Json, question: str = _QUESTION, max_tokens: int = _MAX_TOKENS) -> ChatReply:
         messages = [{"role": "user", "content": question}]
         body = {"model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": 0, **fields}
-        return Reply.read(await self._http.json("/v1/chat/completions", body))
+        return ChatReply.read(await self._http.json("/v1/chat/completions", body))
 
-    def _read(self, reply: Reply) -> Reply:
+    def _read(self, reply: ChatReply) -> ChatReply:
         return reply.split_at_markers() if self._markers_left_in or reply.begins_unparsed else reply
 
 

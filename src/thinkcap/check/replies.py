@@ -35,14 +35,14 @@ class _Completion(Struct):
 
 
 @dataclass(frozen=True)
-class Reply:
+class ChatReply:
     thought: str
     answer: str
     ran_out: bool  # Of max_tokens.
     from_gateway: bool
 
     @classmethod
-    def read(cls, body: object) -> "Reply":
+    def read(cls, body: object) -> "ChatReply":
         try:
             completion = msgspec.convert(body, _Completion)
         except msgspec.ValidationError:
@@ -56,13 +56,13 @@ class Reply:
         """llama.cpp's parser gives up on a thought that has no word in it, and sends the start marker as content."""
         return not self.thought and self.answer.startswith(tuple(block.start for block in BLOCKS))
 
-    def split_at_markers(self) -> "Reply":
+    def split_at_markers(self) -> "ChatReply":
         """For a server with no reasoning parser. The template may have opened the thought, so it needs no start."""
         parts = _RAW.fullmatch(self.answer)
         assert parts  # Every part of the pattern is optional.
         return replace(self, thought=parts["thought"].strip(), answer=(parts["answer"] or "").strip())
 
 
-def leave_markers_in(replies: list[Reply]) -> bool:
+def leave_markers_in(replies: list[ChatReply]) -> bool:
     """Whether these come from a server that sends the thought as part of the content."""
     return not any(reply.thought for reply in replies) and any(MARKER.search(reply.answer) for reply in replies)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from thinkcap.check.replies import MARKER, Reply
+from thinkcap.check.replies import MARKER, ChatReply
 
 TINY_BUDGET = 4
 _LONGEST_CUT = 8 * TINY_BUDGET  # Characters. English has about four to a token.
@@ -24,14 +24,14 @@ class Finding:
     detail: str
 
 
-def why_untestable(uncapped: Reply) -> str | None:
+def why_untestable(uncapped: ChatReply) -> str | None:
     """A cap shows only on a model that would have thought for longer."""
     if not uncapped.thought:
         return "the model showed no reasoning"
     return "the model's reasoning was too short" if len(uncapped.thought) < _SHORTEST_UNCUT else None
 
 
-def judge_field(uncapped: Reply, capped: Reply | None) -> FieldVerdict:
+def judge_field(uncapped: ChatReply, capped: ChatReply | None) -> FieldVerdict:
     """`capped` was asked for the tiny budget, and is None if the server refused."""
     if capped is None:
         return "refused"
@@ -42,7 +42,7 @@ def judge_field(uncapped: Reply, capped: Reply | None) -> FieldVerdict:
     return "honoured" if len(capped.thought) <= _LONGEST_CUT or wrapped_up else "ignored"
 
 
-def judge_room(uncapped: Reply, cramped: Reply | None, cuts: list[Reply]) -> Finding:
+def judge_room(uncapped: ChatReply, cramped: ChatReply | None, cuts: list[ChatReply]) -> Finding:
     """`cramped` had fewer tokens than `uncapped`, and a budget larger than that."""
     if cramped and not cramped.answer:
         return Finding("broken", "the thought used up max_tokens" if cramped.ran_out else "it ended with no answer")
@@ -55,20 +55,20 @@ def judge_room(uncapped: Reply, cramped: Reply | None, cuts: list[Reply]) -> Fin
     return Finding("kept", "the thought was cut in time for an answer")
 
 
-def judge_markers(cuts: list[Reply]) -> Finding:
+def judge_markers(cuts: list[ChatReply]) -> Finding:
     return _judge_answers(cuts, MARKER)
 
 
-def judge_turns(cuts: list[Reply]) -> Finding:
+def judge_turns(cuts: list[ChatReply]) -> Finding:
     return _judge_answers(cuts, _TURN)
 
 
-def stop_string(uncapped: Reply) -> str:
+def stop_string(uncapped: ChatReply) -> str:
     """A word that the model will write again, early in its thought."""
     return max(uncapped.thought[:_LONGEST_CUT].split(), key=len)
 
 
-def judge_stop(stop: str, stopped: Reply | None) -> Finding:
+def judge_stop(stop: str, stopped: ChatReply | None) -> Finding:
     if stopped is None:
         return Finding("unknown", "the server refused a stop string")
     if not stopped.answer and not stopped.ran_out and stop not in stopped.thought[: -len(stop)]:
@@ -78,7 +78,7 @@ def judge_stop(stop: str, stopped: Reply | None) -> Finding:
     return Finding("kept", f"the thought went on past stop={stop!r}")
 
 
-def _judge_answers(cuts: list[Reply], fault: re.Pattern[str]) -> Finding:
+def _judge_answers(cuts: list[ChatReply], fault: re.Pattern[str]) -> Finding:
     answers = [cut.answer for cut in cuts if cut.answer]
     if not answers:
         return Finding("unknown", "no answer followed a cut" if cuts else "no field cuts the thought")

@@ -53,9 +53,20 @@ async def _served_facts(client: "AsyncClient", name: str | None) -> dict[str, An
     async with client:
         upstream = (await client.connect()).upstream
         model = await upstream.model(name)
-    can = upstream.can(model)
-    steered_on = None if can.hindrance or not model.reasons else "token ids" if can.token_ids else "text"
-    served = {"server": upstream.name, "model": model.id, "steered_on": steered_on, "hindrance": can.hindrance}
+    capabilities = upstream.capabilities(model)
+    steered_on = (
+        None
+        if capabilities.unsteerable_reason or not model.reasons
+        else "token ids"
+        if capabilities.token_ids
+        else "text"
+    )
+    served = {
+        "server": upstream.name,
+        "model": model.id,
+        "steered_on": steered_on,
+        "hindrance": capabilities.unsteerable_reason,
+    }
     return served | _facts(model.format) | {"context_tokens": model.context_tokens}
 
 

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Exit, Option
 
+from thinkcap.chat.defaults import lowest_ceiling
 from thinkcap.cli import flags
 from thinkcap.cli.source import client_arguments
-from thinkcap.session.rules import lowest_ceiling
 
 
-class Mode(str, Enum):
+class ModeFlag(str, Enum):
     steer = "steer"
     delegate = "delegate"
 
@@ -38,7 +38,9 @@ def serve(
         list[str] | None, Option(help="A web origin that may call, or *. By default the upstreams say. Repeatable.")
     ] = None,
     tokenizer: flags.Tokenizer = None,
-    mode: Annotated[Mode, Option(help="With delegate, every chat goes to the upstream's own cap.")] = Mode.steer,
+    mode: Annotated[
+        ModeFlag, Option(help="With delegate, every chat goes to the upstream's own cap.")
+    ] = ModeFlag.steer,
     workers: Annotated[int, Option(min=1, max=256, help="Processes that share the port.")] = 1,
     max_concurrency: Annotated[int, Option(min=1, help="Open requests for each worker.")] = 4096,
     stall_seconds: Annotated[float, Option(min=0.01, help="How long the upstream may be silent.")] = 600,
@@ -55,16 +57,16 @@ def serve(
     environment too: --max-budget is THINKCAP_MAX_BUDGET.
     """
     urls = upstream or []
-    if model and (workers > 1 or tokenizer or upstream_key or mode is Mode.delegate):
+    if model and (workers > 1 or tokenizer or upstream_key or mode is ModeFlag.delegate):
         raise BadParameter("--workers, --tokenizer, --upstream-key and --mode need --upstream", param_hint="--model")
     if tokenizer and len(urls) > 1:
         raise BadParameter("it fits one upstream; give each its own in the --config file", param_hint="--tokenizer")
     if api_key is not None and not api_key.strip():
         raise BadParameter("it is empty; leave it out for a gateway without a key", param_hint="--api-key")
 
-    from thinkcap.gateway import supervisor
-    from thinkcap.gateway.config import Config, Source
-    from thinkcap.gateway.settings import Settings
+    from thinkcap.gateway.ops import supervisor
+    from thinkcap.gateway.policy.config import Config, Source
+    from thinkcap.gateway.policy.settings import Settings
 
     rules = Config(config, max_budget=lowest_ceiling((max_budget, max_budget_variable)), **options)
     if bool(urls or rules.sources) == bool(model):

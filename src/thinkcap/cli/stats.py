@@ -13,7 +13,7 @@ from thinkcap.cli.terminal import printable
 from thinkcap.core import ThinkcapError
 
 if TYPE_CHECKING:
-    from thinkcap.gateway.stats import ModelStats
+    from thinkcap.gateway.ops.stats import ModelStats
 
 _BAR_WIDTH = 40
 _MOST_CHARTED = 8
@@ -25,7 +25,7 @@ def stats(
     as_json: flags.Json = False,
 ) -> None:
     """Show for each model how long its thoughts run, what closed them, and how the answers ended."""
-    from thinkcap.gateway.stats import summarise
+    from thinkcap.gateway.ops.stats import summarise
 
     models, damaged, first_damaged = summarise(log)
     if damaged:

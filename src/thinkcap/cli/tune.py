@@ -105,7 +105,7 @@ def tune(
                 raise FormatError(f"{found.name} shows no reasoning markers; if it does reason, give --start and --end")
             for each in (None, *messages):
                 Machine(found.format.table, Policy(message=each)).check(max_tokens)
-            can_try = driver.upstream.can(found).logprobs
+            can_try = driver.upstream.capabilities(found).logprobs
             if not can_try and (thresholds or trial_every or trial_text):
                 raise BadParameter(f"trials need log-probabilities, which {driver.upstream.name} does not stream")
             settings = ladder(rungs, messages, confident, trials if can_try else [])

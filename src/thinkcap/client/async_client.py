@@ -8,19 +8,19 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, get_args
 
+from thinkcap.chat.defaults import BudgetDefaults
+from thinkcap.chat.events import Emit
+from thinkcap.chat.request import Request
 from thinkcap.client.batch import Batch
-from thinkcap.client.driver import Driver, Turn
+from thinkcap.client.driver import Driver, RequestHandle
 from thinkcap.client.keywords import BudgetKeywords, ChatKeywords, Messages, Question, refuse_broken_text
 from thinkcap.client.reply import Reply
 from thinkcap.client.stream import AsyncStream
 from thinkcap.core import Mode, ThinkcapError, amount, pick_options, refusal
 from thinkcap.formats.detect import override
-from thinkcap.session.events import Emit
-from thinkcap.session.request import Request
-from thinkcap.session.rules import Rules
 from thinkcap.upstreams.base import Hints, Upstream
 from thinkcap.upstreams.http import Http
-from thinkcap.upstreams.server import connect
+from thinkcap.upstreams.servers.server import connect
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -52,7 +52,7 @@ class AsyncClient:
 
     def __init__(self, source: str | os.PathLike[str], **keywords: "Unpack[ClientKeywords]") -> None:
         refuse_broken_text({name: value for name, value in keywords.items() if name not in ("api_key", "tokenizer")})
-        self._rules = Rules(pick_options(keywords, ClientKeywords.__optional_keys__))
+        self._defaults = BudgetDefaults(pick_options(keywords, ClientKeywords.__optional_keys__))
         self._source = os.fspath(source)
         self._is_url = isinstance(source, str) and is_url(source)
         self._model, self._api_key = keywords.get("model"), keywords.get("api_key")
@@ -121,9 +121,9 @@ class AsyncClient:
         self._http = self._http or Http(self._source, self._api_key, self._timeout)
         return await connect(self._http, self._hints, self._model)
 
-    async def _run(self, request: Request, emit: Emit, turn: Turn) -> None:
+    async def _run(self, request: Request, emit: Emit, handle: RequestHandle) -> None:
         driver = await self.connect()
-        await driver.run(await driver.upstream.model(self._model), request, self._rules, emit, turn)
+        await driver.run(await driver.upstream.model(self._model), request, self._defaults, emit, handle)
 
     async def _run_batch(self, batch: Batch) -> None:
         await (await self.connect()).upstream.warm_up()  # A fault here is no one prompt's.
@@ -131,4 +131,4 @@ class AsyncClient:
 
     async def _reply(self, request: Request) -> Reply:
         driver = await self.connect()
-        return await driver.reply(await driver.upstream.model(self._model), request, self._rules, Turn())
+        return await driver.reply(await driver.upstream.model(self._model), request, self._defaults, RequestHandle())

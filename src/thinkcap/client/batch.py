@@ -4,11 +4,11 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable
 from itertools import count
 
+from thinkcap.chat.request import Request
 from thinkcap.client.driver import together
 from thinkcap.client.keywords import ChatKeywords, Messages, Question
 from thinkcap.client.reply import Reply
 from thinkcap.core import ThinkcapError, refusal, whole_number
-from thinkcap.session.request import Request
 
 log = logging.getLogger("thinkcap")
 

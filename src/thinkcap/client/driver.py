@@ -8,24 +8,24 @@ from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from thinkcap.client.modes import check_chat_route, choose_cap, refuse_uncarried
+from thinkcap.chat.defaults import BudgetDefaults
+from thinkcap.chat.events import Begin, Emit, Event
+from thinkcap.chat.form import schema_constraint
+from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt
+from thinkcap.chat.history import fit_history
+from thinkcap.chat.request import Json, Request
 from thinkcap.client.prompts import chat_prompt
 from thinkcap.client.reply import Reply, reply_from
+from thinkcap.client.route import check_chat_route, choose_cap, refuse_uncarried
 from thinkcap.core import BudgetError, Mode, RequestError, ThinkcapError, UpstreamError, refusal
-from thinkcap.session.call import Call, Chunk, Prompt
-from thinkcap.session.chat_form import schema_constraint
+from thinkcap.models.model import Model
+from thinkcap.session.closes.early import AnswerNow
 from thinkcap.session.delegation import Delegation
-from thinkcap.session.early_closes import AnswerNow
-from thinkcap.session.events import Begin, Emit, Event
-from thinkcap.session.history import fit_history
-from thinkcap.session.model import Model
 from thinkcap.session.open_thought import open_thought
 from thinkcap.session.plan import Plan, make_plan, refuse_budget_on_plain_model
-from thinkcap.session.request import Json, Request
-from thinkcap.session.rules import Rules
 from thinkcap.session.session import Session
 from thinkcap.session.tool_choice import as_prompted
-from thinkcap.upstreams.base import Cap, Job, StaleModelError, Upstream
+from thinkcap.upstreams.base import Job, NativeBudget, StaleModelError, Upstream
 
 log = logging.getLogger("thinkcap")
 
@@ -35,7 +35,7 @@ Result = TypeVar("Result")
 
 
 @dataclass
-class Turn:
+class RequestHandle:
     """A handle on one request while it runs."""
 
     affinity: str = field(default_factory=lambda: secrets.token_hex(8))  # All its calls carry this, for a router.
@@ -47,7 +47,7 @@ class Turn:
     is_large: bool = False  # Its messages are so many or so long that work on them leaves the event loop.
     _next_step: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    async def give_way(self) -> None:
+    async def yield_to_others(self) -> None:
         """Choices become ready together. They take one step to a pass of the event loop, as a lone choice would."""
         async with self._next_step:
             await asyncio.sleep(0)
@@ -63,7 +63,9 @@ class Driver:
     upstream: Upstream
     mode: Mode = "steer"
 
-    async def run(self, model: Model, request: Request, rules: Rules, emit: Emit, turn: Turn) -> None:
+    async def run(
+        self, model: Model, request: Request, defaults: BudgetDefaults, emit: Emit, handle: RequestHandle
+    ) -> None:
         """If the model proves not to be what it was taken for before anything has been said, it begins again."""
         has_spoken = False
 
@@ -73,53 +75,57 @@ class Driver:
             await emit(events)
 
         try:
-            await self._run(model, request, rules, emit_noting, turn)
+            await self._run(model, request, defaults, emit_noting, handle)
         except StaleModelError:
             fresh = None if has_spoken else await self.upstream.model(model.name)
             if fresh is None or fresh.id != model.id:  # The rules were chosen by its id.
                 raise
-            await self._run(fresh, request, rules, emit, turn)
+            await self._run(fresh, request, defaults, emit, handle)
 
-    async def _run(self, model: Model, request: Request, rules: Rules, emit: Emit, turn: Turn) -> None:
+    async def _run(
+        self, model: Model, request: Request, defaults: BudgetDefaults, emit: Emit, handle: RequestHandle
+    ) -> None:
         refuse_budget_on_plain_model(model, request)
         refuse_uncarried(request)
-        request = await _aside(turn.is_large, _fitted, model, request)
-        if not model.reasons and self.upstream.can(model).chat:
+        request = await _in_thread_if(handle.is_large, _fitted, model, request)
+        if not model.reasons and self.upstream.capabilities(model).chat:
             check_chat_route(self.upstream, model, request)
-            await self._delegate(model, request, None, Cap(), emit, turn)
+            await self._delegate(model, request, None, NativeBudget(), emit, handle)
             return
-        plan = make_plan(model, rules, request)
+        plan = make_plan(model, defaults, request)
         if request.max_tokens:
             plan.max_tokens(prompt_tokens=0)  # Refuse what we can before any call, and before weights are fetched.
         if cap := await choose_cap(self.upstream, plan, "steer" if open_thought(request) else self.mode):
-            turn.delegated = True
-            await self._delegate(model, plan.request, plan, cap, emit, turn)
+            handle.delegated = True
+            await self._delegate(model, plan.request, plan, cap, emit, handle)
             return
         prompts = await self.prompts(plan)
-        is_long = turn.is_large or request.n * sum(len(prompt.ids) for prompt in prompts) > _LONG_PROMPT
-        turn.sessions = await _aside(is_long, _sessions, plan, prompts, turn, self.upstream.can(model).schemas)
+        is_long = handle.is_large or request.n * sum(len(prompt.ids) for prompt in prompts) > _LONG_PROMPT
+        handle.sessions = await _in_thread_if(
+            is_long, _sessions, plan, prompts, handle, self.upstream.capabilities(model).schemas
+        )
         await emit([Begin(model.name, model.format.files.vocabulary, prompts)])
         await together(
-            self._steer(Job(model, plan.request, choice % request.n, turn.affinity), session, emit, turn)
-            for choice, session in enumerate(turn.sessions)
+            self._steer(Job(model, plan.request, choice % request.n, handle.affinity), session, emit, handle)
+            for choice, session in enumerate(handle.sessions)
         )
 
-    async def reply(self, model: Model, request: Request, rules: Rules, turn: Turn) -> Reply:
+    async def reply(self, model: Model, request: Request, defaults: BudgetDefaults, handle: RequestHandle) -> Reply:
         events: list[Event] = []
 
         async def collect(more: list[Event]) -> None:
             events.extend(more)
 
-        await self.run(model, request, rules, collect, turn)
+        await self.run(model, request, defaults, collect, handle)
         return reply_from(events)
 
-    async def count(self, model: Model, request: Request, rules: Rules) -> int:
+    async def count(self, model: Model, request: Request, defaults: BudgetDefaults) -> int:
         """The length of the prompt that `run` would send."""
         if request.has_media:
             raise refusal("messages", "hold an image, whose tokens thinkcap cannot count; leave it out")
         request = await asyncio.to_thread(_fitted, model, request)
         if model.reasons:
-            return (await chat_prompt(self.upstream, make_plan(model, rules, request))).tokens
+            return (await chat_prompt(self.upstream, make_plan(model, defaults, request))).tokens
         return (await self.upstream.chat_prompt(model, as_prompted(request))).tokens
 
     async def prompts(self, plan: Plan) -> list[Prompt]:
@@ -127,22 +133,22 @@ class Driver:
             return [await chat_prompt(self.upstream, plan)]
         size = len(plan.model.format.files.vocabulary.pieces)
         lists = [prompt for prompt in plan.request.prompts if isinstance(prompt, list)]
-        if await _aside(sum(map(len, lists)) > _LONG_PROMPT, any, (id_ >= size for ids in lists for id_ in ids)):
+        if await _in_thread_if(sum(map(len, lists)) > _LONG_PROMPT, any, (id_ >= size for ids in lists for id_ in ids)):
             raise refusal("prompt", f"holds an id outside the model's {size} tokens")
         return [await self.upstream.raw_prompt(plan.model, prompt) for prompt in plan.request.prompts]
 
-    async def _steer(self, job: Job, session: Session, emit: Emit, turn: Turn) -> None:
+    async def _steer(self, job: Job, session: Session, emit: Emit, handle: RequestHandle) -> None:
         arrivals = [0.0, 0.0]  # Of the last two chunks.
-        cut_at, has_siblings = 0.0, len(turn.sessions) > 1
+        cut_at, has_siblings = 0.0, len(handle.sessions) > 1
 
         async def receive(chunk: Chunk) -> bool:
             nonlocal cut_at
             arrivals[:] = arrivals[1], time.monotonic()
             if cut_at:
-                turn.pauses.append(arrivals[1] - cut_at)
+                handle.pauses.append(arrivals[1] - cut_at)
                 cut_at = 0
             if has_siblings:
-                await turn.give_way()
+                await handle.yield_to_others()
             session.receive(chunk, now=arrivals[1])
             await emit(session.take_events())
             return session.wants_more
@@ -153,8 +159,8 @@ class Driver:
             if not ran_to_its_end:
                 await self.upstream.wait_after_cancel(job.model, arrivals[1] - arrivals[0])
             if has_siblings:
-                await turn.give_way()
-            turn.calls += 1
+                await handle.yield_to_others()
+            handle.calls += 1
             cut_at = arrivals[1] if was_thinking and not session.may_think else 0
             try:
                 ran_to_its_end = await self.upstream.generate(*_with_schema(job, call), receive)
@@ -170,14 +176,14 @@ class Driver:
         await emit(session.take_events())
 
     async def _delegate(
-        self, model: Model, request: Request, plan: Plan | None, cap: Cap, emit: Emit, turn: Turn
+        self, model: Model, request: Request, plan: Plan | None, cap: NativeBudget, emit: Emit, handle: RequestHandle
     ) -> None:
         split = bool(plan) and not await self.upstream.parses_reasoning(model)
         await emit([begin := Begin(model.name, model.format.files.vocabulary)])
 
         async def one(choice: int) -> None:
-            await turn.give_way()
-            turn.calls += 1
+            await handle.yield_to_others()
+            handle.calls += 1
             delegation = Delegation(model, request, plan, choice, split, capped=cap.holds)
 
             async def receive(chunk: Json) -> bool:
@@ -186,13 +192,13 @@ class Driver:
                 await emit(delegation.receive(chunk))
                 return not delegation.answer.over
 
-            await self.upstream.chat(Job(model, request, choice, turn.affinity), cap, receive)
+            await self.upstream.chat(Job(model, request, choice, handle.affinity), cap, receive)
             await emit(delegation.finish())
 
         await together(map(one, range(request.n)))
 
 
-def _with_schema(job: Job, call: Call) -> tuple[Job, Call]:
+def _with_schema(job: Job, call: GenerateRequest) -> tuple[Job, GenerateRequest]:
     """To an upstream, a tool call's schema is the request's `response_format`."""
     if call.schema is None:
         return job, call
@@ -205,17 +211,17 @@ def _may_refuse_schema(error: ThinkcapError) -> bool:
     return isinstance(error, RequestError) or (isinstance(error, UpstreamError) and error.status in (400, 422, 502))
 
 
-def _sessions(plan: Plan, prompts: list[Prompt], turn: Turn, schemas: bool) -> list[Session]:
+def _sessions(plan: Plan, prompts: list[Prompt], handle: RequestHandle, schemas: bool) -> list[Session]:
     """Each prompt is read once, however many choices go on from it."""
     sessions: list[Session] = []
     for prompt in prompts:
         start = plan.start(prompt)
         for _ in range(plan.request.n):
-            sessions.append(Session(plan, prompt, len(sessions), [turn.close], schemas, start))
+            sessions.append(Session(plan, prompt, len(sessions), [handle.close], schemas, start))
     return sessions
 
 
-async def _aside(takes_long: bool, work: Callable[..., Result], *arguments: object) -> Result:
+async def _in_thread_if(takes_long: bool, work: Callable[..., Result], *arguments: object) -> Result:
     """In a thread if it takes long, so that other requests go on."""
     return await asyncio.to_thread(work, *arguments) if takes_long else work(*arguments)
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any, TypedDict
 
 from msgspec import Meta
 
+from thinkcap.chat import form
+from thinkcap.chat.request import Json, Request, Thinking
 from thinkcap.core import OPTIONS, Keywords, RequestError, near_miss, pick_options, refusal
-from thinkcap.session import chat_form
-from thinkcap.session.request import Json, Request, Thinking
 
 Messages = str | Sequence[Mapping[str, Any]]
 
@@ -50,7 +50,7 @@ class Question:
     def __init__(self, keywords: ChatKeywords) -> None:
         refuse_broken_text(keywords)
         options = pick_options(keywords, _RequestKeywords.__optional_keys__)
-        given = chat_form.read_as(dict(keywords), _RequestKeywords, "a keyword")
+        given = form.read_as(dict(keywords), _RequestKeywords, "a keyword")
         wants_thought, stop, schema = given.get("thinking"), given.get("stop") or [], given.get("schema")
         top_logprobs = given.get("top_logprobs")
         self._system = given.get("system")
@@ -59,12 +59,12 @@ class Question:
             thinking=_thinking(options, wants_thought),
             max_tokens=given.get("max_tokens"),
             stop=[stop] if isinstance(stop, str) else [*stop],
-            tools=chat_form.read_tools(given.get("tools") or []),
+            tools=form.read_tools(given.get("tools") or []),
             tool_choice=_tool_choice(given.get("tool_choice")),
             logprobs=0 if given.get("logprobs") and top_logprobs is None else top_logprobs,
             template_options=given.get("chat_template_kwargs") or {},
-            constraint={} if schema is None else chat_form.schema_constraint(schema),
-            passed=_extra(given.get("extra_body") or {})
+            constraint={} if schema is None else form.schema_constraint(schema),
+            upstream_fields=_extra(given.get("extra_body") or {})
             | {name: value for name, value in given.items() if name in _SAMPLING and value is not None},
         )
 
@@ -72,10 +72,10 @@ class Question:
         """A last message from the assistant is continued."""
         messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         refuse_broken_text({"prompt": messages})
-        chat_form.read_as(messages, chat_form.Messages, "the prompt")
+        form.read_as(messages, form.Messages, "the prompt")
         system = [{"role": "system", "content": self._system}] if self._system else []
         prefilled = messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
-        prompt_fields = chat_form.CONTINUE if prefilled else {}
+        prompt_fields = form.CONTINUE if prefilled else {}
         return replace(self._request, messages=[*system, *map(dict, messages)], prompt_fields=prompt_fields)
 
 
@@ -103,8 +103,8 @@ def _thinking(options: Json, wanted: bool | None) -> Thinking:
 def _tool_choice(choice: str | Json | None) -> str | Json | None:
     """Any other word is a tool's name."""
     if isinstance(choice, dict):
-        choice = chat_form.read_as(choice, chat_form.Tool, "tool_choice").function.name
-    return choice if choice is None or choice in ("auto", "none", "required") else chat_form.named_choice(choice)
+        choice = form.read_as(choice, form.Tool, "tool_choice").function.name
+    return choice if choice is None or choice in ("auto", "none", "required") else form.named_choice(choice)
 
 
 def _extra(fields: Json) -> Json:

@@ -3,9 +3,9 @@
 import asyncio
 from itertools import dropwhile
 
+from thinkcap.chat.generation import Prompt
 from thinkcap.formats.long_text import encode_in_slices
 from thinkcap.formats.prompt_limit import prompt_limit
-from thinkcap.session.call import Prompt
 from thinkcap.session.open_thought import before_thought, open_thought, thought_text
 from thinkcap.session.plan import Plan
 from thinkcap.session.tool_choice import as_prompted

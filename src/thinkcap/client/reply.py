@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
+from thinkcap.chat import events, form
+from thinkcap.chat.request import Json
 from thinkcap.core import Response, ToolCallError
-from thinkcap.session import chat_form, events
-from thinkcap.session.request import Json
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Reply(Response):
         thought = {"reasoning_content": self.reasoning} if self.reasoning else {}
         messages: list[Json] = [{"role": "assistant", "content": self.content, **thought}]
         for call in self.tool_calls:
-            chat_form.add_call(messages, call.id, call.name, msgspec.json.encode(call.arguments).decode())
+            form.add_call(messages, call.id, call.name, msgspec.json.encode(call.arguments).decode())
         return messages[0]
 
 
@@ -53,7 +53,7 @@ def reply_from(all_events: Sequence[events.Event]) -> Reply:
     )
 
 
-def _tool_call(call: events.ToolCall, finish: events.Finish) -> ToolCall | None:
+def _tool_call(call: events.ToolCallDelta, finish: events.Finish) -> ToolCall | None:
     """None for one that `max_tokens` cut short."""
     try:
         return ToolCall(call.id or "", call.name or "", msgspec.json.decode(call.arguments or "{}", type=dict))

@@ -4,17 +4,17 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine
 
-from thinkcap.client.driver import Turn
+from thinkcap.chat.events import Content, Emit, Event, Reasoning
+from thinkcap.client.driver import RequestHandle
 from thinkcap.client.reply import Reply, reply_from
 from thinkcap.core import Delta, Report
-from thinkcap.session.events import Content, Emit, Event, Reasoning
 
 
 class AsyncStream:
     """Entering it sends the request, and leaving it cancels what is left. The model waits for a slow reader."""
 
-    def __init__(self, run: Callable[[Emit, Turn], Coroutine[None, None, None]]) -> None:
-        self._run, self._turn = run, Turn()
+    def __init__(self, run: Callable[[Emit, RequestHandle], Coroutine[None, None, None]]) -> None:
+        self._run, self._turn = run, RequestHandle()
         self._task: asyncio.Task[None] | None = None
         self._batches: asyncio.Queue[list[Event] | None] = asyncio.Queue()  # None follows the last.
         self._events: list[Event] = []

@@ -140,7 +140,7 @@ class Probe:
             plain, listing = (self._template.attempt(chat, True, tools=tools) for tools in (None, [tool]))
             lead, listed, _ = listing.partition(TOOL)
             leads.append(self._text.atoms(self._text.beyond(lead, plain) if listed else ""))
-        at, _, size = SequenceMatcher(None, *leads, autojunk=False).find_longest_match()
+        at, _, size = SequenceMatcher(None, leads[0], leads[1], autojunk=False).find_longest_match()
         return max("".join(leads[0][at : at + size]).splitlines(), key=len, default="")
 
     @cached_property

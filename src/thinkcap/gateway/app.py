@@ -8,20 +8,20 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from thinkcap.core import ThinkcapError
-from thinkcap.gateway.access import check_key
-from thinkcap.gateway.body import Bodies
-from thinkcap.gateway.connections import Connections
-from thinkcap.gateway.control import CONTROL_ROUTE, Control
-from thinkcap.gateway.cors import Cors, is_preflight
+from thinkcap.gateway.context import RequestContext
 from thinkcap.gateway.errors import HttpError
-from thinkcap.gateway.json_limits import decode
-from thinkcap.gateway.logs import cause_of, describe, log_request
-from thinkcap.gateway.metrics import Metrics
-from thinkcap.gateway.reply import ClientGoneError, error_response, json_response
-from thinkcap.gateway.routes import Routes
-from thinkcap.gateway.settings import Settings
+from thinkcap.gateway.limits.body import Bodies
+from thinkcap.gateway.limits.connections import Connections
+from thinkcap.gateway.limits.json_size import decode
+from thinkcap.gateway.ops.logs import cause_of, describe, log_request
+from thinkcap.gateway.ops.metrics import Metrics
+from thinkcap.gateway.policy.access import check_key
+from thinkcap.gateway.policy.cors import Cors, is_preflight
+from thinkcap.gateway.policy.settings import Settings
+from thinkcap.gateway.routes.control import CONTROL_ROUTE, Control
+from thinkcap.gateway.routes.generation import Routes
 from thinkcap.gateway.targets import Targets
-from thinkcap.gateway.visit import Visit
+from thinkcap.gateway.writer import ClientGoneError, error_response, json_response
 
 
 class Gateway:
@@ -37,8 +37,8 @@ class Gateway:
         self._cors = Cors(settings.allow_origins, self.targets)
         self._metrics = Metrics()
         self._draining = False
-        self._visits: dict[int, Visit] = {}  # By the identity of aiohttp's request, which is not hashable everywhere.
-        self._control = Control(self._visits.values(), own, peers, settings.api_key)
+        self._contexts: dict[int, RequestContext] = {}  # By the id of aiohttp's request, which may not be hashable.
+        self._control = Control(self._contexts.values(), own, peers, settings.api_key)
 
     def application(self) -> web.Application:
         app = web.Application()
@@ -51,56 +51,56 @@ class Gateway:
         self._draining = True
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._settings.drain_seconds
-        while self._visits and loop.time() < deadline:
+        while self._contexts and loop.time() < deadline:
             await asyncio.sleep(0.02)
-        for visit in self._visits.values():
-            visit.interrupt(HttpError("the gateway shut down before the reply was done; ask again", 503, "1"))
+        for context in self._contexts.values():
+            context.interrupt(HttpError("the gateway shut down before the reply was done; ask again", 503, "1"))
 
     async def _handle(self, http: web.Request) -> web.StreamResponse:
         self.connections.saw_request(http)
-        visit = self._visits[id(http)] = Visit(http)
+        context = self._contexts[id(http)] = RequestContext(http)
         try:
-            response = await self._respond(visit)
+            response = await self._respond(context)
             if not response.prepared:
-                response.headers.update(visit.headers)
+                response.headers.update(context.headers)
             if self._draining:
                 response.force_close()
             return response
         except ClientGoneError:
             raise asyncio.CancelledError from None
         finally:
-            del self._visits[id(http)]
+            del self._contexts[id(http)]
             if not _is_probe(http):
-                asyncio.get_running_loop().call_soon(self._record, visit)  # Once the reply is on its way.
+                asyncio.get_running_loop().call_soon(self._record, context)  # Once the reply is on its way.
 
-    async def _respond(self, visit: Visit) -> web.StreamResponse:
+    async def _respond(self, context: RequestContext) -> web.StreamResponse:
         try:
-            response = await self._route(visit)
-            visit.status = response.status
+            response = await self._route(context)
+            context.status = response.status
             return response
         except asyncio.CancelledError:
-            if (error := visit.interruption) is None:
+            if (error := context.interruption) is None:
                 raise
-            visit.error = cause_of(error)
+            context.error = cause_of(error)
         except ClientGoneError:
             raise
         except ThinkcapError as fault:
             error = HttpError.of(fault.with_traceback(None))  # Or its frames would keep the body until a collection.
-            visit.error = cause_of(fault)
+            context.error = cause_of(fault)
         except Exception as fault:
-            error = HttpError(f"the gateway failed unexpectedly; its log has the details under {visit.id}", 500)
-            visit.error = describe(fault)
-        visit.status = error.status
-        if visit.reply:
-            return await visit.reply.fail(error)
-        if visit.http.writer.output_size and visit.http.transport:
-            visit.http.transport.abort()  # A reply that was being passed through. A clean end would make it look whole.
-        return error_response(visit.dialect, error)
+            error = HttpError(f"the gateway failed unexpectedly; its log has the details under {context.id}", 500)
+            context.error = describe(fault)
+        context.status = error.status
+        if context.reply:
+            return await context.reply.fail(error)
+        if context.http.writer.output_size and context.http.transport:
+            context.http.transport.abort()  # It was being passed through, and a clean end would make it look whole.
+        return error_response(context.dialect, error)
 
-    async def _route(self, visit: Visit) -> web.StreamResponse:
-        http = visit.http
+    async def _route(self, context: RequestContext) -> web.StreamResponse:
+        http = context.http
         if "Origin" in http.headers:
-            visit.headers |= await self._cors.headers(http)
+            context.headers |= await self._cors.headers(http)
         if is_preflight(http):  # Browsers send no key with it.
             return web.Response(status=204)
         if self._draining:
@@ -108,10 +108,10 @@ class Gateway:
         if _is_probe(http):
             return await self._ready(http) if http.path == "/ready" else self._health()
         check_key(http, self._settings.api_key)
-        if visit.route == "/metrics":
+        if context.route == "/metrics":
             page = await asyncio.to_thread(self._metrics.page)
             return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_LATEST})
-        if visit.route == CONTROL_ROUTE and http.method == "POST":  # It must get through when every place is taken.
+        if context.route == CONTROL_ROUTE and http.method == "POST":  # It must get through when every place is taken.
             body = await self._bodies.open(http, await self._bodies.read(http), decode)
             return json_response(await self._control.answer(http, body))
         if not self.targets.connected:
@@ -123,7 +123,7 @@ class Gateway:
         self.open_requests += 1
         self._metrics.open_requests.inc()
         try:
-            return await (self._routes.generate if visit.generates else self._routes.other)(visit, data.pop)
+            return await (self._routes.generate if context.generates else self._routes.other)(context, data.pop)
         finally:
             self.open_requests -= 1
             self._metrics.open_requests.dec()
@@ -144,12 +144,12 @@ class Gateway:
 
     async def _add_headers(self, http: web.Request, response: web.StreamResponse) -> None:
         """For a stream, whose headers leave while its request is still being handled."""
-        if visit := self._visits.get(id(http)):
-            response.headers.update(visit.headers)
+        if context := self._contexts.get(id(http)):
+            response.headers.update(context.headers)
 
-    def _record(self, visit: Visit) -> None:
-        self._metrics.count(visit)
-        log_request(visit.facts())
+    def _record(self, context: RequestContext) -> None:
+        self._metrics.count(context)
+        log_request(context.facts())
 
 
 def _is_probe(http: web.Request) -> bool:

@@ -6,16 +6,16 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from math import inf
 
+from thinkcap.chat.request import Json
 from thinkcap.client.async_client import AsyncClient
 from thinkcap.client.driver import Driver
 from thinkcap.core import ThinkcapError, UpstreamError
-from thinkcap.gateway.config import Source
 from thinkcap.gateway.errors import HttpError, with_flags
-from thinkcap.gateway.logs import describe, log
-from thinkcap.gateway.names import ByName
-from thinkcap.session.request import Json
+from thinkcap.gateway.ops.logs import describe, log
+from thinkcap.gateway.policy.config import Source
+from thinkcap.models.names import ByName
 from thinkcap.upstreams.http import Http, base_url
-from thinkcap.upstreams.server import Server
+from thinkcap.upstreams.servers.server import Server
 
 PROBE_SECONDS = 2  # The longest that a request waits for a question put to every upstream.
 _RETRY_SECONDS = 0.5

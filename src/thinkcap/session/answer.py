@@ -6,14 +6,14 @@ It also decides when a call is to be written again under a grammar, and holds a 
 from collections.abc import Callable
 from typing import NamedTuple
 
+from thinkcap.chat.events import Content, ToolCallDelta
+from thinkcap.chat.request import Request
 from thinkcap.core import FinishReason, ToolCallError, refusal
-from thinkcap.formats.calls.format import CallFormat, FunctionCall
-from thinkcap.formats.calls.reader import Arguments, BrokenCall, CallReader, CallStart, Piece
-from thinkcap.formats.calls.validation import SchemaError, find_mismatch
-from thinkcap.session.events import Content, ToolCall
-from thinkcap.session.outgoing_call import OutgoingCall
-from thinkcap.session.request import Request
 from thinkcap.session.stops import Stops
+from thinkcap.tools.format import CallFormat, FunctionCall
+from thinkcap.tools.outgoing_call import OutgoingCall
+from thinkcap.tools.reader import Arguments, BrokenCall, CallReader, CallStart, Piece
+from thinkcap.tools.validation import SchemaError, find_mismatch
 
 HELD_CHARACTERS = 128  # A call streams once its arguments are longer. Until then, it can be replaced unseen.
 _LONGEST_QUOTE = 4000
@@ -32,7 +32,7 @@ class Answer:
         request: Request,
         form: CallFormat | None,
         choice: int,
-        say: Callable[[Content | ToolCall], None],
+        say: Callable[[Content | ToolCallDelta], None],
         can_redo: bool = False,
     ) -> None:
         self.over = False

@@ -3,6 +3,10 @@
 from dataclasses import replace
 from typing import get_args
 
+from thinkcap.chat.events import Content, Event, Finish, Reasoning, Sampled, ToolCallDelta
+from thinkcap.chat.generation import Timings
+from thinkcap.chat.logprobs import read_step
+from thinkcap.chat.request import Json, Request
 from thinkcap.core import (
     MAX_CHAR_TOKENS,
     Delta,
@@ -15,14 +19,10 @@ from thinkcap.core import (
     Transcript,
     UpstreamError,
 )
+from thinkcap.models.model import Model
 from thinkcap.session.answer import Answer
-from thinkcap.session.call import Timings
-from thinkcap.session.events import Content, Event, Finish, Reasoning, Sampled, ToolCall
-from thinkcap.session.logprobs import read_step
-from thinkcap.session.model import Model
-from thinkcap.session.outgoing_call import new_call_id
 from thinkcap.session.plan import Plan
-from thinkcap.session.request import Json, Request
+from thinkcap.tools.outgoing_call import new_call_id
 
 
 class Delegation:
@@ -35,7 +35,7 @@ class Delegation:
         self._plan, self._choice, self._capped = plan, choice, capped
         self._vocabulary = model.format.files.vocabulary
         self._splitter = _splitter(model, request) if plan and split else None
-        self._said: list[Reasoning | Content | ToolCall] = []
+        self._said: list[Reasoning | Content | ToolCallDelta] = []
         self._tokens: list[Token] = []
         self._streams_tokens = request.stream
         self._usage: Json = {}
@@ -63,7 +63,7 @@ class Delegation:
         if self._splitter:
             self._say(self._splitter.finish())
         reason = self.answer.finish(self.reason or "stop")
-        if reason == "stop" and any(isinstance(event, ToolCall) for event in self._said):
+        if reason == "stop" and any(isinstance(event, ToolCallDelta) for event in self._said):
             reason = "tool_calls"  # Some upstreams say "stop" after a call that was asked for by name.
         counted = (self._usage.get("completion_tokens_details") or self._usage).get("reasoning_tokens")
         # SGLang counts the end marker too, and text that is spelled again can come out a token longer than it was.
@@ -95,7 +95,7 @@ class Delegation:
             arguments, name = function.get("arguments") or "", function.get("name")
             call_id = name and (call.get("id") or new_call_id())
             self.answer.flush()
-            self._said.append(ToolCall(self._choice, call.get("index", 0), arguments, call_id, name))
+            self._said.append(ToolCallDelta(self._choice, call.get("index", 0), arguments, call_id, name))
 
     def _read_tokens(self, choice: Json) -> None:
         """Which of them were forced is not said, and a token is taken for thought if it comes with some."""

@@ -8,10 +8,10 @@ import codecs
 import json
 import re
 
+from thinkcap.chat.request import Json
 from thinkcap.core import Token, ToolCallError
 from thinkcap.session.answer import Answer, Redo
 from thinkcap.session.plan import Plan
-from thinkcap.session.request import Json
 
 _REMOTE_REFERENCE = re.compile(r'"\$ref": "(?!#)')
 _LONGEST_NAME = 256

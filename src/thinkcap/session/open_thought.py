@@ -7,9 +7,9 @@ is written after it. It then counts against the budget like any other prefill.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from thinkcap.session.chat_form import CONTINUE
+from thinkcap.chat.form import CONTINUE
+from thinkcap.chat.request import Request
 from thinkcap.session.plan import Plan
-from thinkcap.session.request import Request
 
 
 def open_thought(request: Request) -> str:

@@ -1,8 +1,8 @@
 """What one choice has written so far: its tokens, their text, and the events that tell of them."""
 
+from thinkcap.chat.events import Event, Reasoning, Sampled
 from thinkcap.core import Delta, FinishReason, Phase, State, Token, Transcript
 from thinkcap.session.answer import Answer
-from thinkcap.session.events import Event, Reasoning, Sampled
 from thinkcap.session.plan import Plan
 
 

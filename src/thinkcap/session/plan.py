@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from thinkcap.chat.defaults import BudgetDefaults
+from thinkcap.chat.generation import Prompt
+from thinkcap.chat.request import Json, Request
 from thinkcap.core import BudgetError, FormatError, Machine, State, fit_context, resolve
-from thinkcap.session.call import Prompt
-from thinkcap.session.model import Model
-from thinkcap.session.request import Json, Request
-from thinkcap.session.rules import Rules
-from thinkcap.session.trials import check_trial_options
+from thinkcap.models.model import Model
+from thinkcap.session.closes.trials import check_trial_options
 
 _MAX_TOKENS_IF_UNKNOWN = 32768
 
@@ -43,15 +43,15 @@ def refuse_budget_on_plain_model(model: Model, request: Request) -> None:
         )
 
 
-def make_plan(model: Model, rules: Rules, request: Request) -> Plan:
+def make_plan(model: Model, defaults: BudgetDefaults, request: Request) -> Plan:
     thinking = request.thinking
     policy = resolve(
         {"budget": 0} if thinking.enabled is False else {},
         thinking.options,
-        {"budget": rules.budget_for(thinking.effort)} if thinking.effort else {},
-        rules.options,
+        {"budget": defaults.budget_for(thinking.effort)} if thinking.effort else {},
+        defaults.options,
         {"budget": model.default_budget},
-        max_budget=rules.max_budget,
+        max_budget=defaults.max_budget,
         tools=bool(request.tools) and request.tool_choice != "none",
     )
     check_trial_options(policy, thinking.options)

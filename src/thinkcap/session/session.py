@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from thinkcap.chat.events import Event, Finish
+from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt, Steering
 from thinkcap.core import (
     CONFIDENT,
     IN_BLOCK,
@@ -24,15 +26,13 @@ from thinkcap.core import (
     UpstreamError,
 )
 from thinkcap.session.bans import Bans
-from thinkcap.session.call import Call, Chunk, Prompt, Steering
-from thinkcap.session.early_closes import EarlyClose, SideCall, early_closes
-from thinkcap.session.events import Event, Finish
+from thinkcap.session.closes.early import EarlyClose, SideCall, early_closes
+from thinkcap.session.closes.trials import trials_for
 from thinkcap.session.guided_call import GuidedCall
 from thinkcap.session.output import Output
 from thinkcap.session.plan import Plan
-from thinkcap.session.states import NEXT_MODES, UNSTEERED, Mode, Status
+from thinkcap.session.states import NEXT_STAGES, UNSTEERED, Stage, Status
 from thinkcap.session.tool_choice import banned_openers, call_opening, forced_tool
-from thinkcap.session.trials import trials_for
 from thinkcap.session.usage import Usage
 
 _VISIBLE = (Phase.PREAMBLE, Phase.ANSWER)
@@ -61,7 +61,7 @@ class Session:
         them. `start` saves reading the prompt again for each of its choices.
         """
         self.status = Status.READY
-        self.mode = Mode.AWAIT_TOOL_CALL if plan.request.must_call else Mode.STEER
+        self.stage = Stage.AWAIT_TOOL_CALL if plan.request.must_call else Stage.STEER
         self._plan, self._prompt, self._schemas = plan, prompt, schemas
         self._machine, self._eos_token_ids = plan.machine, plan.machine.eos_token_ids
         self._out = Output(plan, start or plan.start(prompt), plan.max_tokens(prompt.tokens), choice, schemas)
@@ -90,13 +90,15 @@ class Session:
     def take_events(self) -> list[Event]:
         return self._out.take_events()
 
-    def next_call(self) -> Call | None:
+    def next_call(self) -> GenerateRequest | None:
         """None once the choice has finished."""
         assert not self.wants_more, "the last call has not ended"
         if self.status is Status.READY and self._side_call:
             side = self._side_call.call
             self.status = Status.SIDE_CALL
-            self._call = Call(self._prompt, self._out.ids() + side.suffix, side.max_tokens, logprobs=0, greedy=True)
+            self._call = GenerateRequest(
+                self._prompt, self._out.ids() + side.suffix, side.max_tokens, logprobs=0, greedy=True
+            )
             return self._call
         self._pending.clear()
         if self.status is Status.READY:
@@ -110,7 +112,7 @@ class Session:
         if self.status is Status.DONE:
             return None
         if self._plan.request.constraint and self._out.phase in (Phase.AFTER, Phase.ANSWER):
-            self._enter(Mode.CONSTRAINED)
+            self._enter(Stage.CONSTRAINED)
         self._call, self.status = self._make_call(), Status.RECEIVING
         self._usage.begin(self._call)
         return self._call
@@ -150,42 +152,42 @@ class Session:
 
     # Making calls.
 
-    def _make_call(self) -> Call:
-        request, may_think, steers = self._plan.request, self.may_think, self.mode not in UNSTEERED
+    def _make_call(self) -> GenerateRequest:
+        request, may_think, steers = self._plan.request, self.may_think, self.stage not in UNSTEERED
         max_tokens = self._out.tokens_left
-        if self.mode is Mode.RETRY:
+        if self.stage is Stage.RETRY:
             max_tokens = MAX_CHAR_TOKENS  # The whole ban holds for one character only.
         elif steers and may_think:
             max_tokens = self._machine.tokens_to_cut(self._out.state)
-        ban = self._bans.for_call(self._out.state, retrying=self.mode is Mode.RETRY) if steers else ()
+        ban = self._bans.for_call(self._out.state, retrying=self.stage is Stage.RETRY) if steers else ()
         watching = self._early_closes if may_think or self._out.phase is Phase.PREAMBLE else []
         wanted = (request.logprobs, *(close.logprobs for close in watching))
-        return Call(
+        return GenerateRequest(
             self._prompt,
             self._out.ids(),
             max(min(max_tokens, self._out.tokens_left), 1),
             banned_openers(self._plan.model, request) + ban,
-            constrained=self.mode is Mode.CONSTRAINED,
-            schema=self._guided.schema if self.mode is Mode.GUIDED_TOOL_CALL else None,
+            constrained=self.stage is Stage.CONSTRAINED,
+            schema=self._guided.schema if self.stage is Stage.GUIDED_TOOL_CALL else None,
             logprobs=max((count for count in wanted if count is not None), default=None),
             steering=Steering(self._machine, self._out.state, self._out.tokens_left) if steers else None,
         )
 
     def _is_time_for_tool_call(self) -> bool:
         """Once the thought is over, or the model has shown that it will have none."""
-        if self.mode is Mode.AWAIT_TOOL_CALL:
+        if self.stage is Stage.AWAIT_TOOL_CALL:
             return not self._out.thinking and (self._out.closed or self._out.phase is not Phase.BEFORE)
-        return self.mode is Mode.OPEN_TOOL_CALL
+        return self.stage is Stage.OPEN_TOOL_CALL
 
     def _open_tool_call(self) -> None:
-        self._enter(Mode.STEER)
+        self._enter(Stage.STEER)
         opening = call_opening(self._plan.model, self._plan.request, self._out.ids() if self._out.closed else [])
         is_guided = self._schemas and len(opening) < self._out.tokens_left
         self._out.answer.expect_call(forced_tool(self._plan.request) if is_guided else None)
         self._force(opening)
 
     def _guide_tool_call(self) -> None:
-        self._enter(Mode.GUIDED_TOOL_CALL)
+        self._enter(Stage.GUIDED_TOOL_CALL)
         self._guided = GuidedCall(self._plan, self._out.answer)
         kept, opening = self._guided.rewind(self._out.tokens)
         self._out.rewind_tool_call(kept)
@@ -214,21 +216,21 @@ class Session:
             pass
         elif token.id in self._eos_token_ids:
             self._on_eos(token)
-        elif self.mode in UNSTEERED:
+        elif self.stage in UNSTEERED:
             self._on_unsteered(token)
         elif not directive.permits(token.id):
             self._on_forbidden(token)
         else:
             self._on_permitted(before, token, hint)
             if (
-                self.mode is Mode.RETRY
+                self.stage is Stage.RETRY
                 and not self._pending
                 and self._machine.directive(self._out.state) is not directive
             ):
-                self._end_call(Mode.STEER)
+                self._end_call(Stage.STEER)
 
     def _on_unsteered(self, token: Token) -> None:
-        if self.mode is Mode.CONSTRAINED:
+        if self.stage is Stage.CONSTRAINED:
             self._out.keep_verbatim(token)
         else:
             self._out.add(token)
@@ -236,11 +238,11 @@ class Session:
         self._follow_answer()
 
     def _on_permitted(self, before: State, token: Token, hint: int) -> None:
-        after, awaiting = self._machine.parse_state_after(before, token.id), self.mode is Mode.AWAIT_TOOL_CALL
+        after, awaiting = self._machine.parse_state_after(before, token.id), self.stage is Stage.AWAIT_TOOL_CALL
         begins_answer = after.phase in _VISIBLE
         constrained = bool(self._plan.request.constraint) and not self._out.thinking
         if begins_answer and constrained:
-            self._end_call(Mode.CONSTRAINED)
+            self._end_call(Stage.CONSTRAINED)
         elif begins_answer and (awaiting or self._plan.request.constraint):
             self._on_answer_for_tool_call()
         elif self._call_reaches_ceiling(before, after, token):
@@ -291,14 +293,14 @@ class Session:
         if self._out.thinking:
             self._close("tool_call")
         else:
-            self._end_call(Mode.OPEN_TOOL_CALL)
+            self._end_call(Stage.OPEN_TOOL_CALL)
 
     def _on_forbidden(self, token: Token) -> None:
         if self._out.is_forcing:
             self._end_call()
         elif self._out.thinking:
             self._close(self._out.state.cause)  # The next character does not fit.
-        elif self.mode is Mode.AWAIT_TOOL_CALL:
+        elif self.stage is Stage.AWAIT_TOOL_CALL:
             self._on_answer_for_tool_call()
         elif self._machine.spells_end_marker(self._out.state, token.id):
             self._keep(token)  # The transcript drops it whole, where a retry would leave its first half.
@@ -310,14 +312,14 @@ class Session:
     def _on_eos(self, token: Token | None) -> None:
         # The upstream may stop at ids that the model's files do not list, or not say which it was.
         known = token.id if token and token.id in self._eos_token_ids else min(self._eos_token_ids, default=None)
-        steering = self.mode not in UNSTEERED
+        steering = self.stage not in UNSTEERED
         too_soon = steering and known is not None and not self._machine.directive(self._out.state).permits(known)
         if steering and (self._out.is_forcing or self._out.thinking):
             self._close("eos")
-        elif self.mode is Mode.AWAIT_TOOL_CALL:
+        elif self.stage is Stage.AWAIT_TOOL_CALL:
             self._on_answer_for_tool_call()
-        elif self.mode is Mode.GUIDED_TOOL_CALL and (closing := self._guided.end()) is not None:
-            self._end_call(Mode.STEER)
+        elif self.stage is Stage.GUIDED_TOOL_CALL and (closing := self._guided.end()) is not None:
+            self._end_call(Stage.STEER)
             self._add_to_tool_call(closing)
         elif not (too_soon and self._retry(known)):
             if known is not None and self._out.tokens_left:
@@ -325,10 +327,10 @@ class Session:
             self._finish("stop", token.id if token else None)
 
     def _on_limit(self) -> None:
-        self._end_call(Mode.STEER if self.mode is Mode.RETRY else self.mode)
+        self._end_call(Stage.STEER if self.stage is Stage.RETRY else self.stage)
         call = self._call
         received = len(self._out.tokens) - len(call.generated)
-        if self._out.thinking and self.mode not in UNSTEERED:
+        if self._out.thinking and self.stage not in UNSTEERED:
             # Some upstreams never send the tokens of an unfinished character.
             if not received or (
                 received < call.max_tokens and self._machine.tokens_to_cut(self._out.state) < MAX_CHAR_TOKENS
@@ -378,20 +380,20 @@ class Session:
 
     # Changing state.
 
-    def _enter(self, mode: Mode) -> None:
-        assert mode is self.mode or mode in NEXT_MODES[self.mode], f"{self.mode} cannot lead to {mode}"
-        self.mode = mode
+    def _enter(self, stage: Stage) -> None:
+        assert stage is self.stage or stage in NEXT_STAGES[self.stage], f"{self.stage} cannot lead to {stage}"
+        self.stage = stage
 
-    def _end_call(self, next_mode: Mode | None = None) -> None:
-        self._enter(next_mode or self.mode)
+    def _end_call(self, next_stage: Stage | None = None) -> None:
+        self._enter(next_stage or self.stage)
         if self.status is Status.RECEIVING:
             self.status = Status.READY
 
     def _retry(self, forbidden: int | None) -> bool:
         if not self._bans.may_retry(forbidden):
-            self._enter(Mode.STEER)
+            self._enter(Stage.STEER)
             return False
-        self._end_call(Mode.RETRY)
+        self._end_call(Stage.RETRY)
         return True
 
     def _force(self, ids: list[int]) -> None:

@@ -5,7 +5,7 @@
     READY --next_call--> RECEIVING --receive--> READY or DONE
     READY --next_call--> SIDE_CALL --receive or end_call--> READY
 
-`Mode` says how the tokens of a call are judged, and `NEXT_MODES` lists every change of it.
+`Stage` says how the tokens of a call are judged, and `NEXT_STAGES` lists every change of it.
 """
 
 from enum import Enum, auto
@@ -18,7 +18,7 @@ class Status(Enum):
     DONE = auto()
 
 
-class Mode(Enum):
+class Stage(Enum):
     STEER = auto()  # Keep what the rule permits.
     RETRY = auto()  # The model tried a forbidden token; a short call bans them all.
     AWAIT_TOOL_CALL = auto()  # The request demands a call, which is opened once the thought is over.
@@ -27,12 +27,12 @@ class Mode(Enum):
     GUIDED_TOOL_CALL = auto()  # A tool call's arguments are written under its schema, and go straight to the answer.
 
 
-NEXT_MODES = {
-    Mode.STEER: {Mode.RETRY, Mode.CONSTRAINED, Mode.GUIDED_TOOL_CALL},
-    Mode.RETRY: {Mode.STEER, Mode.CONSTRAINED, Mode.GUIDED_TOOL_CALL},
-    Mode.AWAIT_TOOL_CALL: {Mode.OPEN_TOOL_CALL, Mode.STEER},
-    Mode.OPEN_TOOL_CALL: {Mode.STEER},
-    Mode.CONSTRAINED: set(),
-    Mode.GUIDED_TOOL_CALL: {Mode.STEER},
+NEXT_STAGES = {
+    Stage.STEER: {Stage.RETRY, Stage.CONSTRAINED, Stage.GUIDED_TOOL_CALL},
+    Stage.RETRY: {Stage.STEER, Stage.CONSTRAINED, Stage.GUIDED_TOOL_CALL},
+    Stage.AWAIT_TOOL_CALL: {Stage.OPEN_TOOL_CALL, Stage.STEER},
+    Stage.OPEN_TOOL_CALL: {Stage.STEER},
+    Stage.CONSTRAINED: set(),
+    Stage.GUIDED_TOOL_CALL: {Stage.STEER},
 }
-UNSTEERED = (Mode.CONSTRAINED, Mode.GUIDED_TOOL_CALL)  # A grammar has the say, and the rule has none.
+UNSTEERED = (Stage.CONSTRAINED, Stage.GUIDED_TOOL_CALL)  # A grammar has the say, and the rule has none.

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from thinkcap.session.model import Model
-from thinkcap.session.request import Request
+from thinkcap.chat.request import Request
+from thinkcap.models.model import Model
 
 _LONGEST_CLOSE = 32  # In tokens.
 

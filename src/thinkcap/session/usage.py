@@ -1,6 +1,6 @@
 """What an upstream says of a choice's cost, put together from its calls."""
 
-from thinkcap.session.call import Call, Chunk, Timings
+from thinkcap.chat.generation import Chunk, GenerateRequest, Timings
 
 _SUMMED = ("prompt_n", "prompt_ms", "predicted_n", "predicted_ms", "draft_n", "draft_n_accepted")
 
@@ -14,7 +14,7 @@ class Usage:
         self._timings: list[Timings] = []  # The latest of each call.
         self._resumed_after = 0
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: GenerateRequest) -> None:
         self._timings.append({})
         self._resumed_after = len(call.generated)
 

@@ -1,9 +1,9 @@
 """An upstream that remembers one question, so that each setting pays only for what it alone makes the model write."""
 
+from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt
+from thinkcap.chat.request import Request
 from thinkcap.core import Candidate, Token
-from thinkcap.session.call import Call, Chunk, Prompt
-from thinkcap.session.model import Model
-from thinkcap.session.request import Request
+from thinkcap.models.model import Model
 from thinkcap.tuning.results import Thought
 from thinkcap.upstreams.base import Capabilities, Job, Receive, Upstream
 
@@ -21,8 +21,8 @@ class Branching(Upstream):
     async def model(self, name: str | None) -> Model:
         return await self._upstream.model(name)
 
-    def can(self, model: Model) -> Capabilities:
-        return self._upstream.can(model)
+    def capabilities(self, model: Model) -> Capabilities:
+        return self._upstream.capabilities(model)
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
         # A template may print the time, and every branch must grow from the same prompt.
@@ -35,7 +35,7 @@ class Branching(Upstream):
     async def wait_after_cancel(self, model: Model, seconds_per_token: float) -> None:
         await self._upstream.wait_after_cancel(model, seconds_per_token)
 
-    async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
+    async def generate(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
         key = tuple(call.prompt.ids), tuple(call.generated), call.ban, call.max_tokens, call.logprobs, call.constrained
         self.written = len(call.generated)
 
@@ -61,7 +61,7 @@ class Branching(Upstream):
             self._answers[key] = chunks
         return ran_to_its_end
 
-    def _along_thought(self, model: Model, call: Call) -> list[Chunk]:
+    def _along_thought(self, model: Model, call: GenerateRequest) -> list[Chunk]:
         thought, at = self._thought, len(call.generated)
         rest = thought.tokens[at : at + call.max_tokens]
         ends = len(rest) < call.max_tokens

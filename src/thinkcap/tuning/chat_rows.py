@@ -7,8 +7,8 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from thinkcap.session import chat_form
-from thinkcap.session.request import Json, Request, Thinking
+from thinkcap.chat import form
+from thinkcap.chat.request import Json, Request, Thinking
 from thinkcap.tuning.cells import Cells
 
 CONVERSATION_NAMES = ("messages", "conversations", "conversation")
@@ -21,7 +21,7 @@ def messages_in(cell: Any, column: str) -> list[Json]:
     if not (messages := _objects(_json_in(cell, column) if column in CONVERSATION_NAMES else cell)):
         return []
     messages = [*map(_from_sharegpt, messages)]
-    chat_form.read_as(messages, chat_form.Messages, "a message")
+    form.read_as(messages, form.Messages, "a message")
     if Request(None, Thinking(), messages).has_media:
         raise ValueError("the messages hold an image or a file, and only text can be branched; leave the row out")
     if not any(message["role"] == "user" for message in messages):
@@ -58,7 +58,7 @@ def take_tools(cells: Cells) -> list[Json]:
     """A bare function is taken too."""
     if tools := _objects(_json_in(cells.peek("tools"), "tools")):
         cells.take("tools")
-    return chat_form.read_tools([tool if "function" in tool else {"function": tool} for tool in tools])
+    return form.read_tools([tool if "function" in tool else {"function": tool} for tool in tools])
 
 
 def answer_in(message: Json) -> Any:

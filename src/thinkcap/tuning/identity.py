@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from thinkcap.session.model import Model
+from thinkcap.models.model import Model
 from thinkcap.upstreams.base import Upstream
-from thinkcap.upstreams.server import Server
-from thinkcap.upstreams.weights import describe_weights
+from thinkcap.upstreams.servers.server import Server
+from thinkcap.upstreams.servers.weights import describe_weights
 
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".onnx", ".data")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096

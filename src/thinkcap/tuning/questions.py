@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from thinkcap.session.request import Json
+from thinkcap.chat.request import Json
 from thinkcap.tuning.answers import as_number, boxed, with_decimal_point
 from thinkcap.tuning.cells import Cells, as_text, structure_in
 from thinkcap.tuning.chat_rows import CONVERSATION_NAMES, answer_in, messages_in, take_schema, take_tools, with_system

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt
 from thinkcap.core import TRIAL_TOKENS, Machine, State, TrialToken, UpstreamError
-from thinkcap.session.call import Call, Chunk, Prompt
-from thinkcap.session.trials import Forks, trial_tokens
+from thinkcap.session.closes.trials import Forks, trial_tokens
 from thinkcap.tuning.calibration import Trial
 from thinkcap.tuning.results import Recording, Thought
 from thinkcap.upstreams.base import Job, Upstream
@@ -18,7 +18,7 @@ async def record_trials(
     forks, trials = Forks(machine), []
     # Last first, so that each finds its prefix still in the server's cache.
     for length, at in reversed([*_points(machine, start, forks, thought.tokens)]):
-        call = Call(prompt, thought.tokens[:length] + forks.suffix, TRIAL_TOKENS, logprobs=0, greedy=True)
+        call = GenerateRequest(prompt, thought.tokens[:length] + forks.suffix, TRIAL_TOKENS, logprobs=0, greedy=True)
         trials.append(Trial(at, await _ask(upstream, job, machine, call)))
     policy = machine.policy
     return Recording(thought.question, policy.trial_every, policy.trial_text, len(forks.suffix), trials[::-1])
@@ -34,7 +34,7 @@ def _points(machine: Machine, state: State, forks: Forks, tokens: list[int]) -> 
         state = machine.advance(state, token)
 
 
-async def _ask(upstream: Upstream, job: Job, machine: Machine, call: Call) -> list[TrialToken]:
+async def _ask(upstream: Upstream, job: Job, machine: Machine, call: GenerateRequest) -> list[TrialToken]:
     chunks: list[Chunk] = []
 
     async def receive(chunk: Chunk) -> bool:

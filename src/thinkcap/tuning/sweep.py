@@ -6,7 +6,12 @@ from math import isfinite
 
 from msgspec.structs import replace
 
-from thinkcap.client.driver import Driver, Turn, together
+from thinkcap.chat.defaults import BudgetDefaults
+from thinkcap.chat.form import schema_constraint
+from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt
+from thinkcap.chat.history import fit_history
+from thinkcap.chat.request import Request, Thinking
+from thinkcap.client.driver import Driver, RequestHandle, together
 from thinkcap.core import (
     BudgetError,
     Machine,
@@ -20,14 +25,9 @@ from thinkcap.core import (
     fit_context,
     pick_options,
 )
-from thinkcap.session.call import Call, Chunk, Prompt
-from thinkcap.session.chat_form import schema_constraint
-from thinkcap.session.early_closes import TOP_LOGPROBS, end_marker_gap
-from thinkcap.session.history import fit_history
-from thinkcap.session.model import Model
+from thinkcap.models.model import Model
+from thinkcap.session.closes.early import TOP_LOGPROBS, end_marker_gap
 from thinkcap.session.plan import make_plan
-from thinkcap.session.request import Request, Thinking
-from thinkcap.session.rules import Rules
 from thinkcap.session.tool_choice import why_not_steered
 from thinkcap.tuning.branching import Branching
 from thinkcap.tuning.calibration import replay
@@ -81,11 +81,11 @@ class Sweep:
             max_tokens=self.setup.max_tokens,
             tools=question.tools,
             constraint=schema_constraint(question.schema) if question.schema else {},
-            passed={name: value for name, value in sampling.items() if value is not None},
+            upstream_fields={name: value for name, value in sampling.items() if value is not None},
         )
 
     async def _ask(self, question: Question, advance: Callable[[], object]) -> None:
-        request = make_plan(self.model, Rules(), self.request(question, UNLIMITED)).request
+        request = make_plan(self.model, BudgetDefaults(), self.request(question, UNLIMITED)).request
         if reason := why_not_steered(self.model, request):
             raise RequestError(reason)
         prompt = await self.upstream.chat_prompt(self.model, request)
@@ -113,7 +113,7 @@ class Sweep:
 
     async def _recording(self, question: Question, setting: Setting, prompt: Prompt, thought: Thought) -> Recording:
         if (key := (question.key, setting.trial_every, setting.trial_text)) not in self.results.recordings:
-            plan = make_plan(self.model, Rules(), self.request(question, setting))
+            plan = make_plan(self.model, BudgetDefaults(), self.request(question, setting))
             job = Job(self.model, plan.request, 0, question.key)
             state = plan.machine.start(prompt.ids, plan.max_tokens(prompt.tokens))
             self.results.add(await record_trials(self.upstream, job, plan.machine, state, prompt, thought))
@@ -133,7 +133,9 @@ class Sweep:
         machine, chunks = self._reader(), []
         max_tokens = fit_context(self.setup.max_tokens, prompt.tokens, self.model.context_tokens)
         watched = any(setting.margin for setting in self.settings)
-        call = Call(prompt, [], max_tokens or self.setup.max_tokens, logprobs=TOP_LOGPROBS if watched else None)
+        call = GenerateRequest(
+            prompt, [], max_tokens or self.setup.max_tokens, logprobs=TOP_LOGPROBS if watched else None
+        )
 
         async def receive(chunk: Chunk) -> bool:
             chunks.append(chunk)
@@ -162,11 +164,11 @@ class Sweep:
         )
 
     async def _steer(self, branching: Branching, question: Question, setting: Setting) -> Outcome:
-        turn = Turn(question.key)
+        handle = RequestHandle(question.key)
         try:
-            reply = await Driver(branching).reply(self.model, self.request(question, setting), Rules(), turn)
+            reply = await Driver(branching).reply(self.model, self.request(question, setting), BudgetDefaults(), handle)
         except ToolCallError:
-            report = turn.sessions[0].report()
+            report = handle.sessions[0].report()
             return Outcome(
                 question.key,
                 setting,

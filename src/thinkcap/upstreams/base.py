@@ -5,12 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
+from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt
+from thinkcap.chat.request import Json, Request
 from thinkcap.core import BudgetError, Feature, UpstreamError, refusal
 from thinkcap.formats.probing import Block
-from thinkcap.session.call import Call, Chunk, Prompt
-from thinkcap.session.model import Model
+from thinkcap.models.model import Model
 from thinkcap.session.plan import Plan
-from thinkcap.session.request import Json, Request
 
 log = logging.getLogger("thinkcap")
 
@@ -56,11 +56,11 @@ class Capabilities:
     schemas: bool = True  # It can hold a reply to a JSON schema.
     chat: bool = True  # It has a chat route, to delegate to.
     chat_token_ids: bool = False  # That route returns ids if asked.
-    hindrance: str | None = None  # Why it cannot be steered at all.
+    unsteerable_reason: str | None = None  # Why it cannot be steered at all.
 
 
 @dataclass(frozen=True)
-class Cap:
+class NativeBudget:
     """How an upstream's own chat route keeps a budget: the fields to send, and what it does beyond the ceiling."""
 
     fields: Json = field(default_factory=dict)
@@ -77,9 +77,9 @@ class Job:
     sibling: int  # Its number among the `n` choices of its prompt.
     affinity: str
 
-    def passed(self, greedy: bool = False) -> Json:
+    def upstream_fields(self, greedy: bool = False) -> Json:
         """The request's fields that are the upstream's business, in a new dict."""
-        passed = dict(self.request.passed)
+        passed = dict(self.request.upstream_fields)
         if greedy:
             return {name: value for name, value in passed.items() if name not in _SAMPLING} | {"temperature": 0}
         if isinstance(seed := passed.get("seed"), int) and seed >= 0 and self.sibling:
@@ -106,7 +106,7 @@ class Upstream(ABC):
     async def model(self, name: str | None) -> Model: ...
 
     @abstractmethod
-    def can(self, model: Model) -> Capabilities: ...
+    def capabilities(self, model: Model) -> Capabilities: ...
 
     async def cards(self) -> list[Json]:
         """Its models as /v1/models lists them now. Raises UpstreamError if it is not answering."""
@@ -122,7 +122,7 @@ class Upstream(ABC):
         return await self.encode(model, prompt) if isinstance(prompt, str) else Prompt(prompt, len(prompt))
 
     @abstractmethod
-    async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
+    async def generate(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
         """Cancel as soon as `receive` returns False. Returns whether the call ran to its own end."""
 
     async def wait_after_cancel(self, model: Model, seconds_per_token: float) -> None:  # noqa: B027
@@ -134,13 +134,13 @@ class Upstream(ABC):
     async def aclose(self) -> None:  # noqa: B027
         """Stop whatever it does in the background."""
 
-    async def cap(self, plan: Plan) -> Cap:
+    async def cap(self, plan: Plan) -> NativeBudget:
         raise BudgetError(f"{self.name} has no thinking cap of its own, which images and delegate mode need")
 
     async def parses_reasoning(self, model: Model) -> bool:
         return True
 
-    async def chat(self, job: Job, cap: Cap, receive: Callable[[Json], Awaitable[bool]]) -> None:
+    async def chat(self, job: Job, cap: NativeBudget, receive: Callable[[Json], Awaitable[bool]]) -> None:
         raise NotImplementedError
 
 

@@ -14,17 +14,14 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from thinkcap.chat.request import Json
 from thinkcap.core import ModelError, UpstreamError
-from thinkcap.session.large_json import encode_aside
-from thinkcap.session.packed_ids import PackedIds
-from thinkcap.session.request import Json
 
 _CONNECT_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 4  # Just under uvicorn's and llama.cpp's, so that we seldom reuse a connection that is closing.
 _LONGEST_LINE = 64 << 20
 _LONGEST_MESSAGE = 2000
 _READ_SIZE = 1 << 14
-_LONG_REPLY = 1 << 20
 _WRITE_SIZE = 1 << 20
 _OBJECT_LINE = re.compile(rb"^(?:data:[^{\n]*|(error:)[^{\n]*|)(\{.*)", re.MULTILINE)
 _ANYTHING, _OBJECTS = msgspec.json.Decoder(), msgspec.json.Decoder(list[Json])
@@ -134,14 +131,6 @@ class Http:
         """GET, or POST `body`."""
         return shaped(_decode(await self._fetch(path, body, affinity), _ANYTHING), shape, path)
 
-    async def token_ids(self, path: str, body: Json) -> PackedIds:
-        """The `tokens` that a tokenize route returns."""
-        data = await self._fetch(path, body)
-        try:
-            return await asyncio.to_thread(_read_ids, data) if len(data) > _LONG_REPLY else _read_ids(data)
-        except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            raise ShapeError(f"the upstream's reply to {path} is malformed: {error}") from None
-
     async def if_served(self, path: str, body: Json | None, shape: type[T]) -> T | None:
         """None if the server has no such route, or another one by that name. Being down or busy is still an error."""
         try:
@@ -157,7 +146,7 @@ class Http:
         self, path: str, body: Json, shape: Any, affinity: str, receive: Callable[[list[Any]], Awaitable[bool]]
     ) -> bool:
         """Hand on the objects of each read, from server-sent events or JSON lines. Returns False if told to stop."""
-        async with self.open("POST", path, await encode_aside(body), _routing(affinity)) as response:
+        async with self.open("POST", path, msgspec.json.encode(body), _routing(affinity)) as response:
             await self._check(response)
             lines = JsonLines()
             while data := await response.content.read(_READ_SIZE):
@@ -178,7 +167,7 @@ class Http:
         return text
 
     async def _fetch(self, path: str, body: Json | None, affinity: str = "") -> bytes:
-        data = None if body is None else await encode_aside(body)
+        data = None if body is None else msgspec.json.encode(body)
         async with self.open("GET" if body is None else "POST", path, data, _routing(affinity)) as response:
             await self._check(response)
             return await response.read()
@@ -240,14 +229,6 @@ def base_url(url: str) -> URL:
     if parsed.scheme not in ("http", "https") or not parsed.host:
         raise ModelError("the server's URL must look like http://127.0.0.1:8080")
     return parsed.with_path(parsed.path.rstrip("/").removesuffix("/v1"))
-
-
-class _Tokenized(msgspec.Struct):
-    tokens: msgspec.Raw
-
-
-def _read_ids(data: bytes) -> PackedIds:
-    return PackedIds.read(msgspec.json.decode(data, type=_Tokenized).tokens)
 
 
 def _decode(data: bytes, decoder: "msgspec.json.Decoder[T]") -> T:

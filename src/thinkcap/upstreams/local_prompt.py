@@ -5,13 +5,13 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from thinkcap.chat.form import CONTINUE
+from thinkcap.chat.history import with_parsed_arguments
+from thinkcap.chat.request import Json, Request
 from thinkcap.core import FormatError, UpstreamError
 from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.template import THOUGHT_FIELDS, THOUGHT_SHAPES
-from thinkcap.session.chat_form import CONTINUE
-from thinkcap.session.history import with_parsed_arguments
-from thinkcap.session.model import Model
-from thinkcap.session.request import Json, Request
+from thinkcap.models.model import Model
 from thinkcap.upstreams.base import refuse_unknown
 
 

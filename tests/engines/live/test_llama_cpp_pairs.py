@@ -6,10 +6,10 @@ from functools import cache
 import pytest
 
 from thinkcap.core import Machine, Policy, Transcript, Vocabulary
-from thinkcap.formats.calls.detect import detect_calls
-from thinkcap.formats.calls.format import TEXT
-from thinkcap.formats.calls.samples import Samples
 from thinkcap.formats.detect import ModelFiles, detect
+from thinkcap.tools.detect import detect_calls
+from thinkcap.tools.format import TEXT
+from thinkcap.tools.samples import Samples
 
 from support.calls import read
 from support.llama_cpp_pairs import Message, Source

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from thinkcap.upstreams import server
+from thinkcap.upstreams.servers import server
 
 from support.live_gateway import GREEDY, Cutting, direct, gateway_before_server
 from support.served import STORY

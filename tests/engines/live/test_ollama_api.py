@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from thinkcap.gateway.config import Config
+from thinkcap.gateway.policy.config import Config
 
 from support.cases import ENDLESS
 from support.gateway import eventually, gateway_before

@@ -16,9 +16,9 @@ from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
-from thinkcap.gateway.body import Bodies
-from thinkcap.gateway.config import Config
-from thinkcap.gateway.json_limits import decode
+from thinkcap.gateway.limits.body import Bodies
+from thinkcap.gateway.limits.json_size import decode
+from thinkcap.gateway.policy.config import Config
 
 from support.cases import ENDLESS
 from support.gateway import gateway_before

@@ -1,11 +1,11 @@
 """Client APIs. Each is a translation to the one request type and from the one stream of events."""
 
-from thinkcap.gateway.dialects.anthropic import CountTokens, Messages
+from thinkcap.gateway.dialects.anthropic.reply import CountTokens, Messages
 from thinkcap.gateway.dialects.base import Dialect
-from thinkcap.gateway.dialects.chat import Chat
-from thinkcap.gateway.dialects.completions import Completions
-from thinkcap.gateway.dialects.ollama import OllamaChat, OllamaGenerate
-from thinkcap.gateway.dialects.responses import Responses
+from thinkcap.gateway.dialects.ollama.reply import OllamaChat, OllamaGenerate
+from thinkcap.gateway.dialects.openai.chat import Chat
+from thinkcap.gateway.dialects.openai.completions import Completions
+from thinkcap.gateway.dialects.responses.reply import Responses
 
 ROUTES: dict[str, type[Dialect]] = {
     "/api/chat": OllamaChat,

@@ -7,10 +7,10 @@ from typing import ClassVar, TypeVar
 
 import msgspec
 
+from thinkcap.chat.events import Begin, Choice, Event, Finish
+from thinkcap.chat.form import read_as
+from thinkcap.chat.request import Json, Request
 from thinkcap.gateway.errors import HttpError
-from thinkcap.session.chat_form import read_as
-from thinkcap.session.events import Begin, Choice, Event, Finish
-from thinkcap.session.request import Json, Request
 
 Fields = TypeVar("Fields", bound=msgspec.Struct)
 

@@ -3,11 +3,11 @@
 from abc import abstractmethod
 from dataclasses import dataclass, field
 
+from thinkcap.chat.events import Begin, Choice, Content, Event, Finish, Reasoning, Sampled, ToolCallDelta
+from thinkcap.chat.request import Json
 from thinkcap.gateway.dialects.base import Dialect
-from thinkcap.session.events import Begin, Choice, Content, Event, Finish, Reasoning, Sampled, ToolCall
-from thinkcap.session.request import Json
 
-Piece = Reasoning | Content | ToolCall
+Piece = Reasoning | Content | ToolCallDelta
 
 
 @dataclass
@@ -23,8 +23,8 @@ class Block:
         return "".join(self.texts)
 
     def takes(self, piece: Piece) -> bool:
-        if isinstance(piece, ToolCall):
-            return isinstance(self.first, ToolCall) and piece.index == self.first.index
+        if isinstance(piece, ToolCallDelta):
+            return isinstance(self.first, ToolCallDelta) and piece.index == self.first.index
         return type(piece) is type(self.first)
 
 
@@ -72,4 +72,4 @@ class BlockDialect(Dialect):
 
 
 def _text_of(piece: Piece) -> str:
-    return piece.arguments if isinstance(piece, ToolCall) else piece.text
+    return piece.arguments if isinstance(piece, ToolCallDelta) else piece.text

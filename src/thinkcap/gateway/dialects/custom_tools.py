@@ -2,8 +2,8 @@
 
 import msgspec
 
-from thinkcap.session import chat_form
-from thinkcap.session.request import Json
+from thinkcap.chat import form
+from thinkcap.chat.request import Json
 
 _PARAMETERS = {
     "type": "object",
@@ -21,7 +21,7 @@ def as_function(name: str, description: str | None, grammar: Grammar | None) -> 
     """The model is shown the grammar, and is not held to it."""
     if grammar and grammar.definition:
         description = f"{description or ''}\nThe input must match this {grammar.syntax} grammar:\n{grammar.definition}"
-    return chat_form.tool(name, description and description.lstrip(), _PARAMETERS)
+    return form.tool(name, description and description.lstrip(), _PARAMETERS)
 
 
 def arguments_for(text: object) -> str:

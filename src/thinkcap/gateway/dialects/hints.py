@@ -1,6 +1,6 @@
 """Request fields that change no token of an open model. They are taken, and kept from upstreams that refuse them."""
 
-from thinkcap.session.request import Json
+from thinkcap.chat.request import Json
 
 _HINTS = {
     # OpenAI's: where a request runs, how it is cached, padded or sped up, and settings that only its own models read.

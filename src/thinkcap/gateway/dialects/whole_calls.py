@@ -4,24 +4,24 @@ from dataclasses import replace
 
 import msgspec
 
+from thinkcap.chat.events import Finish, ToolCallDelta
+from thinkcap.chat.request import Json
 from thinkcap.gateway.errors import HttpError
-from thinkcap.session.events import Finish, ToolCall
-from thinkcap.session.request import Json
 
 
 class HeldCalls:
     """The pieces of one choice's calls."""
 
     def __init__(self) -> None:
-        self._pieces: dict[int, list[ToolCall]] = {}
+        self._pieces: dict[int, list[ToolCallDelta]] = {}
 
-    def __contains__(self, piece: ToolCall) -> bool:
+    def __contains__(self, piece: ToolCallDelta) -> bool:
         return piece.index in self._pieces
 
-    def add(self, piece: ToolCall) -> None:
+    def add(self, piece: ToolCallDelta) -> None:
         self._pieces.setdefault(piece.index, []).append(piece)
 
-    def whole(self) -> list[ToolCall]:
+    def whole(self) -> list[ToolCallDelta]:
         return [replace(run[0], arguments="".join(each.arguments for each in run)) for run in self._pieces.values()]
 
 

@@ -8,11 +8,11 @@ import msgspec
 import numpy
 from msgspec import Meta, Struct
 
+from thinkcap.chat.generation import GenerateRequest
+from thinkcap.chat.request import Json
 from thinkcap.core import RequestError, refusal
 from thinkcap.engines._shared.extras import require
 from thinkcap.formats.detect import Format
-from thinkcap.session.call import Call
-from thinkcap.session.request import Json
 from thinkcap.session.tool_choice import banned_openers
 from thinkcap.upstreams.base import LABELS, Job, refuse_unknown
 from thinkcap.upstreams.embedded.runner import Sampling
@@ -35,10 +35,12 @@ class _Options(Struct, forbid_unknown_fields=True):
 class Sampler:
     """Turns biases, penalties and a schema into one vector to add to each step's scores."""
 
-    def __init__(self, job: Job, call: Call) -> None:
+    def __init__(self, job: Job, call: GenerateRequest) -> None:
         # Upstreams' switches that are off ask for nothing.
         given = {
-            name: value for name, value in job.passed(call.greedy).items() if name not in LABELS and value is not False
+            name: value
+            for name, value in job.upstream_fields(call.greedy).items()
+            if name not in LABELS and value is not False
         }
         try:
             self._options = options = msgspec.convert(given, _Options, str_keys=True)

@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy
 
+from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt
+from thinkcap.chat.logprobs import best_first
+from thinkcap.chat.request import Request
 from thinkcap.core import LEAVE_ALONE, Candidate, Directive, Token, fit_context
 from thinkcap.formats.detect import detect
 from thinkcap.formats.known import BLOCKS
@@ -18,10 +21,7 @@ from thinkcap.formats.load import read_model
 from thinkcap.formats.long_text import encode_in_slices
 from thinkcap.formats.probing import Block
 from thinkcap.formats.prompt_limit import prompt_limit
-from thinkcap.session.call import Call, Chunk, Prompt
-from thinkcap.session.logprobs import best_first
-from thinkcap.session.model import Model
-from thinkcap.session.request import Request
+from thinkcap.models.model import Model
 from thinkcap.upstreams.base import Capabilities, Job, Receive, Upstream
 from thinkcap.upstreams.embedded.runner import Runner, load_runner
 from thinkcap.upstreams.embedded.sampler import Sampler
@@ -53,7 +53,7 @@ class Embedded(Upstream):
     async def model(self, name: str | None) -> Model:
         return self._model
 
-    def can(self, model: Model) -> Capabilities:
+    def capabilities(self, model: Model) -> Capabilities:
         return self._can
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
@@ -69,7 +69,7 @@ class Embedded(Upstream):
             ids = await asyncio.to_thread(encode_in_slices, self._runner.encode, text)
         return Prompt(ids, len(ids))
 
-    async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
+    async def generate(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
         # The engine never waits for a slow reader, since others wait for the engine. `max_tokens` bounds the queue.
         chunks: asyncio.Queue[Chunk | None] = asyncio.Queue()
         loop, cancelled = asyncio.get_running_loop(), Event()
@@ -92,7 +92,7 @@ class Embedded(Upstream):
             cancelled.set()
             work.cancel()
 
-    def _run(self, job: Job, call: Call, cancelled: Event, send: Callable[[Chunk], object]) -> None:
+    def _run(self, job: Job, call: GenerateRequest, cancelled: Event, send: Callable[[Chunk], object]) -> None:
         sampler, steering = Sampler(job, call), call.steering
         max_tokens = steering.max_tokens if steering else call.max_tokens
         steps: list[Any] = []  # The latest step's scores.

@@ -1,0 +1,1 @@
+"""Requests, histories, prompts, calls, chunks and events, as plain data."""

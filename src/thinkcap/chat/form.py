@@ -1,0 +1,105 @@
+"""A chat in the form of `Request`, which is OpenAI's: checks on it, and its pieces for those who spell it otherwise."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from thinkcap.chat.request import Json
+from thinkcap.core import RequestError, refusal
+
+T = TypeVar("T")
+
+CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+
+
+class _Function(Struct):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct):
+    function: _Function
+    type: Literal["function"] = "function"
+
+
+class Message(Struct):
+    role: str
+    content: str | list[Json] | None = None
+    tool_calls: list[Json] | None = None  # Whatever a model once wrote; `history` mends them.
+
+
+Messages: Any = Annotated[list[Message], Meta(min_length=1)]
+
+
+def read_as(value: object, kind: type[T], where: str = "the request") -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"{where} is malformed: {error}") from None
+
+
+def read_tools(tools: Sequence[Json]) -> list[Json]:
+    return [read_tool(each, f"tools[{number}]") for number, each in enumerate(tools)]
+
+
+def read_tool(given: Json, where: str) -> Json:
+    return tool(*msgspec.structs.astuple(read_as(given, Tool, where).function))
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Json:
+    """Templates fail on a tool with no description or parameters."""
+    schema = parameters or {"type": "object", "properties": {}}
+    function = {"name": name, "description": description or "", "parameters": schema}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+
+
+def named_choice(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def allowed(tools: list[Json], names: Iterable[str]) -> list[Json]:
+    """A model that may not call a tool is not told of it."""
+    wanted = set(names)
+    if unknown := wanted - {each["function"]["name"] for each in tools}:
+        raise refusal("tool_choice", f"allows {min(unknown)!r:.100}, which is not in tools; add it there")
+    return [each for each in tools if each["function"]["name"] in wanted]
+
+
+def result(call_id: str, content: str | list[Json]) -> Json:
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
+
+
+def schema_constraint(schema: Json, name: str = "answer") -> Json:
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": name, "schema": schema}}}
+
+
+def add_thought(messages: list[Json], text: str) -> None:
+    _assistant_turn(messages).setdefault("reasoning_content", []).append(text)  # `history` joins them.
+
+
+def add_text(messages: list[Json], parts: list[Json]) -> None:
+    _assistant_turn(messages)["content"] += parts
+
+
+def add_call(messages: list[Json], call_id: str, name: str, arguments: object) -> None:
+    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    _assistant_turn(messages).setdefault("tool_calls", []).append(call)
+
+
+def _assistant_turn(messages: list[Json]) -> Json:
+    """All that the assistant says between two other messages is one turn."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": []})
+    return messages[-1]

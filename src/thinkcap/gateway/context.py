@@ -1,0 +1,90 @@
+"""One request, from its arrival to its line in the log."""
+
+import asyncio
+import re
+import secrets
+import time
+
+from aiohttp import web
+
+from thinkcap.chat.events import Finish
+from thinkcap.chat.request import Json
+from thinkcap.client.driver import RequestHandle
+from thinkcap.gateway.dialects import ROUTES
+from thinkcap.gateway.dialects.base import Dialect
+from thinkcap.gateway.dialects.ollama.reply import OllamaChat
+from thinkcap.gateway.dialects.openai.chat import Chat
+from thinkcap.gateway.errors import HttpError
+from thinkcap.gateway.policy.access import route_of
+from thinkcap.gateway.writer import ResponseWriter
+
+CLIENT_LEFT = 499  # nginx's number for it.
+_LABEL = re.compile(r"[\w.:=/+@-]{1,128}", re.ASCII)
+_LONGEST_TEXT = 500
+
+
+class RequestContext:
+    def __init__(self, http: web.Request) -> None:
+        self.http = http
+        self.arrived = time.monotonic()
+        self.route = route_of(http.path)
+        self.generates = http.method == "POST" and self.route in ROUTES
+        for_errors = OllamaChat if self.route.startswith("/api/") else Chat
+        self.dialect: type[Dialect] = ROUTES[self.route] if self.generates else for_errors
+        self.id = _label(http, "X-Request-Id") or secrets.token_hex(8)
+        self.handle = RequestHandle(_label(http, "X-Session-Id") or secrets.token_hex(8))
+        self.headers = {"X-Request-Id": self.id}  # For the response, whichever it turns out to be.
+        self.status = CLIENT_LEFT
+        self.model: str | None = None
+        self.upstream: str | None = None
+        self.response_id: str | None = None
+        self.reply: ResponseWriter | None = None
+        self.error: str | None = None
+        self.interruption: HttpError | None = None
+        self._task = asyncio.current_task()
+
+    def interrupt(self, error: HttpError) -> None:
+        """End the request with this error, whatever it is waiting for."""
+        if self._task and not self.interruption:
+            self.interruption = error
+            self._task.cancel()
+
+    def facts(self) -> Json:
+        line = {
+            "request_id": self.id,
+            "method": self.http.method,
+            "path": _short(self.http.path),
+            "status": self.status,
+            "ms": round((time.monotonic() - self.arrived) * 1000, 1),
+            "model": self.model and _short(self.model),
+            "upstream": self.upstream,
+            "response_id": self.response_id,
+            "upstream_calls": self.handle.calls or None,
+            "error": self.error and _short(self.error),
+        }
+        line = {name: value for name, value in line.items() if value is not None}
+        if self.reply and self.reply.finishes:
+            first, *others = (_choice(finish, self.reply.answered) for finish in self.reply.finishes)
+            line |= first | ({"other_choices": others} if others else {})
+        return line
+
+
+def _choice(finish: Finish, answered: set[int]) -> Json:
+    return {
+        "finish_reason": finish.reason,
+        "empty": finish.choice not in answered,
+        "prompt_tokens": finish.prompt_tokens,
+        "cached_tokens": finish.cached_tokens,
+        "completion_tokens": finish.completion_tokens,
+        **vars(finish.report),
+    }
+
+
+def _label(http: web.Request, header: str) -> str | None:
+    """A client's own id is used only if it is safe in a header and a log."""
+    value = http.headers.get(header)
+    return value if value and _LABEL.fullmatch(value) else None
+
+
+def _short(text: str) -> str:
+    return text[:_LONGEST_TEXT].encode(errors="replace").decode()

@@ -1,0 +1,1 @@
+"""Bounds on what a client may send, and how slowly."""

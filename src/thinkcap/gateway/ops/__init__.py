@@ -1,0 +1,1 @@
+"""Workers, the log and the metrics."""

@@ -1,0 +1,84 @@
+"""What the gateway counts, for Prometheus."""
+
+import os
+from functools import cache, partial
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+
+from thinkcap.gateway.context import RequestContext
+from thinkcap.gateway.writer import ResponseWriter
+
+SHARED_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+MOST_MODELS = 256  # Further names share one label, since some servers answer to any.
+
+_TOKEN_BUCKETS = (0, *(4**power for power in range(2, 9)))
+_SECOND_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        registry = self._registry = CollectorRegistry()
+        self._models: set[str] = set()
+        self._series = cache(lambda metric, *labels: metric.labels(*labels))  # `labels` costs more than counting.
+        self.open_requests = Gauge(
+            "thinkcap_open_requests", "Requests being served.", registry=registry, multiprocess_mode="livesum"
+        )
+        counter = partial(Counter, labelnames=["model"], namespace="thinkcap", registry=registry)
+        histogram = partial(Histogram, labelnames=["model"], namespace="thinkcap", registry=registry)
+        self._requests = counter("requests", "Requests, by outcome.", labelnames=["route", "status", "model"])
+        self._closes = counter("closes", "Thoughts closed, by cause.", labelnames=["cause", "model"])
+        self._empty_answers = counter("empty_answers", "Choices with no text or call.")
+        self._truncated_answers = counter("truncated_answers", "Choices that ran out of tokens.")
+        self._upstream_calls = counter("upstream_calls", "Generating calls to an upstream.")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished choices.")
+        self._cached_tokens = counter("cached_tokens", "Those that the upstream found in its prefix cache.")
+        self._trials = counter("trials", "Trial answers asked for.")
+        self._trial_tokens = counter("trial_tokens", "Tokens spent on trial answers.")
+        self._reasoning_tokens = histogram("reasoning_tokens", "Reasoning tokens in a choice.", buckets=_TOKEN_BUCKETS)
+        self._added_latency = histogram(
+            "added_latency_seconds", "From a request's arrival to its first generating call.", buckets=_SECOND_BUCKETS
+        )
+        self._cut_pause = histogram(
+            "cut_pause_seconds", "From a thought's last token to the first after its cut.", buckets=_SECOND_BUCKETS
+        )
+
+    def count(self, context: RequestContext) -> None:
+        model = self._label(context)
+        self._series(self._requests, context.route if context.generates else "other", context.status, model).inc()
+        if context.reply and context.reply.began:
+            self._series(self._added_latency, model).observe(context.reply.began - context.arrived)
+            self._series(self._upstream_calls, model).inc(context.handle.calls)
+            for seconds in context.handle.pauses:
+                self._series(self._cut_pause, model).observe(seconds)
+            self._count_choices(context.reply, model)
+
+    def page(self) -> bytes:
+        if SHARED_FOLDER_VARIABLE not in os.environ:
+            return generate_latest(self._registry)
+        of_all_workers = CollectorRegistry()
+        multiprocess.MultiProcessCollector(of_all_workers)  # type: ignore[no-untyped-call]
+        return generate_latest(of_all_workers)
+
+    def _label(self, context: RequestContext) -> str:
+        """A name counts as a model's once it has been served."""
+        if context.model and context.reply and context.reply.finishes and len(self._models) < MOST_MODELS:
+            self._models.add(context.model)
+        return context.model if context.model and context.model in self._models else "other"
+
+    def _count_choices(self, reply: ResponseWriter, model: str) -> None:
+        for finish in reply.finishes:
+            self._series(self._reasoning_tokens, model).observe(finish.report.reasoning_tokens)
+            if cause := finish.report.closed_by:
+                self._series(self._closes, cause, model).inc()
+            counts = (
+                (self._empty_answers, finish.choice not in reply.answered),
+                (self._truncated_answers, finish.reason == "length"),
+                (self._prompt_tokens, finish.prompt_tokens),
+                (self._cached_tokens, finish.cached_tokens),
+                (self._trials, finish.report.trials),
+                (self._trial_tokens, finish.report.trial_tokens),
+            )
+            for counter, count in counts:
+                series = self._series(counter, model)  # It is listed even while it is 0.
+                if count:
+                    series.inc(count)

@@ -1,0 +1,127 @@
+"""Opens the port, and keeps one worker or several running on it."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from threading import Thread
+
+from prometheus_client.multiprocess import mark_process_dead
+
+from thinkcap.core import ThinkcapError
+from thinkcap.gateway.errors import with_flags
+from thinkcap.gateway.ops.logs import log, log_as_json
+from thinkcap.gateway.ops.metrics import SHARED_FOLDER_VARIABLE
+from thinkcap.gateway.ops.worker import Ports, work
+from thinkcap.gateway.policy.settings import Settings
+
+_CANNOT_START = 3  # A worker's exit status when the operator must mend something.
+_RESTART_SECONDS = 0.5
+
+
+def serve(settings: Settings, host: str, port: int, workers: int) -> int:
+    """Returns the exit status."""
+    _allow_many_connections()
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise ThinkcapError(
+            f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port"
+        ) from None
+    with listener, ExitStack() as stack:
+        log_as_json()
+        _warn_of_open_routes(settings)
+        if workers == 1:
+            work(settings, Ports(listener))
+            return 0
+        os.environ[SHARED_FOLDER_VARIABLE] = stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="thinkcap-metrics-")
+        )
+        own = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(workers)]
+        ports = [Ports(listener, mine, [each.getsockname()[1] for each in own if each is not mine]) for mine in own]
+        return _Supervisor(settings, ports).run()
+
+
+class _Supervisor:
+    def __init__(self, settings: Settings, ports: list[Ports]) -> None:
+        self._settings, self._ports = settings, ports
+        self._workers: dict[BaseProcess, tuple[Ports, bool]] = {}  # With whether it is a replacement.
+
+    def run(self) -> int:
+        """A worker that dies is replaced. If the first ones cannot start, neither can the gateway."""
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            for ports in self._ports:
+                self._start(ports, joins_late=False)
+            while self._replace_the_dead():
+                pass
+            return 1
+        except KeyboardInterrupt:
+            return 0
+        finally:
+            self._stop()
+
+    def _start(self, ports: Ports, joins_late: bool) -> None:
+        spawn = multiprocessing.get_context("spawn")
+        process = spawn.Process(target=_work_supervised, args=(self._settings, ports, joins_late))
+        process.start()
+        self._workers[process] = ports, joins_late
+
+    def _replace_the_dead(self) -> bool:
+        ended = wait([process.sentinel for process in self._workers])
+        time.sleep(_RESTART_SECONDS)  # A worker that dies at once must not be started in a tight loop.
+        for process in [each for each in self._workers if each.sentinel in ended]:
+            process.join()
+            ports, joined_late = self._workers.pop(process)
+            if process.exitcode == _CANNOT_START and not joined_late:
+                return False
+            log.error("worker %d ended with status %d; starting another", process.pid, process.exitcode)
+            mark_process_dead(process.pid)  # type: ignore[no-untyped-call]
+            self._start(ports, joins_late=True)
+        return True
+
+    def _stop(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
+        self._ports[0].shared.close()  # Or new clients would queue for workers that no longer accept them.
+        for process in self._workers:
+            process.terminate()
+        for process in self._workers:
+            process.join()
+
+
+def _work_supervised(settings: Settings, ports: Ports, joins_late: bool) -> None:
+    Thread(target=_leave_with_the_supervisor, daemon=True).start()
+    try:
+        with suppress(KeyboardInterrupt):
+            work(settings, ports, joins_late)
+    except ThinkcapError as error:
+        log.error("cannot start: %s", with_flags(error))
+        sys.exit(_CANNOT_START)
+
+
+def _leave_with_the_supervisor() -> None:
+    if supervisor := multiprocessing.parent_process():
+        supervisor.join()
+        log.error("the supervisor is gone")
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _warn_of_open_routes(settings: Settings) -> None:
+    if (routes := settings.other_routes.unbudgeted) and settings.config.has_ceiling:
+        log.warning("--max-budget does not reach routes that --pass-through opens, such as %s", routes[0])
+
+
+def _allow_many_connections() -> None:
+    """Each stream holds two sockets, and the usual soft limit is 1,024."""
+    with suppress(ImportError, OSError, ValueError):
+        import resource
+
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,117 @@
+"""One process of the gateway, from finding its upstreams to draining."""
+
+import asyncio
+import ctypes
+import gc
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from aiohttp import web
+
+from thinkcap.gateway.app import Gateway
+from thinkcap.gateway.limits.connections import KEEP_ALIVE_SECONDS
+from thinkcap.gateway.ops.logs import log, log_as_json
+from thinkcap.gateway.policy.config import Config
+from thinkcap.gateway.policy.settings import Settings
+from thinkcap.gateway.targets import Targets
+
+_LAST_WORDS_SECONDS = 1  # After the drain, for errors to reach their clients.
+_CATCH_UP_SECONDS = 30
+_SWITCH_SECONDS = 0.001
+# At the default of 700 objects, decoding a large body is mostly collecting. The middle generation is kept small, since
+# a collection cannot be interrupted.
+_COLLECTION_THRESHOLDS = 10_000, 2, 100
+
+
+@dataclass(frozen=True)
+class Ports:
+    shared: socket.socket
+    own: socket.socket | None = None  # On loopback, for the other workers.
+    peers: Sequence[int] = ()
+
+
+def work(settings: Settings, ports: Ports, joins_late: bool = False) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    log_as_json()
+    if all("://" in source.location for source in settings.sources):
+        # transformers imports torch wherever it finds it, which would more than double this process.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    sys.setswitchinterval(_SWITCH_SECONDS)  # Beside a busy thread, the loop waits this long after each system call.
+    try:
+        from uvloop import run
+    except ImportError:  # Windows has none.
+        from asyncio import run  # type: ignore[assignment]
+    run(_until_signalled(settings, ports, joins_late))
+
+
+async def _until_signalled(settings: Settings, ports: Ports, joins_late: bool) -> None:
+    loop, signalled = asyncio.get_running_loop(), asyncio.Event()
+    async with serving(settings, ports, joins_late) as gateway:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            with suppress(NotImplementedError):
+                loop.add_signal_handler(number, signalled.set)
+        shedding = asyncio.create_task(_shed_start_up(gateway))
+        await signalled.wait()
+        shedding.cancel()
+        log.info("draining for up to %g seconds", settings.drain_seconds)
+
+
+async def _shed_start_up(gateway: Gateway) -> None:
+    """Loading a tokenizer leaves some 90 MB free but resident, and objects that each full collection would scan."""
+    await gateway.targets.until_all_were_tried(_CATCH_UP_SECONDS)
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(*_COLLECTION_THRESHOLDS)
+    with suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@asynccontextmanager
+async def serving(settings: Settings, ports: Ports, joins_late: bool = False) -> AsyncIterator[Gateway]:
+    """Listens at once, so that /health can say "starting", and yields when an upstream is ready.
+
+    A worker that `joins_late` first catches up, since the others can serve the requests that it would refuse.
+    """
+    gateway = Gateway(settings, ports.own and ports.own.getsockname(), ports.peers)
+    runner = web.AppRunner(
+        gateway.application(),
+        handler_cancellation=True,
+        access_log=None,
+        auto_decompress=False,
+        keepalive_timeout=KEEP_ALIVE_SECONDS,
+        shutdown_timeout=_LAST_WORDS_SECONDS,
+    )
+    async with gateway.targets.connecting():
+        await runner.setup()
+        assert runner.server
+        tasks = [asyncio.create_task(gateway.connections.watch(runner.server))]
+        try:
+            if joins_late:
+                await gateway.targets.until_all_were_tried(_CATCH_UP_SECONDS)
+            for listener in filter(None, (ports.shared, ports.own)):
+                await web.SockSite(runner, listener, backlog=max(settings.max_concurrency, 128)).start()
+            await gateway.targets.until_one_is_connected()
+            log.info("listening on http://%s:%d/v1", *ports.shared.getsockname()[:2])
+            tasks.append(asyncio.create_task(_warn_of_unmatched_tables(settings.config, gateway.targets)))
+            yield gateway
+        finally:
+            for site in runner.sites:
+                await site.stop()
+            await gateway.drain()  # First, since aiohttp's cleanup leaves connections open but no longer reads them.
+            await runner.cleanup()
+            for task in tasks:
+                task.cancel()
+
+
+async def _warn_of_unmatched_tables(config: Config, targets: Targets) -> None:
+    """It is no error, since a server may get that model later."""
+    await targets.until_all_were_tried(_CATCH_UP_SECONDS)
+    names = targets.model_names()
+    for table in config.unmatched(names):
+        nearest = "".join(f'; the nearest name is "{name}"' for name in get_close_matches(table, names, 1, cutoff=0))
+        log.warning('the table [models."%s"] matches no model that is served now%s', table, nearest)

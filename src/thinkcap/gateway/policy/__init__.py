@@ -1,0 +1,1 @@
+"""What the operator has set: keys, origins, defaults and ceilings."""

@@ -1,0 +1,69 @@
+"""Ollama's routes about models, for upstreams that do not have them."""
+
+import asyncio
+from contextlib import suppress
+from hashlib import sha256
+
+from thinkcap.chat.request import Json
+from thinkcap.core import UpstreamError
+from thinkcap.gateway.dialects.ollama.reply import timestamp
+from thinkcap.gateway.routes.ollama import is_ollama, listed_name
+from thinkcap.gateway.targets import PROBE_SECONDS, Target, Targets
+
+LISTS = ("/api/tags", "/api/ps")
+# Ollama's command line begins with the HEAD, to see whether the server is up.
+ROUTES = {("HEAD", "/"), ("GET", "/api/version"), ("POST", "/api/show"), *(("GET", route) for route in LISTS)}
+_API_VERSION = "0.24.0"  # The Ollama whose API this follows. Clients ask before they use tools or `think`.
+_DETAILS = {
+    **dict.fromkeys(("parent_model", "format", "family", "parameter_size", "quantization_level"), ""),
+    "families": [],
+}
+
+
+async def answer(targets: Targets, target: Target, route: str, name: str | None) -> Json:
+    if route in LISTS:
+        return await listing(targets, route)
+    return await _show(target, name) if route == "/api/show" else {"version": _API_VERSION}
+
+
+async def listing(targets: Targets, route: str) -> Json:
+    """Every upstream's models. Those of another server count as loaded."""
+    await targets.refresh()
+    lists = await asyncio.gather(*(_models(target, route) for target in targets.connected))
+    by_name: dict[str, Json] = {}
+    for entry in (entry for entries in lists for entry in entries):
+        by_name.setdefault(entry["name"], entry)
+    return {"models": [*by_name.values()]}
+
+
+async def _show(target: Target, name: str | None) -> Json:
+    assert target.driver
+    model = await target.driver.upstream.model(listed_name(target, name))
+    template = model.format.template.source if model.format.template else ""
+    able = {"completion": True, "tools": model.calls is not None or "tools" in template, "thinking": model.reasons}
+    # Clients look for the context's length under the architecture's name, which other servers do not tell.
+    info: Json = {"general.architecture": "unknown", "general.basename": model.id}
+    return {
+        "modelfile": "",
+        "parameters": "",
+        "template": template,
+        "details": _DETAILS,
+        "model_info": info | ({"unknown.context_length": model.context_tokens} if model.context_tokens else {}),
+        "capabilities": [name for name, has in able.items() if has],
+        "modified_at": timestamp(0),
+    }
+
+
+async def _models(target: Target, route: str) -> list[Json]:
+    if not is_ollama(target):
+        return [_entry(card["id"]) for card in target.cards]
+    assert target.http
+    with suppress(UpstreamError, asyncio.TimeoutError, KeyError, TypeError):  # One upstream's fault hides no other.
+        reply = await asyncio.wait_for(target.http.json(route), PROBE_SECONDS)
+        return [entry for entry in reply["models"] if entry["name"]]
+    return []
+
+
+def _entry(name: str) -> Json:
+    digest = sha256(name.encode()).hexdigest()  # Ollama's command line shows its start as the model's id.
+    return {"name": name, "model": name, "modified_at": timestamp(0), "size": 0, "digest": digest, "details": _DETAILS}

@@ -1,0 +1,98 @@
+"""Writes a request's events to its client, streamed or whole."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+import msgspec
+from aiohttp import web
+
+from thinkcap.chat.events import Begin, Content, Event, Finish, Reasoning, ToolCallDelta, add_up
+from thinkcap.chat.request import Json
+from thinkcap.gateway.dialects.base import Dialect
+from thinkcap.gateway.errors import HttpError
+
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_LONGEST_SILENCE = 3  # Seconds. A held call or a hidden thought shows nothing, and clients hang up on silence.
+_LONG_REPLY = 2048  # Tokens. A whole reply with more is put together off the event loop.
+
+
+class ClientGoneError(Exception):
+    """Kept apart from aiohttp's connection errors, which would be blamed on the upstream."""
+
+
+def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
+
+
+def error_response(dialect: type[Dialect], error: HttpError) -> web.Response:
+    headers = {"Retry-After": error.retry_after} if error.retry_after else None
+    return json_response(dialect.error(error), error.status, headers)
+
+
+class ResponseWriter:
+    def __init__(self, http: web.Request, dialect: Dialect) -> None:
+        self.finishes: list[Finish] = []
+        self.answered: set[int] = set()  # The choices that have any text or call.
+        self.began: float | None = None  # When the first generating call was about to be made.
+        self._http, self._dialect = http, dialect
+        self._events: list[Event] = []  # All of a whole reply, or what a stream has not yet sent.
+        self._stream: web.StreamResponse | None = None
+        self._silent_since: float | None = None
+        self._streams, self._shows_reasoning = dialect.request.stream, dialect.request.thinking.shown
+
+    async def emit(self, events: list[Event]) -> None:
+        """Waits while the client is slow, which holds back the upstream in turn."""
+        if events and self.began and not self._dialect.first_token_at:
+            self._dialect.first_token_at = time.monotonic()
+        for event in events:
+            if isinstance(event, Reasoning):
+                if not self._shows_reasoning:
+                    continue
+            elif isinstance(event, Content | ToolCallDelta):
+                self.answered.add(event.choice)
+            elif isinstance(event, Begin):
+                self._begin, self.began, self._events = event, time.monotonic(), []
+            elif isinstance(event, Finish):
+                self.finishes.append(event)
+            self._events.append(event)
+        # The status waits for the upstream's first token, so that its refusal can still be an HTTP error.
+        if self._streams and ((events and not isinstance(events[0], Begin)) or self._silent_too_long()):
+            ready, self._events = self._events, []
+            await self._write(b"".join(map(self._dialect.stream, ready)))
+
+    async def end(self) -> web.StreamResponse:
+        if self._stream is None:
+            return await asyncio.to_thread(self._whole) if self._is_long() else self._whole()
+        await self._write(self._dialect.ends_stream)
+        return self._stream
+
+    async def fail(self, error: HttpError) -> web.StreamResponse:
+        if self._stream is None:
+            return error_response(type(self._dialect), error)
+        await self._write(self._dialect.stream_error(error))
+        return self._stream
+
+    def _whole(self) -> web.Response:
+        return json_response(self._dialect.whole(self._begin, add_up(self._events)))
+
+    def _is_long(self) -> bool:
+        entries_per_token = 1 + (self._dialect.request.logprobs or 0)
+        return sum(finish.completion_tokens for finish in self.finishes) * entries_per_token > _LONG_REPLY
+
+    async def _write(self, data: bytes) -> None:
+        try:
+            if self._stream is None:
+                self._stream = web.StreamResponse(
+                    headers={"Content-Type": self._dialect.content_type, **_STREAM_HEADERS}
+                )
+                await self._stream.prepare(self._http)
+            if data or self._silent_too_long():
+                self._silent_since = None
+                await self._stream.write(data or self._dialect.keep_alive())
+        except ConnectionError:
+            raise ClientGoneError from None
+
+    def _silent_too_long(self) -> bool:
+        self._silent_since = self._silent_since or time.monotonic()
+        return time.monotonic() - self._silent_since > _LONGEST_SILENCE

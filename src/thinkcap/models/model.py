@@ -1,0 +1,73 @@
+"""A model as a session knows it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from thinkcap.chat.history import TemplateLimits
+from thinkcap.chat.request import EFFORTS
+from thinkcap.core import FormatError
+from thinkcap.formats.detect import Format
+from thinkcap.formats.template import Template
+from thinkcap.models.template_limits import find_template_limits
+from thinkcap.tools.detect import detect_calls
+from thinkcap.tools.format import CallFormat
+from thinkcap.tools.samples import Samples
+
+_USUAL_EFFORTS = ("low", "medium", "high")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str  # To send upstream and to echo.
+    format: Format
+    context_tokens: int | None
+    reasons: bool
+    efforts: Sequence[str | None] = ()  # Those that its template takes. None is a default that has no name.
+    template_limits: TemplateLimits = field(default_factory=TemplateLimits)
+    calls: CallFormat | None = None
+    why_no_calls: str = "it has no chat template"
+    output_tokens: int | None = None  # Its server's cap on a response.
+    default_budget: int | None = None  # Its server's, for its own chat route.
+    id: str = ""  # What its server lists it as, however the request spelled it.
+    aliases: tuple[str, ...] = ()  # Its other names there. An adapter's include those of its base.
+
+    @classmethod
+    def compiled(cls, name: str, detected: Format, context_tokens: int | None) -> "Model":
+        """Does all the slow work, so that a thread can keep it off the event loop."""
+        model = cls(name, detected, context_tokens, reasons=detected.markers is not None, id=name)
+        template = detected.template
+        if model.reasons:
+            _ = detected.table
+        if template is None:
+            return model
+        samples = Samples(template)
+        model = replace(model, template_limits=find_template_limits(template, samples), efforts=find_efforts(template))
+        try:
+            return replace(model, calls=detect_calls(detected, samples)) if model.reasons else model
+        except FormatError as error:
+            return replace(model, why_no_calls=str(error))
+
+    def nearest_effort(self, effort: str) -> str | None:
+        """Of two that are as near, the higher."""
+        wanted = EFFORTS.index(effort)
+        levels = sorted(self.efforts, key=_rank, reverse=True)
+        return min(levels, key=lambda level: abs(_rank(level) - wanted), default=None)
+
+
+def _rank(level: str | None) -> int:
+    return EFFORTS.index(level or "medium")
+
+
+def find_efforts(template: Template) -> Sequence[str | None]:
+    if "reasoning_effort" not in template.source:
+        return ()
+
+    def sample(level: str) -> str:
+        return template.sample(**{**template.switch.on, "reasoning_effort": level})
+
+    if "unheard_of" in sample("unheard_of"):
+        return _USUAL_EFFORTS  # It pastes in any word, but the model knows only a few.
+    off = template.sample(**template.switch.off) if template.switch.off else ""
+    prompts = {level: sample(level) for level in EFFORTS if template.quotes(level)}
+    named = {level: prompt for level, prompt in prompts.items() if prompt not in ("", off)}
+    return [*named] if template.sample(**template.switch.on) in named.values() else [*named, None]

@@ -1,0 +1,1 @@
+"""Each kind of server, and what is learned of it."""

@@ -1,0 +1,269 @@
+"""llama.cpp's server."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, TypedDict
+from urllib.parse import quote
+
+from msgspec import structs
+
+from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt
+from thinkcap.chat.logprobs import read_step
+from thinkcap.chat.request import Json, Request
+from thinkcap.core import Feature, ModelError, Token, Vocabulary, refusal
+from thinkcap.formats.detect import ModelFiles
+from thinkcap.formats.load import read_model
+from thinkcap.formats.text import Splitter
+from thinkcap.models.model import Model
+from thinkcap.upstreams.base import PROBE_AFFINITY, Job, NativeBudget, Receive, combine, refuse_unknown
+from thinkcap.upstreams.servers.backend import SENTENCE, Backend
+from thinkcap.upstreams.servers.shapes import Byte, Count, Step, Timings, Tokenized
+from thinkcap.upstreams.servers.text import decode
+
+_LONGEST_WAIT = 1.0
+
+
+class _Settings(TypedDict):
+    n_ctx: Count
+
+
+class _Required(TypedDict):
+    chat_template: str
+    default_generation_settings: _Settings
+
+
+class _Rendered(TypedDict):
+    prompt: str
+
+
+class _Detokenized(TypedDict):
+    content: str
+
+
+class _Piece(TypedDict):
+    id: Count
+    bytes: list[Byte]
+
+
+class _Pieces(TypedDict, total=False):
+    top_logprobs: list[_Piece]
+
+
+class _Bias(TypedDict):
+    token: Count
+    bias: float | None
+
+
+class _Biases(TypedDict, total=False):
+    logit_bias: list[_Bias]
+
+
+class _Props(_Required, total=False):
+    model_path: str
+    bos_token: str
+    eos_token: str
+
+
+class _Vocabulary(TypedDict, total=False):
+    completion_probabilities: list[_Pieces]
+    generation_settings: _Biases
+
+
+class _Event(TypedDict, total=False):
+    content: str
+    tokens: list[Count] | None
+    tokens_predicted: Count
+    completion_probabilities: list[Step] | None
+    stop: bool
+    stop_type: str
+    timings: Timings | None
+
+
+class LlamaCpp(Backend):
+    """Every request names its model, which the router needs and a lone server passes over."""
+
+    name = "llama.cpp"
+
+    async def answers(self) -> bool:
+        return await self.http.if_served(self._props_route, None, _Props) is not None
+
+    @property
+    def _props_route(self) -> str:
+        return f"/props?model={quote(self.card['id'], safe='')}"
+
+    async def _read_model(self) -> Model:
+        props = await self.http.json(self._props_route, None, _Props)
+        if self._hints.tokenizer:
+            files = await asyncio.to_thread(read_model, self._hints.tokenizer)
+        else:
+            files = await self._read_files(props)
+        # The last position of a slot is never generated into.
+        self.model = await self._compile(files, props["default_generation_settings"]["n_ctx"] - 1)
+        if SENTENCE not in decode(self.model, (await self.encode(self.model, SENTENCE)).ids):
+            raise self._wrong_tokenizer()
+        return replace(self.model, default_budget=_operators_budget(self.card))
+
+    async def _identify(self) -> object:
+        props = self.http.json(self._props_route, None, _Props)
+        return await asyncio.gather(props, self.encode(self.model, self._sample_text(self.model)))
+
+    async def _chat_prompt(self, model: Model, request: Request) -> Prompt:
+        rendered = await self.http.json("/apply-template", self._chat_fields(model, request), _Rendered)
+        return await self.encode(model, rendered["prompt"])
+
+    async def encode(self, model: Model, text: str) -> Prompt:
+        body = {"model": model.name, "content": text, "add_special": True}
+        ids = (await self.http.json("/tokenize", body, Tokenized))["tokens"]
+        return Prompt(ids, len(ids))
+
+    async def _send(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
+        passed = job.upstream_fields(call.greedy)
+        if "repetition_penalty" in passed:
+            passed["repeat_penalty"] = passed.pop("repetition_penalty")
+        biases = passed.pop("logit_bias", [])
+        if not isinstance(biases, dict | list):
+            raise refusal("logit_bias", "must map token ids to numbers")
+        if isinstance(biases, dict):
+            biases = [
+                [int(token) if token.isdecimal() and len(token) < 10 else token, bias] for token, bias in biases.items()
+            ]
+        own = {
+            "model": job.model.name,
+            "prompt": call.prompt.ids + call.generated,
+            "n_predict": call.max_tokens,
+            "logit_bias": biases + [[token, False] for token in call.ban],
+            "stream": True,
+            "return_tokens": True,
+            "timings_per_token": True,  # A call that is cancelled never sees the last event.
+        }
+        passed.pop("timings_per_token", None)
+        if (constraint := _constraint(job)) and call.constrained:
+            own |= constraint
+        if call.logprobs is not None:
+            own["n_probs"] = max(call.logprobs, 1)
+        reader = _Reader(job.model.format.files.vocabulary)
+        return await self._stream(job, "/completion", combine(own, passed), _Event, reader.read, receive)
+
+    async def wait_after_cancel(self, seconds_per_token: float) -> None:
+        """The server notices a closed connection a token or two later. Till then the slot with our cache is busy."""
+        await asyncio.sleep(min(3 * seconds_per_token, _LONGEST_WAIT))
+
+    def _own_cap(self, budget: int, message: str | None) -> NativeBudget:
+        markers = self.model.format.table.markers
+        # Its cap writes the bare end marker, after which models tend to make up a turn.
+        message = (message or "") + markers.close.partition(markers.end)[0]
+        fields = {"reasoning_budget_tokens": budget, "thinking_budget_tokens": budget}
+        return NativeBudget(fields | {"reasoning_budget_message": message}, Feature.MESSAGE, holds=True)
+
+    async def _read_files(self, props: _Props) -> ModelFiles:
+        """No route lists the vocabulary, but one token's probabilities do, each with its bytes."""
+        everything = {"prompt": ".", "n_predict": 1, "n_probs": 1 << 24, "temperature": 0, "ignore_eos": True}
+        reply = await self.http.json(
+            "/completion", everything | {"model": self.card["id"]}, _Vocabulary, PROBE_AFFINITY
+        )
+        steps = reply.get("completion_probabilities") or [{}]
+        piece_of = {entry["id"]: bytes(entry["bytes"]) for entry in steps[0].get("top_logprobs", [])}
+        if not piece_of or len(piece_of) <= max(piece_of) or b"\n" not in piece_of.values():
+            raise ModelError(
+                "this llama.cpp server does not show its vocabulary; name its GGUF file", settings=("tokenizer",)
+            )
+        special = [token for token, piece in piece_of.items() if not piece]
+        piece_of |= await self._control_pieces(special, newline=next(n for n, p in piece_of.items() if p == b"\n"))
+
+        pieces, is_tag = [piece_of[token] for token in range(len(piece_of))], Splitter([]).is_tag
+        texts = {token: piece.decode(errors="replace") for token, piece in piece_of.items()}
+        # Added tokens that show their text cannot be told from others, except that they look like tags.
+        added = {text: token for token, text in texts.items() if is_tag(text)} | {texts[n]: n for n in special}
+        # To ignore the EOS, it gives every id that it would stop at a bias of minus infinity, which is null in JSON.
+        biases = reply.get("generation_settings", {}).get("logit_bias", [])
+        stops_at = {each["token"] for each in biases if each["bias"] is None}.intersection(special)
+        return ModelFiles(
+            self.card["id"],
+            Vocabulary(pieces, added, special),
+            props["chat_template"],
+            special_tokens={"bos_token": props.get("bos_token", ""), "eos_token": props.get("eos_token", "")},
+            eos_token_ids=frozenset(
+                stops_at | {token for text, token in added.items() if text == props.get("eos_token")}
+            ),
+        )
+
+    async def _control_pieces(self, tokens: list[int], newline: int) -> dict[int, bytes]:
+        """Control tokens show their text only when detokenised."""
+        apart = [each for token in tokens for each in (token, newline)]
+        texts = (await self._detokenize(apart)).split("\n")[:-1]
+        if len(texts) != len(tokens):  # One of them holds a newline itself.
+            texts = [await self._detokenize([token]) for token in tokens]
+        return {token: text.encode() for token, text in zip(tokens, texts, strict=True)}
+
+    async def _detokenize(self, tokens: list[int]) -> str:
+        body = {"model": self.card["id"], "tokens": tokens}
+        return (await self.http.json("/detokenize", body, _Detokenized))["content"]
+
+
+def _operators_budget(card: Json) -> int | None:
+    """Only the router shows the flags that a model was started with."""
+    status = card.get("status")
+    flags: Any = status.get("args") if isinstance(status, dict) else None
+    given = [
+        str(value) for flag, value in pairwise(flags if isinstance(flags, list) else ()) if flag == "--reasoning-budget"
+    ]
+    return int(given[-1]) if given and given[-1].isdecimal() else None
+
+
+def _constraint(job: Job) -> Json:
+    known = {"response_format", "json_schema", "grammar"}
+    refuse_unknown(job.request.constraint, known, "is unknown to llama.cpp; use response_format or grammar")
+    fields = {name: value for name, value in job.request.constraint.items() if name != "response_format"}
+    return fields if (schema := job.schema()) is None else fields | {"json_schema": schema}
+
+
+class _Reader:
+    """The stream leaves out the ids inside a character, and says only afterwards that a token was the EOS."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._count = 0
+        self._silent: list[Token] = []
+
+    def read(self, event: _Event) -> Chunk:
+        timings = {name: value for name, value in (event.get("timings") or {}).items() if value is not None}
+        cached = int(timings["cache_n"]) if "cache_n" in timings else None
+        return structs.replace(
+            self._tokens_of(event), text=event.get("content", ""), timings=timings, cached_tokens=cached
+        )
+
+    def _tokens_of(self, event: _Event) -> Chunk:
+        earlier, self._silent = self._silent, []
+        if event.get("stop"):
+            if event.get("stop_type") == "limit":
+                return Chunk(earlier, "length")
+            return Chunk([], "stop", earlier[0] if earlier else None)
+        ids, count = event.get("tokens") or [], event.get("tokens_predicted", self._count)
+        if ids and count - self._count > len(ids):
+            ids = self._restored(event.get("content", "").encode(), count - self._count, ids[-1])
+        self._count, tokens = count, [*map(Token, ids)]
+        if tokens and (steps := event.get("completion_probabilities")):
+            tokens[-1:] = read_step({**steps[-1], "id": ids[-1]}, self._vocabulary)
+        if len(tokens) == 1 and not event.get("content"):
+            self._silent, tokens = tokens, []
+        return Chunk(earlier + tokens)
+
+    def _restored(self, text: bytes, count: int, last: int) -> list[int]:
+        head = text.removesuffix(self._vocabulary.piece(last))
+        # Bytes that were not UTF-8 arrive as U+FFFD, and no spelling has the right count.
+        return [*(self._spelled(head, count - 1) or self._vocabulary.encode(head)), last]
+
+    def _spelled(self, text: bytes, count: int) -> Sequence[int] | None:
+        """`text` in exactly `count` tokens. Each state is kept once, since a run of characters has many spellings."""
+        if count > len(text):  # Each token has a byte at least, so the server's count is wrong.
+            return None
+        ways: dict[int, tuple[int, ...]] = {0: ()}
+        for _ in range(count):
+            ways = {
+                at + size: (*tokens, token)
+                for at, tokens in ways.items()
+                for size, token in self._vocabulary.prefixes(text[at:])
+            }
+        return ways.get(len(text))

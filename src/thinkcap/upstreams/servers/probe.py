@@ -1,0 +1,67 @@
+"""Finds out how to talk to a server. What it calls itself only says which routes to try first."""
+
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from thinkcap.chat.request import Json
+from thinkcap.core import ModelError
+from thinkcap.upstreams.base import Hints
+from thinkcap.upstreams.http import Http, ShapeError
+from thinkcap.upstreams.servers.backend import Backend
+from thinkcap.upstreams.servers.completions import Completions
+from thinkcap.upstreams.servers.listing import Listing
+from thinkcap.upstreams.servers.llama_cpp import LlamaCpp
+from thinkcap.upstreams.servers.ollama import Ollama
+from thinkcap.upstreams.servers.sglang import Sglang
+from thinkcap.upstreams.servers.trtllm import TrtllmServe
+from thinkcap.upstreams.servers.vllm import Vllm
+
+_OWNERS: dict[str, type[Backend]] = {
+    "llamacpp": LlamaCpp,
+    "vllm": Vllm,
+    "sglang": Sglang,
+    "tensorrt_llm": TrtllmServe,
+    "self_hosted": Sglang,  # Its router.
+    "koboldcpp": Completions,  # It imitates Ollama's routes, without the raw mode that we need there.
+}
+_SWAP = "llama-swap"
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    loads_on_demand: bool = False  # To ask about a model is to make the server load it.
+    is_ollama: bool = False
+
+
+async def recognise(http: Http) -> tuple[Kind, Listing]:
+    try:
+        listing = Listing(await http.if_served("/v1/models", None, dict))
+    except ShapeError:
+        raise ModelError(f"{http.url} lists no models at /v1/models, as model servers do; check the URL") from None
+    first = listing.cards[0] if listing.cards else {}
+    if (owner := str(first.get("owned_by"))) == _SWAP:
+        return Kind(_SWAP, loads_on_demand=True), listing
+    if backend := _OWNERS.get(owner):
+        return Kind(backend.name, loads_on_demand="status" in first), listing  # llama.cpp's router gives a status.
+    if "version" in (await http.if_served("/api/version", None, dict) or {}):
+        return Kind(Ollama.name, loads_on_demand=True, is_ollama=True), listing
+    return Kind(Completions.name), listing
+
+
+async def load_backend(kind: Kind, http: Http, hints: Hints, card: Json) -> Backend:
+    backend = await _backend(kind, http, hints, card)
+    backend.listed_as = card
+    await backend.load()
+    return backend
+
+
+async def _backend(kind: Kind, http: Http, hints: Hints, card: Json) -> Backend:
+    if kind.name == _SWAP:  # It has a path to each model's own server, with all of that server's routes.
+        inner = http.under(f"/upstream/{quote(card['id'])}")
+        own = Listing(await inner.if_served("/v1/models", None, dict) or {"data": []}).cards
+        if own:
+            http, card = inner, own[0] | {"id": card["id"]}
+    candidate = Ollama if kind.is_ollama else _OWNERS.get(str(card.get("owned_by")), Completions)
+    backend = candidate(http, hints, card)
+    return backend if await backend.answers() else Completions(http, hints, card)

@@ -1,0 +1,60 @@
+"""SGLang's server."""
+
+import asyncio
+from typing import TypedDict
+
+from thinkcap.chat.request import Json, Request
+from thinkcap.formats.hub import sampling_defaults
+from thinkcap.models.model import Model
+from thinkcap.upstreams.base import Job, NativeBudget
+from thinkcap.upstreams.servers.token_server import TokenServer
+
+
+class _Info(TypedDict, total=False):
+    tokenizer_path: str | None
+    sampling_defaults: str | None
+    reasoning_parser: str | None
+    max_req_input_len: int | None
+
+
+class Sglang(TokenServer):
+    name, _tokenize_route, _plugin_section = "SGLang", "/v1/tokenize", "custom_params"
+
+    async def _read_model(self) -> Model:
+        self._info: _Info = (
+            await self.http.if_served("/server_info", None, _Info)
+            or await self.http.if_served("/get_server_info", None, _Info)  # Its name in older versions and the router.
+            or {}
+        )
+        model = await super()._read_model()
+        wanted = self._info.get("sampling_defaults", "model") == "model"
+        self._defaults = await asyncio.to_thread(sampling_defaults, self._source) if wanted else {}
+        return model
+
+    def _tokenizer_name(self) -> str:
+        return self._info.get("tokenizer_path") or super()._tokenizer_name()
+
+    def _context_tokens(self) -> int | None:
+        """The card shows neither the size of the KV pool nor the tokens kept back for drafts."""
+        return min(filter(None, (super()._context_tokens(), self._info.get("max_req_input_len"))), default=None)
+
+    def _prompt_fields(self, model: Model, request: Request) -> Json:
+        """It continues a message by writing it after a generation prompt, and refuses to be told to add none."""
+        fields = self._chat_fields(model, request)
+        if fields.get("continue_final_message"):
+            fields.pop("add_generation_prompt", None)
+        return fields
+
+    def _passed(self, passed: Json, job: Job) -> Json:
+        """Only its chat route falls back on the model's own sampling settings."""
+        return (self._defaults if job.request.messages else {}) | passed
+
+    async def parses_reasoning(self) -> bool:
+        return (
+            bool(self._info["reasoning_parser"])
+            if "reasoning_parser" in self._info
+            else await super().parses_reasoning()
+        )
+
+    def _own_cap(self, budget: int, message: str | None) -> NativeBudget:
+        return NativeBudget({"custom_params": {"thinking_budget": budget}}, holds=True)

@@ -1,0 +1,16 @@
+"""TensorRT-LLM's server. It has no route that tokenises, and refuses any field that it does not know."""
+
+from typing import ClassVar
+
+from thinkcap.chat.request import Json
+from thinkcap.upstreams.base import LABELS, Capabilities, Job
+from thinkcap.upstreams.servers.completions import Completions
+
+
+class TrtllmServe(Completions):
+    name, capabilities = "trtllm-serve", Capabilities(logprobs=False)
+    forwards_unlisted_names = _expects_ids = True
+    _ids_fields: ClassVar[Json] = {"detokenize": False}
+
+    def _passed(self, passed: Json, job: Job) -> Json:
+        return {name: value for name, value in passed.items() if name not in LABELS}

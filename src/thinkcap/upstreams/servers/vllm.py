@@ -1,0 +1,70 @@
+"""vLLM's server, and its production-stack router."""
+
+import re
+from dataclasses import replace
+from typing import ClassVar
+
+from thinkcap.chat.generation import GenerateRequest
+from thinkcap.chat.request import Json, Request
+from thinkcap.core import UpstreamError
+from thinkcap.models.model import Model
+from thinkcap.upstreams.base import Capabilities, Job, Receive
+from thinkcap.upstreams.servers.limits import stop_at_once
+from thinkcap.upstreams.servers.text import decode
+from thinkcap.upstreams.servers.token_server import TokenServer
+
+_HARMONY_EFFORTS = ("low", "medium", "high")
+_STATED_CAP = re.compile(r"min_tokens\b.*\bmax_tokens=(\d+)")
+_PROMPT_TAIL = 16  # Tokens in which a template's own empty thought is looked for.
+
+
+class Vllm(TokenServer):
+    name, _tokenize_route, _plugin_section = "vLLM", "/tokenize", "vllm_xargs"
+    capabilities = Capabilities(chat_token_ids=True)
+    _logprobs_fields: ClassVar[Json] = {"return_tokens_as_token_ids": True}
+
+    async def generate(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
+        return await super().generate(job, await self._after_a_thought(job, call), receive)
+
+    async def _learn(self) -> None:
+        await super()._learn()
+        self.model = replace(self.model, output_tokens=await self._operators_cap())
+
+    async def _operators_cap(self) -> int | None:
+        """It lowers `max_tokens` to the cap in silence, but names the result when it refuses a larger `min_tokens`."""
+        prompt = await self._sample_prompt()
+        if (room := (self.model.context_tokens or 0) - prompt.tokens) <= 0:
+            return None
+        try:
+            await self._send_probe(GenerateRequest(prompt, [], room), stop_at_once, min_tokens=room + 1)
+        except UpstreamError as error:
+            if error.status not in (400, 422):
+                raise
+            if (stated := _STATED_CAP.search(str(error))) and 0 < int(stated[1]) < room:
+                return int(stated[1])
+        return None
+
+    async def _after_a_thought(self, job: Job, call: GenerateRequest) -> GenerateRequest:
+        """Under a reasoning parser a grammar waits for an end marker, which a turn with no thought may lack."""
+        model, markers = job.model, job.model.format.table.markers
+        if not call.constrained or markers.end in decode(model, call.prompt.ids[-_PROMPT_TAIL:] + call.generated):
+            return call
+        if await self._applies_schemas():
+            return call
+        thought = markers.start + markers.close
+        ids = call.prompt.ids + model.format.files.vocabulary.encode(thought.encode())
+        text = call.prompt.text and call.prompt.text + thought
+        return replace(call, prompt=replace(call.prompt, ids=ids, tokens=len(ids), text=text))
+
+    def _chat_fields(self, model: Model, request: Request) -> Json:
+        """It renders gpt-oss with Harmony and not the template, and Harmony reads only the top-level effort."""
+        effort = request.template_options.get("reasoning_effort")
+        return super()._chat_fields(model, request) | (
+            {"reasoning_effort": effort} if effort in _HARMONY_EFFORTS else {}
+        )
+
+    def _constraint(self, job: Job) -> Json:
+        """Newer versions ignore guided_json and its kin, and older ones structured_outputs, so both are sent."""
+        given = job.request.constraint
+        guided = {name.removeprefix("guided_"): value for name, value in given.items() if name.startswith("guided_")}
+        return ({"structured_outputs": guided} if guided else {}) | given
