@@ -4,6 +4,8 @@ Each message names the cause and the cure. It quotes a request or a reply only a
 since the gateway logs only what comes before.
 """
 
+from enum import Enum, auto
+
 
 class ThinkcapError(Exception):
     """The base of thinkcap's errors. `settings` names those that would cure it, for a command to show as its flags."""
@@ -41,15 +43,34 @@ class MissingExtraError(ModelError, ImportError):
     """An optional engine is not installed."""
 
 
+class Fault(Enum):
+    """How an upstream failed. It is decided once, where the reply is read."""
+
+    REFUSED = auto()  # It will not serve this request.
+    MISSING = auto()  # It has no such route or model.
+    OVERFLOW = auto()  # The request does not fit its context.
+    UNAUTHORISED = auto()
+    BUSY = auto()
+    UNREACHABLE = auto()
+    BROKEN = auto()  # The connection ended before the reply did.
+    STALLED = auto()
+    FAILED = auto()  # It reported an error of its own, or its reply is malformed.
+
+
 class UpstreamError(ThinkcapError):
     """The server refused or failed. `status` is its own 4xx or 503, or else 502, or 504 if it fell silent."""
 
     def __init__(
-        self, message: str, status: int = 502, retry_after: str | None = None, *, settings: tuple[str, ...] = ()
+        self,
+        message: str,
+        status: int = 502,
+        retry_after: str | None = None,
+        *,
+        kind: Fault = Fault.REFUSED,
+        settings: tuple[str, ...] = (),
     ) -> None:
         super().__init__(message, settings=settings)
-        self.status = status
-        self.retry_after = retry_after
+        self.status, self.retry_after, self.kind = status, retry_after, kind
 
 
 class ToolCallError(ThinkcapError):

@@ -61,6 +61,10 @@ class Policy:
     think_seconds: Annotated[
         float | None, Option("think_seconds", float, "Close a thought this long after it began.", Feature.CLOCK)
     ] = None
+    answer_within: Annotated[
+        float | None,
+        Option("answer_within", float, "Begin the answer this many seconds after the request arrived.", Feature.CLOCK),
+    ] = None
     trial_threshold: Annotated[
         float | None,
         Option(
@@ -122,6 +126,7 @@ class Keywords(TypedDict, total=False):
     loop_rescue: bool
     confidence_margin: float | None
     think_seconds: float | None
+    answer_within: float | None
     trial_threshold: float | None
     trial_every: int | None
     trial_text: str | None

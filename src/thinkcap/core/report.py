@@ -43,6 +43,7 @@ class Report:
     mode: Mode | None = None  # None from an adapter.
     trials: int = 0
     trial_tokens: int = 0  # Their text and what the model wrote after it. They are no part of the response.
+    resumes: int = 0  # Times that it went on after an upstream's fault.
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from thinkcap.core import (
     MAX_CHAR_TOKENS,
     NO_HINT,
     ClosedBy,
+    Fault,
     FinishReason,
     ParseState,
     Phase,
@@ -31,6 +32,7 @@ from thinkcap.session.closes.trials import trials_for
 from thinkcap.session.guided_call import GuidedCall
 from thinkcap.session.output import Output
 from thinkcap.session.plan import Plan
+from thinkcap.session.replay import Replay
 from thinkcap.session.states import NEXT_STAGES, UNSTEERED, Stage, Status
 from thinkcap.session.tool_choice import banned_openers, call_opening, forced_tool
 from thinkcap.session.usage import Usage
@@ -69,6 +71,7 @@ class Session:
         self._early_closes = [*closes, *early_closes(plan.machine), *trials_for(plan.machine)]
         self._side_call: _Interruption | None = None
         self._bans, self._usage = Bans(plan.machine), Usage()
+        self._replay, self._resumes = Replay(), 0
 
     @property
     def wants_more(self) -> bool:
@@ -80,9 +83,14 @@ class Session:
         """Whether a thought is open, or nothing has been written yet."""
         return self._out.phase is Phase.BEFORE or self._out.thinking
 
+    @property
+    def progress(self) -> int:
+        """The tokens that have been kept."""
+        return len(self._out.tokens)
+
     def report(self) -> Report:
         """As it stands."""
-        report = replace(self._machine.report(self._out.state), mode="steer")
+        report = replace(self._machine.report(self._out.state), mode="steer", resumes=self._resumes)
         for close in self._early_closes:
             report = close.amend(report)
         return report
@@ -90,9 +98,12 @@ class Session:
     def take_events(self) -> list[Event]:
         return self._out.take_events()
 
-    def next_call(self) -> GenerateRequest | None:
-        """None once the choice has finished."""
+    def next_call(self, now: float = 0) -> GenerateRequest | None:
+        """None once the choice has finished. `now` is in seconds, on any clock."""
         assert not self.wants_more, "the last call has not ended"
+        if self.status is Status.INTERRUPTED:
+            self.status, self._replay = Status.RECEIVING, Replay(self._out.tokens[len(self._call.generated) :])
+            return self._call
         if self.status is Status.READY and self._side_call:
             side = self._side_call.call
             self.status = Status.SIDE_CALL
@@ -102,6 +113,8 @@ class Session:
             return self._call
         self._pending.clear()
         if self.status is Status.READY:
+            if self._out.thinking and (due := next((each for each in self._early_closes if each.is_due(now)), None)):
+                self._out.transcript.request_close(due.cause)  # That saves a call for a single token.
             self._force(self._machine.forced_run(self._out.state))
             if self._is_time_for_tool_call():
                 self._open_tool_call()
@@ -118,7 +131,7 @@ class Session:
         return self._call
 
     def receive(self, chunk: Chunk, now: float = 0) -> None:
-        """`now` is when it arrived, in seconds on any clock."""
+        """`now` is when it arrived."""
         for close in self._early_closes:
             close.observe(self._call, chunk)
         if self.status is Status.SIDE_CALL and self._side_call:
@@ -126,7 +139,7 @@ class Session:
                 self._end_side_call(closes)
             return
         self._usage.add(chunk)
-        for token in chunk.tokens:
+        for token in self._replay.new_tokens(chunk.tokens, ends=bool(chunk.end)):
             if self.status is Status.RECEIVING:
                 self._on_token(token, chunk.hint, now, chunk.unsteered)
         if self.status is Status.RECEIVING and chunk.end == "stop":
@@ -139,9 +152,16 @@ class Session:
     def end_call(self) -> None:
         """The upstream will send no more. Only a side call may break off."""
         if self.status is Status.RECEIVING:
-            raise UpstreamError("the upstream's reply broke off")
+            raise UpstreamError("the upstream's reply broke off", kind=Fault.BROKEN)
         if self.status is Status.SIDE_CALL:
             self._end_side_call(closes=False)
+
+    def resume(self) -> bool:
+        """The current call has failed. Returns whether the next can go on from what was kept, as it always can here."""
+        if self.status is Status.RECEIVING:
+            self.status = Status.INTERRUPTED if self.stage in UNSTEERED else Status.READY
+        self._resumes += 1
+        return True
 
     def drop_schema(self) -> bool:
         """The upstream has refused the current call. Returns whether it is worth making without a tool's schema."""

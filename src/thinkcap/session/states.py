@@ -4,6 +4,7 @@
 
     READY --next_call--> RECEIVING --receive--> READY or DONE
     READY --next_call--> SIDE_CALL --receive or end_call--> READY
+    RECEIVING --resume--> READY, or under a grammar INTERRUPTED --next_call--> RECEIVING
 
 `Stage` says how the tokens of a call are judged, and `NEXT_STAGES` lists every change of it.
 """
@@ -15,6 +16,7 @@ class Status(Enum):
     READY = auto()  # No call is wanted any more; ask for the next.
     RECEIVING = auto()
     SIDE_CALL = auto()
+    INTERRUPTED = auto()  # The same call is to be made again.
     DONE = auto()
 
 

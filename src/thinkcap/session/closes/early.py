@@ -1,6 +1,7 @@
 """Reasons to close a thought that its tokens alone do not show. Each is one object behind `EarlyClose`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from math import inf
 from typing import ClassVar
 
@@ -29,6 +30,10 @@ class EarlyClose(ABC):
     def judge(self, state: State, token: Token, now: float) -> bool | SideCall:
         """Whether to close the thought at `state`, in place of `token`; or a side call that will tell."""
 
+    def is_due(self, now: float) -> bool:
+        """Whether to close an open thought before a call, without waiting for its next token."""
+        return False
+
     def observe(self, call: GenerateRequest, chunk: Chunk) -> None:  # noqa: B027
         """Shown each chunk of every call, before it is judged."""
 
@@ -45,6 +50,24 @@ class AnswerNow(EarlyClose):
 
     def judge(self, state: State, token: Token, now: float) -> bool:
         return self.requested
+
+    def is_due(self, now: float) -> bool:
+        return self.requested
+
+
+class AnswerWithin(EarlyClose):
+    """Closes in time for the answer's first token. `closes_at` gives that time, which others' arrival can move."""
+
+    cause = "deadline"
+
+    def __init__(self, closes_at: Callable[[], float]) -> None:
+        self._closes_at = closes_at
+
+    def judge(self, state: State, token: Token, now: float) -> bool:
+        return self.is_due(now)
+
+    def is_due(self, now: float) -> bool:
+        return now >= self._closes_at()
 
 
 class Deadline(EarlyClose):
