@@ -47,7 +47,7 @@ class Played:
     def send(self, text, end=None, now=0, less=0):
         ids = encode(self.tokenizer, text)
         self.session.receive(Chunk([Token(each, -0.5) for each in ids[: len(ids) - less]], end), now)
-        return self.session.status, self.session.stage
+        return self.session.status, self.session._judge.stage
 
     def result(self):
         assert (self.session.status, self.session.next_call()) == (Status.DONE, None)

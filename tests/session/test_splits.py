@@ -12,9 +12,9 @@ from thinkcap.core import Token, pick_options
 from thinkcap.formats.load import format_of
 from thinkcap.gateway.policy.config import Config
 from thinkcap.models.model import Model
+from thinkcap.session.answer import Stops
 from thinkcap.session.plan import make_plan
 from thinkcap.session.session import Session
-from thinkcap.session.stops import Stops
 from thinkcap.upstreams.http import JsonLines
 
 from support.cases import CASES

@@ -10,7 +10,10 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field
 
+from thinkcap.chat.request import Request, Thinking
 from thinkcap.tools import validation
+from thinkcap.tools.format import CallFormat
+from thinkcap.tools.repair import CallRepair
 from thinkcap.tools.schemas import Parameters
 from thinkcap.tools.validation import SchemaError, find_mismatch
 
@@ -157,6 +160,18 @@ def test_a_checker_that_was_killed_is_replaced():
     validation._idle[-1].kill()
     validation._idle[-1].wait()
     assert find_mismatch("a", TEXT) is None
+
+
+@pytest.mark.parametrize(("strict", "choice", "started"), [(True, None, 1), (False, "required", 1), (False, None, 0)])
+def test_one_checker_starts_before_the_model_writes_a_call_that_needs_it(strict, choice, started, monkeypatch):
+    monkeypatch.setattr(validation, "_idle", idle := [])
+    tools = [{"type": "function", "function": {"name": "clock", "strict": strict}}]
+    request = Request(None, Thinking({}), tools=tools, tool_choice=choice)
+    for each in range(2):
+        CallRepair(request, CallFormat("<call>", "<call>", ">", None, (), ()), each, can_rewrite=True)
+    assert len(idle) == started
+    for process in idle:
+        assert process.communicate(b"[1, {}]\n")[0] == b"{}\n\n"
 
 
 def test_each_part_of_a_schema_is_read_a_few_times_however_many_refer_to_it():

@@ -1,23 +1,33 @@
 """What one choice has written so far: its tokens, their text, and the events that tell of them."""
 
-from thinkcap.chat.events import Event, Reasoning, Sampled
-from thinkcap.core import Delta, FinishReason, Phase, State, Token, Transcript
+import codecs
+from dataclasses import replace
+
+from thinkcap.chat.events import Event, Finish, Reasoning, Sampled
+from thinkcap.core import Delta, FinishReason, ParseState, Phase, Report, State, Token, ToolCallError, Transcript
 from thinkcap.session.answer import Answer
+from thinkcap.session.closes.early import EarlyClose
 from thinkcap.session.plan import Plan
+from thinkcap.session.usage import Usage
+from thinkcap.tools.repair import Rewrite
+
+_LONGEST_CLOSE = 32  # In tokens.
 
 
 class Output:
-    def __init__(self, plan: Plan, start: State, max_tokens: int, choice: int, schemas: bool) -> None:
-        self.max_tokens, self.choice = max_tokens, choice
+    def __init__(self, plan: Plan, start: State, prompt_tokens: int, choice: int, schemas: bool) -> None:
+        self.max_tokens, self.choice, self._prompt_tokens = plan.max_tokens(prompt_tokens), choice, prompt_tokens
+        self.usage, self.resumes = Usage(), 0
         self.tokens: list[Token] = []  # All that the next call goes on from.
         self.events: list[Event] = []
         self.transcript = Transcript(plan.machine, start)
-        self._machine = plan.machine
+        self._machine, self._vocabulary = plan.machine, plan.model.format.files.vocabulary
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._settled = 0, start  # The number of tokens that no take-back can reach, and the state after them.
         self._streamed = 0
         self._streams_tokens = plan.request.stream and plan.request.wants_tokens
-        can_redo = schemas and not self._streams_tokens  # A redo takes tokens back.
-        self.answer = Answer(plan.request, plan.model.calls, choice, self.events.append, can_redo)
+        can_rewrite = schemas and not self._streams_tokens  # A rewrite takes tokens back.
+        self.answer = Answer(plan.request, plan.model.calls, choice, self.events.append, can_rewrite)
 
     @property
     def state(self) -> State:
@@ -30,11 +40,6 @@ class Output:
     @property
     def thinking(self) -> bool:
         return self.transcript.thinking
-
-    @property
-    def can_take_back(self) -> bool:
-        """A call that the prompt itself began cannot be."""
-        return not self._machine.parse_state(self._settled[1]).in_thought_call
 
     @property
     def closed(self) -> bool:
@@ -71,10 +76,51 @@ class Output:
         self.add(token)
         self._say(delta)
 
-    def rewind_tool_call(self, kept: int) -> None:
-        """The rule has no say inside a call, so its state stands. What the transcript still holds was the call's."""
+    def keep_guided(self, token: Token) -> None:
+        """A token that a tool's schema chose goes straight to the answer."""
+        self.add(token)
+        self.answer.feed(self._decoder.decode(self._vocabulary.piece(token.id)))
+
+    def ids_after_close(self, text: str) -> list[int]:
+        """The tokens of a call's opening, after what is missing of the close if the model has just ended a thought."""
+        if not self.closed:
+            return self._vocabulary.encode(text.encode())
+        alphabet, markers = self._machine.table.alphabet, self._machine.table.markers
+        end = markers.end.encode()
+        written = alphabet.to_bytes("".join(map(alphabet.spell_token, self.ids()[-_LONGEST_CLOSE:])))
+        tail = (markers.tool_close or markers.close).encode().partition(end)[2]
+        return self._vocabulary.encode((tail + text.encode()).removeprefix(written.rpartition(end)[2]))
+
+    def rewrite(self, rewrite: Rewrite) -> None:
+        """The tokens that already spell the start of the new text stay."""
+        pieces = [self._vocabulary.piece(token.id) for token in self.tokens]
+        if self.tokens[-1].id in self._machine.eos_token_ids:
+            pieces.pop()
+        written = b"".join(pieces)
+        if (head := written.rfind(rewrite.old.strip().encode())) < 0:
+            raise ToolCallError(f"the model wrote a tool call that cannot be taken up again: {rewrite.old:.4000}")
+        before, size = written[:head], len(written)
+        wanted = before + (rewrite.new.lstrip() if before[-1:].isspace() else rewrite.new).encode()
+        while size > len(wanted) or written[head:size] != wanted[head:size]:
+            size -= len(pieces.pop())
+        del self.tokens[len(pieces) :]
+        # The rule has no say inside a call, so its state stands. What the transcript still holds was the call's.
         self.transcript = Transcript(self._machine, self.state._replace(eos_token_id=None))
-        del self.tokens[kept:]
+        self._decoder.reset()
+        self.force_in_call(rewrite.new, wanted[size:])
+
+    def force_in_call(self, text: str, missing: bytes) -> None:
+        """The answer reads all of `text`, and the tokens get the part that they lack."""
+        self.answer.feed(text)
+        for each in self._vocabulary.encode(missing)[: self.tokens_left]:
+            self.add(Token(each, forced=True))
+
+    def call_reaches_ceiling(self, before: State, after: ParseState, token: Token) -> bool:
+        """Whether a call inside the thought must be taken back. One that the prompt itself began cannot be."""
+        if not (after.in_thought_call or self._machine.parse_state(before).in_thought_call):
+            return False
+        in_prompt = self._machine.parse_state(self._settled[1]).in_thought_call
+        return not in_prompt and self._machine.call_reaches_ceiling(before, token.id)
 
     def take_back(self) -> None:
         """Drop the call that has begun. The client has seen neither its text nor its tokens."""
@@ -82,11 +128,33 @@ class Output:
         self.transcript = Transcript(self._machine, state)
         del self.tokens[kept:]
 
-    def finish(self, reason: FinishReason) -> FinishReason:
-        """Release the text that is held back. Returns the reason as the client should hear it."""
+    def report(self, closes: list[EarlyClose]) -> Report:
+        report = replace(self._machine.report(self.state), mode="steer", resumes=self.resumes)
+        for close in closes:
+            report = close.amend(report)
+        return report
+
+    def finish(self, reason: FinishReason, eos_token_id: int | None, closes: list[EarlyClose]) -> bool:
+        """Release the text that is held back. Returns False if it shows that a tool call must be written again."""
         self._stream_tokens()
         self._say(self.transcript.finish())
-        return self.answer.finish(reason)
+        reason = self.answer.finish(reason)
+        if self.answer.repair.is_due:
+            return False
+        forced = sum(token.forced for token in self.tokens)  # The rule does not count a tool call's opening.
+        finish = Finish(
+            self.choice,
+            reason=reason,
+            stop_sequence=self.answer.stops.matched,
+            prompt_tokens=self.usage.prompt_tokens or self._prompt_tokens,
+            completion_tokens=len(self.tokens),
+            report=replace(self.report(closes), eos_token_id=eos_token_id, forced_tokens=forced),
+            tokens=self.tokens,
+            cached_tokens=self.usage.cached_within(self._prompt_tokens),
+            timings=self.usage.timings(),
+        )
+        self.events.append(finish)
+        return True
 
     def take_events(self) -> list[Event]:
         events = self.events.copy()

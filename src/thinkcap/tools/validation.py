@@ -17,6 +17,13 @@ class SchemaError(ThinkcapError):
     """The schema itself is at fault, so no arguments can be checked against it."""
 
 
+def start_checker() -> None:
+    """Let a checker load while the model writes, so that the first check need not wait for it."""
+    if hasattr(os, "fork") and not _idle:
+        with suppress(OSError):  # The check itself will report it.
+            _idle.append(_take_checker())
+
+
 def find_mismatch(arguments: object, schema: object) -> str | None:
     """What is wrong with the arguments, or None if they fit."""
     try:
