@@ -220,7 +220,7 @@ def test_no_control_code_reaches_the_terminal(thinkcap, server, rows):
         (["--tolerance", "-1"], "--tolerance"),
         (["--max-tokens", "3"], "raise max_tokens"),
         (["--message", "</think>"], "holds a marker"),
-        (["--answer-column", "gold"], "line 1"),
+        (["--answer-column", "gold"], "line 2: there is no answer"),
         (["--out", "quiz.csv"], "--out"),
     ],
 )

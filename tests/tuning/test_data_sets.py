@@ -6,6 +6,7 @@ import pytest
 
 from thinkcap.tuning import questions
 from thinkcap.tuning.errors import TuneError
+from thinkcap.tuning.grading import by_choice, by_form, is_right
 from thinkcap.tuning.questions import read_questions
 
 BIRDS = "Which flies?\n\nA. Mole\nB. Wren"
@@ -74,7 +75,67 @@ WHOLE = {
 
 @pytest.mark.parametrize(("content", "prompt", "answer"), WHOLE.values(), ids=WHOLE)
 def test_the_whole_question_is_asked(read, content, prompt, answer):
-    assert (pairs(read(content)), read.told) == ([(prompt, answer)], [])
+    assert pairs(read(content)) == [(prompt, answer)]
+    assert [note for note in read.told if "as multiple choices" not in note] == []
+
+
+def test_columns_that_are_taken_as_choices_are_named_once(read):
+    read("question,a,B,answer\nWhat is a times b?,2,1,2\nAnd now?,3,1,3")
+    assert len(read.told) == 1
+    assert "asked as multiple choices: 'a', 'B'." in read.told[0]
+
+
+@pytest.mark.parametrize("grade", [by_form, by_choice])
+@pytest.mark.parametrize(
+    ("choices", "key", "right", "wrong"),
+    [
+        ([*"3456"], "B", [r"\boxed{4}", "2+2 = 4.0", "B", r"Not A. \boxed{4}"], [r"B? \boxed{5}", "Answer: A, not 4"]),
+        (["Mole", "Trout"], "B", ["The answer is Trout.", "trout, since it swims", "option b"], ["Mole", "Eel"]),
+        (["Iron", "Vitamin A"], "B", ["The answer is Vitamin A."], ["A"]),
+        (["Vitamin B", "Iron"], "B", ["B"], ["The answer is Vitamin B."]),
+        (["B", "A"], "A", ["A"], ["B"]),
+        (["Paris", "Paris, Texas"], "A", ["Paris"], ["Paris, Texas"]),
+        (["2", r"\sqrt{2}"], "B", [r"\boxed{2^{1/2}}"], [r"\boxed{2}"]),
+        ([f"w{n}" for n in range(26)], "Z", ["So I pick Z.", "Answer: w25"], ["The answer is K, not Z."]),
+    ],
+)
+def test_a_choice_counts_by_its_letter_or_its_text(read, grade, choices, key, right, wrong):
+    [question] = read({"question": "?", "choices": choices, "answer": key})
+    assert [given for given in right + wrong if is_right(given, question, grade)] == right
+
+
+@pytest.mark.parametrize("key", ["Option B", "option_b", "B. Trout", "(b) Trout", "trout", "(B)", "Choice 2", "b"])
+def test_ways_to_name_the_right_choice(read, key):
+    assert read({"question": "?", "choices": ["2", "Trout", "Eel"], "answer": key})[0].answer == "B"
+
+
+def test_all_of_a_solutions_boxes_are_expected(read):
+    [question] = read({"problem": "?", "solution": r"$x=\boxed{2}$ or $x=\boxed{-2}$"})
+    right = [r"\boxed{-2, 2}", r"\boxed{\pm 2}", r"\boxed{-2} and \boxed{2}"]
+    assert [given for given in [*right, r"\boxed{-2}", r"\boxed{2}"] if is_right(given, question, by_form)] == right
+    assert "several different results" in read.told[0]
+
+
+@pytest.mark.parametrize("rows", [[{"question": "Who?"}], [{"q": "Who?"}], ["Who?"]])
+def test_an_instruction_beside_a_list_is_for_each_row(read, rows):
+    assert pairs(read({"instruction": "Be brief.", "data": rows})) == [("Be brief.\n\nWho?", "")]
+    assert pairs(read({"instruction": "Why?", "examples": rows, "output": "So"})) == [("Why?", "So")]
+
+
+@pytest.mark.parametrize("at", range(4))
+@pytest.mark.parametrize(
+    "line", ["Goal?", "Question?", "Define: word, sentence, paragraph", "Rank word, sentence", "Use: a, problem, label"]
+)
+def test_no_prompt_is_taken_for_a_header(read, line, at):
+    prompts = ["What is 2+2?", "Name a red fruit.", "List the planets, in order"]
+    prompts.insert(at, line)
+    assert [each.prompt for each in read("\n".join(prompts))] == prompts
+    assert [each.prompt for each in read("\n".join(["question", *prompts]))] == prompts
+
+
+def test_a_title_is_said_to_be_left_out(read):
+    assert pairs(read("My quiz\nid, question, answer\n1, Who?, Ann")) == [("Who?", "Ann")]
+    assert "Line 2 of" in read.told[0]
 
 
 def test_any_of_squads_answers_is_right(read):

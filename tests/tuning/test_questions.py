@@ -52,7 +52,10 @@ def test_columns_can_be_named(read):
     ("fields", "question", "answer"),
     [
         ({"answer": "6 x 7 = <<6*7=42>>42\n#### 1,042"}, "?", "1,042"),
-        ({"solution": r"Not \boxed{1}, but $\boxed{\frac{1}{2}}$."}, "?", r"\frac{1}{2}"),
+        ({"solution": r"\boxed{0.5}, or $\boxed{\frac{1}{2}}$."}, "?", r"\frac{1}{2}"),
+        ({"solution": r"\boxed{0}. Or else: \boxed{0}."}, "?", "0"),
+        ({"solution": r"So it is \boxed 2.5."}, "?", "2.5"),
+        ({"solution": r"So \[\boxed -\frac{1}{2}\]"}, "?", r"-\frac{1}{2}"),
         ({"solution": r"So it is $\boxed 2$."}, "?", "2"),
         ({"answer": 0}, "?", "0"),
         ({"answer": {"é": [1.5, 2, "#### 3"]}}, "?", '{"é": [1.5, 2, "#### 3"]}'),

@@ -47,7 +47,7 @@ def result_of(answer: str) -> str:
         number = as_number(final_formula(answer) or "")
         return box if number is None else str(number)
     part = conclusions(answer)[0]
-    if letter := re.match(r"\W*([A-J])(?:[.):*]|\s*$)", part):
+    if letter := re.match(r"\W*([A-Z])(?:[.):*]|\s*$)", part):
         return letter[1]
     number = as_number(final_formula(answer) or "")
     return part if number is None else str(number)

@@ -6,7 +6,7 @@ import unicodedata
 from fractions import Fraction
 from typing import Any
 
-_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{(?!\s*\})| (?P<unbraced>-?\w+))")
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{(?!\s*\})| (?!\{)((?:(?!\\[])\\]|\\end)[^\s$])+))")
 _ANNOUNCED = re.compile(r"(?:####|\banswer[\s*]*(?:is\b|:)|答案[是为:])[\s*:]*(.+)", re.IGNORECASE)
 _TEXT_COMMAND = re.compile(r"\\(?:text\w*|math(?:rm|bf)|mbox)\{([^{}]*)\}")
 # What stands between two formulas in prose.
@@ -38,17 +38,15 @@ _SPACED_THOUSANDS = re.compile(r"[-+]?\d{1,3}(?:[\s'’]\d{3})+(?![\d/])")
 _LONGEST_NUMBER = 200
 
 
+def boxes(answer: str) -> list[str]:
+    """What each \\boxed{} holds, which is nothing if it is not closed before the next."""
+    _, *parts = _BOX.split(answer)  # For each box, what it holds if it has no braces, and the text after it.
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    return [unbraced.rstrip(".,;*") if unbraced else _until_closed(rest) for unbraced, rest in pairs]
+
+
 def boxed(answer: str) -> str | None:
-    """What the last \\boxed{} holds."""
-    box = max(_BOX.finditer(answer), key=lambda found: found.end(), default=None)
-    if not box or box["unbraced"]:
-        return box["unbraced"] if box else None
-    start, depth = box.end(), 1
-    for brace in re.finditer(r"(?<!\\)[{}]", answer[start:]):
-        depth += 1 if brace[0] == "{" else -1
-        if depth == 0:
-            return answer[start : start + brace.start()]
-    return None
+    return next(reversed(boxes(answer)), None)
 
 
 def conclusions(answer: str) -> list[str]:
@@ -105,6 +103,14 @@ def bare(text: str) -> str:
     text = re.sub(r"(?<=\\)[dt](?=frac)|\\(?:left|right|displaystyle)(?![a-z])|(?<=,) +", "", text)
     words = " ".join(_TEXT_COMMAND.sub(r"\1", unicodedata.normalize("NFKC", text)).casefold().split())
     return words.strip(" .。!*_`\"'“”()$") or words
+
+
+def _until_closed(text: str) -> str:
+    depth = 1
+    for brace in re.finditer(r"(?<!\\)[{}]", text):
+        if not (depth := depth + (1 if brace[0] == "{" else -1)):
+            return text[: brace.start()]
+    return ""
 
 
 def _formulas(text: str, exclaims: bool = True) -> list[str]:

@@ -12,28 +12,21 @@ from thinkcap.tuning.rows import Row, is_blank
 _LONGEST_LITERAL = 100_000  # Python's parser takes far more memory than the text.
 
 
-class Cells:
+class Cells(dict[str, Any]):
     def __init__(self, row: Row) -> None:
-        self._left = dict(row.cells)
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._left
+        super().__init__(row.cells)
+        self._names = row.names
 
     def find(self, keys: Iterable[str]) -> str | None:
         """The first of these that is unused and holds something."""
-        return next((key for key in keys if not is_blank(self._left.get(key))), None)
-
-    def peek(self, key: str) -> Any:
-        return self._left.get(key)
-
-    def take(self, key: str) -> Any:
-        return self._left.pop(key)
-
-    def put(self, key: str, cell: Any) -> None:
-        self._left[key] = cell
+        return next((key for key in keys if not is_blank(self.get(key))), None)
 
     def unused(self) -> list[str]:
-        return [key for key, cell in self._left.items() if not is_blank(cell)]
+        return [key for key, cell in self.items() if not is_blank(cell)]
+
+    def named(self, keys: Iterable[str]) -> str:
+        """These columns as the file spells them."""
+        return ", ".join(repr(self._names[key][:80]) for key in keys)
 
 
 def as_text(cell: Any) -> str:

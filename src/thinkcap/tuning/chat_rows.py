@@ -38,8 +38,8 @@ def with_system(prompt: str | list[Json], system: str | None) -> list[Json]:
 
 
 def take_schema(cells: Cells) -> Json | None:
-    if wanted := _json_in(cells.peek("responseformat"), "response_format"):
-        cells.take("responseformat")
+    if wanted := _json_in(cells.get("responseformat"), "response_format"):
+        cells.pop("responseformat")
         if not isinstance(wanted, dict) or wanted.get("type") not in ("text", "json_object", "json_schema"):
             raise ValueError("the type of response_format must be text, json_object or json_schema")
         if wanted["type"] != "json_schema":
@@ -48,16 +48,16 @@ def take_schema(cells: Cells) -> Json | None:
             raise ValueError("response_format has no json_schema.schema")
         return dict(named["schema"])
     for key in ("schema", "jsonschema"):
-        if isinstance(schema := _json_in(cells.peek(key), key), dict) and schema.keys() & _SCHEMA_KEYWORDS:
-            cells.take(key)
+        if isinstance(schema := _json_in(cells.get(key), key), dict) and schema.keys() & _SCHEMA_KEYWORDS:
+            cells.pop(key)
             return schema
     return None
 
 
 def take_tools(cells: Cells) -> list[Json]:
     """A bare function is taken too."""
-    if tools := _objects(_json_in(cells.peek("tools"), "tools")):
-        cells.take("tools")
+    if tools := _objects(_json_in(cells.get("tools"), "tools")):
+        cells.pop("tools")
     return form.read_tools([tool if "function" in tool else {"function": tool} for tool in tools])
 
 

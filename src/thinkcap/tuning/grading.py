@@ -7,19 +7,29 @@ import runpy
 import sys
 from collections.abc import Callable, Sequence
 from math import isclose
+from string import ascii_uppercase
 from typing import Any
 
-from thinkcap.tuning.answers import as_number, bare, boxed, conclusions, final_formula, final_json, with_decimal_point
+from thinkcap.tuning.answers import (
+    as_number,
+    bare,
+    boxed,
+    boxes,
+    conclusions,
+    final_formula,
+    final_json,
+    with_decimal_point,
+)
 from thinkcap.tuning.errors import TuneError
 from thinkcap.tuning.questions import Question
 
 Grader = Callable[[str, str], bool]  # Given the model's answer and the expected one.
 
-_LETTER = re.compile(r"(?<![\w'])(?!I [a-z]|I'|A (?!is\b)[a-z])[A-J](?![\w'])")
+_LETTER = re.compile(r"(?<![\w'])(?!I [a-z]|I'|A (?!is\b)[a-z])[A-Z](?![\w'])")
 # To math-verify, a date is a subtraction, a word is a product and a list has no order. So it judges only these.
 _FORMULA = re.compile(
     r"""
-      \\(?!text)[a-z] | [\^√π] | \bsqrt\(                      # A LaTeX command, a power or a root.
+      \\(?!text)[a-z{] | [\^√π] | \bsqrt\(                     # A LaTeX command, a set, a power or a root.
     | \b\d+[a-z]\b | \b[a-z][ ]?[-+*/=] | [-+*/][ ]?[a-z]\b  # A variable in a term or an equation.
     | [(\[]-?[\d.]+,[ ]?-?\d                                # A point or an interval.
     | \d[ ]?\\text                                          # A number with its unit.
@@ -49,18 +59,30 @@ def by_math(given: str, expected: str) -> bool:
     wanted, box = read_formula(boxed(expected) or expected), boxed(given)
     if _is_number(expected) and "," in expected:  # To math-verify, 3,5 is a set.
         wanted += read_formula(with_decimal_point(expected))
+    if box and expected.startswith(r"\{") and verify(wanted, read_formula(", ".join(boxes(given)))):
+        return True  # Each member of a set may have a box of its own.
     if box or _is_number(expected):
         return bool(verify(wanted, read_formula(box or final_formula(given))))
     return bool(verify(wanted, read(given) or read_formula(final_formula(given) or given)))
 
 
-def by_choice(given: str, expected: str) -> bool:
-    """The boxed or announced letter, or else the one that opens the answer, or else the last."""
+def by_choice(given: str, expected: str, texts: Sequence[str] = ()) -> bool:
+    """The boxed or announced letter or choice's text, or else the letter that opens the answer, or else the last."""
+    wanted = _as_letter(expected)
+    # A capital that is no choice is more likely a unit or a variable.
+    offered = {*ascii_uppercase[: len(texts) or (10 if wanted <= "J" else 26)]}
     for part in conclusions(given):
-        whole = bare(part).upper()
-        if letters := [whole] if len(whole) == 1 else _LETTER.findall(part):
-            opens = part is not given or re.match(r"\W*[A-J][.):]", part)
-            return letters[0 if opens else -1] == bare(expected).upper()
+        if (letter := _as_letter(part)) in offered:
+            return letter == wanted
+        letters = [each for each in _LETTER.findall(part) if each in offered]
+        if letters and bare(part) not in map(bare, texts):  # "Vitamin A" need not be choice A.
+            opens = part is not given or re.match(r"\W*[A-Z][.):]", part)
+            return bool(letters[0 if opens else -1] == wanted)
+        clause = bare(re.split(r"[,.;]\s|\n| \(| because ", part)[0])
+        named = [at for at, text in enumerate(texts) if by_form(given, text)]
+        named = named or [at for at, text in enumerate(texts) if bare(text) == clause]
+        if named or len(bare(part)) == 1:
+            return ascii_uppercase.index(wanted) in named
     return False
 
 
@@ -81,13 +103,19 @@ def by_form(given: str, expected: str) -> bool:
         if formula is None or as_number(formula) is not None:
             return by_number(given, expected)
         return by_text(formula, expected) or by_math(given, expected)
-    if _is_choice(expected):
+    if _as_letter(expected):
         return by_choice(given, expected)
     if by_text(given, expected):
         return True
     if _is_json(expected):
         return by_json(given, expected)
     return bool(_FORMULA.search(expected)) and by_math(given, expected)
+
+
+def is_right(given: str, question: Question, grade: Grader) -> bool:
+    if question.choices and grade in (by_form, by_choice):
+        return by_choice(given, question.answer, question.choices)
+    return any(grade(given, expected) for expected in (question.answer, *question.also_right))
 
 
 def _same_json(left: Any, right: Any) -> bool:
@@ -106,8 +134,9 @@ def _is_number(expected: str) -> bool:
     )
 
 
-def _is_choice(expected: str) -> bool:
-    return bool(re.fullmatch("[a-j]", bare(expected)))
+def _as_letter(text: str) -> str:
+    found = re.fullmatch(r"(?:(?:option|choice)[ _(]+)?([a-z])", bare(text))
+    return found[1].upper() if found else ""
 
 
 def _is_json(expected: str) -> bool:
@@ -118,10 +147,10 @@ def _is_json(expected: str) -> bool:
 
 
 # Each grader, the expected answers that it can judge, and their name.
-_BUILT_IN: dict[str, tuple[Grader, Callable[[str], bool], str]] = {
+_BUILT_IN: dict[str, tuple[Grader, Callable[[str], object], str]] = {
     "number": (by_number, _is_number, "a number"),
     "math": (by_math, bool, "a formula"),
-    "choice": (by_choice, _is_choice, "a choice"),
+    "choice": (by_choice, _as_letter, "a choice"),
     "json": (by_json, _is_json, "a JSON object or array"),
     "text": (by_text, bool, "a text"),
 }

@@ -5,12 +5,12 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from thinkcap.chat.request import Json
-from thinkcap.tuning.answers import as_number, boxed, with_decimal_point
+from thinkcap.tuning.answers import as_number, bare, boxes, with_decimal_point
 from thinkcap.tuning.cells import Cells, as_text, structure_in
 from thinkcap.tuning.chat_rows import CONVERSATION_NAMES, answer_in, messages_in, take_schema, take_tools, with_system
 from thinkcap.tuning.choices import Choices, letters_meant, take_choices
@@ -19,8 +19,8 @@ from thinkcap.tuning.nesting import unnested
 from thinkcap.tuning.rows import LARGEST_FILE, Row, column_key, is_blank, read_rows, read_text
 
 _QUESTION_NAMES = (
-    *("question", "questions", "problem", "prompt", "query", "input", "instruction", "q", *CONVERSATION_NAMES),
-    *("questionstem", "questiontext", "ctx", "goal", "sentence"),
+    *("question", "questions", "problem", "prompt", "query", "input", "q", *CONVERSATION_NAMES),
+    *("questionstem", "questiontext", "ctx", "goal", "sentence", "instruction"),
 )
 _ANSWER_NAMES = (
     *("answer", "answers", "finalanswer", "correctanswer", "expectedanswer", "answerkey", "expected", "expectedoutput"),
@@ -41,6 +41,7 @@ class Question:
     schema: Json | None = None
     tools: list[Json] = field(default_factory=list)
     also_right: Sequence[str] = ()
+    choices: Sequence[str] = ()  # Their texts, if the answer is the letter of one.
 
     @property
     def is_plain(self) -> bool:
@@ -71,19 +72,13 @@ def read_questions(
     """`tell` is given what the user should know of how the file was read."""
     asking = [column_key(question_column)] if question_column else _QUESTION_NAMES
     answering = [column_key(answer_column)] if answer_column else _ANSWER_NAMES
-
-    def names_both(names: list[str]) -> bool:
-        return bool({*asking} & {*names} and {*answering} & {*names})
-
-    def names_prompts(names: list[str]) -> bool:
-        return bool({*asking} & {*names}) and not answer_column
-
+    tell = cache(tell)  # Many rows give the same note.
     questions: list[Question] = []
     readings, left_out, size = [], dict[str, None](), 0
-    rows = read_rows(path, read_text(path, encoding, tell), (names_both, names_prompts))
-    for row in (inner for outer in rows for inner in unnested(outer, asking)):
+    rows = read_rows(path, read_text(path, encoding, tell), asking, answering, tell)
+    for row in (inner for outer in rows for inner in unnested(outer, asking, answering)):
         try:
-            question, choices = _question(row, cells := Cells(row), asking, answering)
+            question, choices = _question(row, cells := Cells(row), asking, answering, tell)
             if not question.answer and (answer_column or (questions and questions[0].answer)):
                 raise ValueError(_lacking(row, "answer"))
         except ValueError as error:
@@ -91,8 +86,8 @@ def read_questions(
         questions.append(question)
         if question.answer and not questions[0].answer:
             raise TuneError(f"{path}, line {questions[0].line}: there is no answer; give every row one, or none")
-        readings.append(choices.readings(question.answer) if choices else {})
-        left_out |= dict.fromkeys(row.names[key] for key in cells.unused())
+        readings.append(choices.readings(question.answer))
+        left_out |= dict.fromkeys(cells.named([key]) for key in cells.unused())
         # Nested rows repeat the cells around them, so they can far outgrow their file.
         size += len(str(question)) + 8 * len(row.cells) if isinstance(row.line, str) else 0
         if size > 2 * LARGEST_FILE:
@@ -100,7 +95,7 @@ def read_questions(
     if not questions:
         raise TuneError(f"{path} holds no questions")
     if left_out:
-        tell(f"These columns of {path} are left out: {_listed([*left_out])}.")
+        tell(f"These columns of {path} are left out: {', '.join(left_out)}.")
     if any("," in each.answer and _respelled(each.answer) != each.answer for each in questions):
         # Where other answers have decimal commas, 1,250 may be a fraction too.
         questions = [
@@ -111,8 +106,8 @@ def read_questions(
 
 
 def _question(
-    row: Row, cells: Cells, asking: Sequence[str], answering: Sequence[str]
-) -> tuple[Question, Choices | None]:
+    row: Row, cells: Cells, asking: Sequence[str], answering: Sequence[str], tell: Callable[[str], object]
+) -> tuple[Question, Choices]:
     schema, tools = take_schema(cells), take_tools(cells)
     if schema and tools:
         raise ValueError("a schema for the answer would rule out every call; give a row a schema or tools")
@@ -120,41 +115,42 @@ def _question(
     column = next((key for key in asking if key in cells and (key != "input" or cells.find([key]))), None)
     if column is None:
         raise ValueError("the question is empty" if any(key in cells for key in asking) else _lacking(row, "question"))
-    asked = cells.take(column)
+    asked = cells.pop(column)
     if isinstance(asked, dict) and asked.keys() == {"stem", "choices"}:  # The form of ARC and OpenBookQA.
-        cells.put("choices", asked["choices"])
+        cells["choices"] = asked["choices"]
         asked = asked["stem"]
     messages = messages_in(asked, column)
     # Column A holds the answer only if it is no choice, and if it has not been named as the answer.
     answer_column = next((key for key in answering if key in cells and (key != "a" or len(answering) == 1)), None)
-    expected = cells.take(answer_column) if answer_column else None
-    choices = None if messages else take_choices(cells)
+    expected = cells.pop(answer_column) if answer_column else None
+    choices = Choices() if messages else take_choices(cells, tell)
     if not answer_column and "a" in answering and "a" in cells:
-        answer_column, expected = "a", cells.take("a")
+        answer_column, expected = "a", cells.pop("a")
     # A conversation that was saved for training ends with its answer.
     reply = messages.pop() if messages and messages[-1]["role"] == "assistant" else None
     answers = [""]
     if answer_column or reply:
         given = _alternatives(expected, answer_column) if answer_column else [answer_in(reply or {})]
-        answers = [_expected(each, row.decimal_comma and not choices, bool(schema or tools)) for each in given]
+        answers = [
+            _expected(each, row.decimal_comma and not choices.listed, bool(schema or tools), tell) for each in given
+        ]
     prompt = messages or _whole_question(_text(asked, "question"), column, cells, choices)
     if (system := cells.find(_SYSTEM_NAMES)) and with_system(prompt, "?") != prompt:
-        prompt = with_system(prompt, as_text(cells.take(system)))
-    question = Question(prompt, answers[0], row.line, schema, tools, answers[1:])
+        prompt = with_system(prompt, as_text(cells.pop(system)))
+    question = Question(prompt, answers[0], row.line, schema, tools, answers[1:], choices.texts)
     _ = question.key  # It raises if JSON has spelled half a character, which no model can be sent.
-    return question, choices if isinstance(choices, Choices) else None
+    return question, choices
 
 
-def _whole_question(text: str, column: str, cells: Cells, choices: Choices | str | None) -> str:
+def _whole_question(text: str, column: str, cells: Cells, choices: Choices) -> str:
     """The instruction, the context, the question, its input and its choices, each as a paragraph."""
 
     def take(keys: Sequence[str]) -> list[str]:
-        return [as_text(cells.take(key)) for key in keys if cells.find([key])]
+        return [as_text(cells.pop(key)) for key in keys if cells.find([key])]
 
     instructions, context = take(_INSTRUCTION_NAMES), take(_CONTEXT_NAMES)
     parts = [text, *instructions, *context] if column in _INSTRUCTION_NAMES else [*instructions, *context, text]
-    parts += [*take(["input"]), choices.listed() if isinstance(choices, Choices) else choices or ""]
-    return "\n\n".join(filter(None, dict.fromkeys(parts)))
+    return "\n\n".join(filter(None, dict.fromkeys([*parts, *take(["input"]), choices.listed])))
 
 
 def _lettered(path: Path, question: Question, letters: list[str]) -> Question:
@@ -163,15 +159,11 @@ def _lettered(path: Path, question: Question, letters: list[str]) -> Question:
             f"{path}, line {question.line}: the answer {question.answer} could be choice {letters[0]} by position "
             f"or {letters[1]}; give the letter"
         )
-    return replace(question, answer=letters[0]) if letters else question
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:80]) for name in names)
+    return replace(question, answer=letters[0]) if letters else replace(question, choices=())
 
 
 def _lacking(row: Row, role: str) -> str:
-    names = _listed([row.names[key] for key in row.cells]) or "nothing"
+    names = Cells(row).named(row.cells) or "nothing"
     return f"there is no {role}, only {names}; add it, or name its column with --{role}-column"
 
 
@@ -197,7 +189,7 @@ def _alternatives(cell: Any, column: str) -> list[Any]:
     return (texts or [""]) if all(isinstance(text, str) for text in texts) else [cell]
 
 
-def _expected(value: Any, decimal_comma: bool, is_structured: bool) -> str:
+def _expected(value: Any, decimal_comma: bool, is_structured: bool, tell: Callable[[str], object]) -> str:
     # With no schema or tools, a list of texts could as well be answers of which any will do.
     is_array = isinstance(value, list) and (is_structured or any(isinstance(item, dict) for item in value))
     if is_array or isinstance(value, dict):
@@ -209,7 +201,12 @@ def _expected(value: Any, decimal_comma: bool, is_structured: bool) -> str:
         answer = final[1]  # GSM8K's form: the working, and then the result.
     elif decimal_comma and _EITHER_WAY.fullmatch(answer):
         raise ValueError(f"{answer} could be thousands or a fraction; drop the mark, or add a fourth decimal")
-    answer = (boxed(answer) or answer).strip()  # MATH's form.
+    # MATH's form. A solution may box one value twice.
+    results = [*{as_number(box) or bare(box): box.strip() for box in boxes(answer) if box}.values()] or [answer]
+    if len(results) > 1:
+        tell("Where a solution boxes several different results, all of them are expected.")
+        return rf"\{{{', '.join(results)}\}}"
+    answer = results[0]
     return _respelled(answer) if decimal_comma else answer
 
 

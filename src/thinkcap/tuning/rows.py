@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import islice, product
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +18,6 @@ _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
 _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff\x1a]*")
 _TABLE_HEADER = re.compile(r'[\w "-]*(?:[,;|](?! )[\w "-]*)+|.*\S\t.*')
-
-HeaderTest = Callable[[list[str]], bool]
 
 
 class Row(NamedTuple):
@@ -75,19 +73,24 @@ def read_text(path: Path, encoding: str | None, tell: Callable[[str], object]) -
         raise TuneError(f"cannot read {path}: {error}; name its encoding with --encoding") from None
 
 
-def read_rows(path: Path, text: str, header_tests: Sequence[HeaderTest]) -> Iterator[Row]:
-    """Each test in turn is shown the column keys of a table's first lines, since a title may stand on top."""
+def read_rows(
+    path: Path, text: str, asking: Sequence[str], answering: Sequence[str], tell: Callable[[str], object]
+) -> Iterator[Row]:
+    """`asking` and `answering` are the keys by which a table's header is known."""
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\{|\[[\s\[]*["{])', text):
         return _json_rows(path, text)
     csv.field_size_limit(LARGEST_FILE)
     lines = io.StringIO(text).readlines()
-    if header := _header(lines, header_tests):
+    is_table = path.suffix.lower() in (".csv", ".tsv") or len(asking) == 1 or len(answering) == 1
+    if header := _header(lines, asking, answering, is_table):
+        if any(map(str.strip, lines[: header[0] - 1])):
+            tell(f"Line {header[0]} of {path} is taken as its header, and what is above it is left out.")
         return _table_rows(path, lines, *header)
     filled = ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
     number, first = next(filled, (0, ""))
     if not first:
         raise TuneError(f"{path} is empty")
-    if path.suffix.lower() in (".csv", ".tsv") or _TABLE_HEADER.fullmatch(first[:1000]):
+    if is_table or _TABLE_HEADER.fullmatch(first[:1000]):
         raise TuneError(
             f"{path}, line {number}: {first[:80]!r} names no question and answer columns; add such a header, name "
             "yours with --question-column and --answer-column, or save a plain list of prompts as .txt"
@@ -115,13 +118,23 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
         line += text.count("\n", gap.end(), at)
 
 
-def _header(lines: list[str], header_tests: Sequence[HeaderTest]) -> tuple[int, str, list[str]] | None:
-    """The delimiter is not guessed: it is the one under which a line names the columns."""
-    for is_header, (number, line) in product(header_tests, enumerate(islice(lines, _LINES_ABOVE_HEADER), 1)):
-        for delimiter in _DELIMITERS:
-            names = next(csv.reader([line.rstrip(f"{delimiter}\n")], delimiter=delimiter, skipinitialspace=True))
-            if is_header([*map(column_key, names)]):
-                return number, delimiter, names
+def _header(
+    lines: list[str], asking: Sequence[str], answering: Sequence[str], is_table: bool
+) -> tuple[int, str, list[str]] | None:
+    """The delimiter is not guessed: it is the one under which a line names the columns. A title may stand on top."""
+    top = lines[:_LINES_ABOVE_HEADER]
+    for needs_answer, (number, line), delimiter in product((True, False), enumerate(top, 1), _DELIMITERS):
+        names = next(csv.reader([line.rstrip(f"{delimiter}\n")], delimiter=delimiter, skipinitialspace=True))
+        keys = {*map(column_key, names)}
+        if keys.isdisjoint(asking) or (needs_answer and keys.isdisjoint(answering)):
+            continue
+        # In plain text, a prompt such as "Goal?" or "Define: word, sentence" holds a column's name too.
+        is_prose = len(names) == 1 or f"{delimiter} " in line
+        below = [delimiter in each for each in lines[number : number + _LINES_ABOVE_HEADER] if each.strip()]
+        is_first_word = len(names) == 1 and not any(map(str.strip, top[: number - 1]))
+        fits = 2 * sum(below) > len(below) if needs_answer else is_first_word
+        if is_table or not is_prose or (fits and re.fullmatch(r"[\w -]*", "".join(names))):
+            return number, delimiter, names
     return None
 
 
@@ -144,7 +157,9 @@ def _table_rows(path: Path, lines: list[str], header_line: int, delimiter: str, 
                 f"{path}, line {line}: {len(cells)} cells under {len(names)} columns; "
                 f"put text that holds {delimiter!r} in double quotes"
             )
-        if any(cell.strip() for cell in cells) and [*map(column_key, cells)][: len(names)] != keys:
+        # Files that were joined repeat their header.
+        is_header = [*map(column_key, cells)][: len(names)] == keys and (len(names) > 1 or cells == names)
+        if any(map(str.strip, cells)) and not is_header:
             yield Row.of(line, zip(names, cells, strict=False), decimal_comma=delimiter == ";")
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import sqrt
 from statistics import NormalDist, fmean
 
-from thinkcap.tuning.grading import Grader
+from thinkcap.tuning.grading import Grader, is_right
 from thinkcap.tuning.questions import Question
 from thinkcap.tuning.results import Outcome
 from thinkcap.tuning.settings import Setting
@@ -32,8 +32,7 @@ class Score:
             name,
             outcomes[0].setting,
             right=[
-                bool(given) and any(grade(given, expected) for expected in (each.answer, *each.also_right))
-                for given, each in zip(answers, questions, strict=True)
+                bool(given) and is_right(given, each, grade) for given, each in zip(answers, questions, strict=True)
             ],
             empty_answers=answers.count("") - sum(outcome.broken_call for outcome in outcomes),
             stray_markers=sum(outcome.stray_marker for outcome in outcomes),
