@@ -163,7 +163,7 @@ async def main(given: argparse.Namespace) -> None:
         -1, threshold=threshold_from(recorded, given.every), trial_every=given.every, trial_text=task.trial_text
     )
     async with AsyncClient(given.url, timeout=1800) as client:
-        upstream = (await client.connect()).upstream
+        upstream = await client.connect()
         model = await upstream.model(None)
         setup = Setup(Path(model.name).name, given.max_tokens, task.system, TEMPERATURE, SEED)
         sweep = Sweep(upstream, model, setup, [], Results(folder / "results.jsonl", setup))

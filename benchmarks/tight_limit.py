@@ -65,7 +65,7 @@ def report(scores: list[Score], path: Path) -> None:
 async def main(file: Path, url: str, folder: Path) -> None:
     questions = read_questions(file)
     async with AsyncClient(url, timeout=1800) as client:
-        upstream = (await client.connect()).upstream
+        upstream = await client.connect()
         model = await upstream.model(None)
         setup = Setup(Path(model.name).name, MAX_TOKENS, SYSTEM, temperature=0)
         sweep = Sweep(upstream, model, setup, [], Results(folder / "results.jsonl", setup))

@@ -128,4 +128,4 @@ def test_500_requests_under_random_faults():
         assert outcomes.keys() == {"whole", "error", "left"}
         assert outcomes.total() == 500
         eventually(lambda: running.upstream.generating == running.gateway.open_requests == len(handlers()) == 0)
-        assert not running.driver.upstream.http._pooled.connector._acquired
+        assert not running.endpoint.upstream.http._pooled.connector._acquired

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from thinkcap import BudgetError
-from thinkcap.gateway import targets
+from thinkcap.client import pool
 from thinkcap.gateway.policy.config import Config
 
 from support.cases import ENDLESS
@@ -47,7 +47,7 @@ def ask(running, model, **fields):
 
 @pytest.fixture(autouse=True)
 def _lists_are_never_reused(monkeypatch):
-    monkeypatch.setattr(targets, "_FRESH_SECONDS", 0)
+    monkeypatch.setattr(pool, "_FRESH_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from thinkcap import Token, UpstreamError
 from thinkcap.chat import form
 from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.events import add_up
-from thinkcap.chat.generation import Chunk, Prompt
+from thinkcap.chat.generation import Chunk, TokenPrompt
 from thinkcap.chat.request import Request, Thinking
 from thinkcap.formats.load import format_of
 from thinkcap.models.model import Model
@@ -35,7 +35,7 @@ class Played:
         self.tokenizer = toy_tokenizer("tags")
         request = Request(None, Thinking(options or {}), prompts=["?"], max_tokens=200, **fields)
         self.session = Session(
-            make_plan(model(), BudgetDefaults(), request), Prompt(prompt_ids(self.tokenizer), 1), 0, closes
+            make_plan(model(), BudgetDefaults(), request), TokenPrompt(prompt_ids(self.tokenizer)), 0, closes
         )
         self.next_call()
 

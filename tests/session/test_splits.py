@@ -6,7 +6,7 @@ import random
 import pytest
 
 from thinkcap.chat.events import add_up
-from thinkcap.chat.generation import Chunk, Prompt
+from thinkcap.chat.generation import Chunk, TokenPrompt
 from thinkcap.chat.request import Request, Thinking
 from thinkcap.core import Token, pick_options
 from thinkcap.formats.load import format_of
@@ -52,7 +52,7 @@ def steer(case, split):
     request = Request(
         None, Thinking(pick_options({"budget": budget})), prompts=[prompt], max_tokens=max_tokens, stop=["head and"]
     )
-    session = Session(make_plan(model, Config().rules("toy"), request), Prompt(prompt, len(prompt)), choice=0)
+    session = Session(make_plan(model, Config().rules("toy"), request), TokenPrompt(prompt), choice=0)
     while call := session.next_call():
         script = case.arguments()[2]
         for token in call.generated:

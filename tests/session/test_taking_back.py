@@ -8,7 +8,7 @@ import pytest
 from thinkcap import Token
 from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.events import Sampled, add_up
-from thinkcap.chat.generation import Chunk, Prompt
+from thinkcap.chat.generation import Chunk, TokenPrompt
 from thinkcap.chat.request import Request, Thinking
 from thinkcap.formats.load import format_of
 from thinkcap.models.model import Model
@@ -37,7 +37,7 @@ def play(layout, wants, then=ANSWER, tools=TOOLS, max_tokens=600, prefill="", **
     tokenizer, chat = toy_tokenizer(layout), [{"role": "user", "content": "?"}]
     request = Request(None, Thinking(options), chat, max_tokens=max_tokens, tools=tools, stream=True, token_ids=True)
     session = Session(
-        make_plan(model(layout), BudgetDefaults(), request), Prompt(prompt_ids(tokenizer, prefill=prefill), 1)
+        make_plan(model(layout), BudgetDefaults(), request), TokenPrompt(prompt_ids(tokenizer, prefill=prefill))
     )
     script, calls = encode(tokenizer, wants), 0
     while asked := session.next_call():

@@ -7,7 +7,7 @@ from thinkcap import Token
 from thinkcap.chat import form
 from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.events import add_up
-from thinkcap.chat.generation import Chunk, Prompt
+from thinkcap.chat.generation import Chunk, TextPrompt
 from thinkcap.chat.request import Request, Thinking
 from thinkcap.formats.load import format_of
 from thinkcap.models.model import Model
@@ -21,7 +21,7 @@ from support.trials import THOUGHT, TRIALS
 
 TOKENIZER = toy_tokenizer("pre_opened")
 MODEL = Model.compiled("toy", format_of(TOKENIZER, frozenset(), None, None), None)
-PROMPT = Prompt(prompt_ids(TOKENIZER), tokens=1000)
+PROMPT = TextPrompt("", prompt_ids(TOKENIZER), tokens=1000)
 SUFFIX_TOKENS = len(encode(TOKENIZER, "\n" + TRIALS["trial_text"]))
 UNSURE = [Chunk([Token(each, -2)]) for each in encode(TOKENIZER, run_on(20))]
 

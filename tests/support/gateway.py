@@ -23,6 +23,7 @@ from .standin import MODEL, StandIn
 from .toy import toy_tokenizer
 
 _CLIENT_FLAGS = {"upstream_key": "api_key", "stall_seconds": "timeout", "mode": "mode", "tokenizer": "tokenizer"}
+_CLIENT_FLAGS |= {"slots": "slots"}
 QUESTION = [{"role": "user", "content": "How many legs?"}]
 
 
@@ -67,8 +68,8 @@ class Running:
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="key", max_retries=0)
 
     @property
-    def driver(self):
-        return self.gateway.targets.all[0].driver
+    def endpoint(self):
+        return self.gateway.pool.all[0]
 
     def open(self, path, body=None, method=None, **headers):
         """The reply, still to be read. The path goes as it is; `body` is bytes or JSON, and X_Y is the header X-Y."""
@@ -98,7 +99,7 @@ def gateway(config=None, model_name=MODEL, upstream=None, model=None, own=None, 
     sources = [Source(str(each), client) for each in locations if each] + config.sources
     settings = Settings(config, sources, **{"drain_seconds": 1, **flags})
     with in_thread(serving(settings, Ports(listener, own, peers))) as started:
-        eventually(lambda: all(target.tried.is_set() for target in started.targets.all))
+        asyncio.run_coroutine_threadsafe(started.pool.until_all_were_tried(20), loop()).result()
         running = Running(url, started, model=model_name)
         with running.client:
             yield running

@@ -88,10 +88,10 @@ def test_in_steady_traffic_a_swap_is_found_between_requests(served, monkeypatch)
     with pytest.raises(FormatError):
         client.chat("Hi", budget=5)
     monkeypatch.setattr(server_module, "TRUSTED_SECONDS", 1)
-    [loaded] = client._client._driver.upstream._loaded.values()
+    [loaded] = client._client._endpoint.upstream._loaded.values()
     monkeypatch.setattr(server_module, "time", SimpleNamespace(monotonic=lambda now=loaded.checked_at: now + 0.75))
     server.load(toy_tokenizer("pre_opened"))
     with pytest.raises(FormatError):  # The last look is still trusted, and the next is only begun.
         client.chat("Hi", budget=5)
-    eventually(lambda: not client._client._driver.upstream._loaded)
+    eventually(lambda: not client._client._endpoint.upstream._loaded)
     assert client.chat("Hi", budget=5).content == "42"

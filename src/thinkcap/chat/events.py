@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from thinkcap.chat.generation import Prompt, Timings
+from thinkcap.chat.generation import Prompt, Timings, TokenPrompt
 from thinkcap.core import FinishReason, Report, Token, Vocabulary
 
 
@@ -21,7 +21,8 @@ class Begin:
         return sum(prompt.tokens for prompt in self.prompts)
 
     def prompt_ids(self, number: int) -> list[int]:
-        return [*self.prompts[number].ids] if self.prompts and not self.prompts[number].text else []
+        prompt = self.prompts[number] if self.prompts else None
+        return [*prompt.ids] if isinstance(prompt, TokenPrompt) else []
 
 
 @dataclass(slots=True)

@@ -1,24 +1,46 @@
 """What a session asks of an upstream, and what it gets back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from thinkcap.chat.request import Json
-from thinkcap.core import NO_HINT, Machine, State, Token
+from thinkcap.core import NO_HINT, Feature, Machine, State, Token
 
 End = Literal["stop", "length", "loop"]  # With "loop", the upstream gave up on a model that repeats itself.
 Timings = dict[str, float]  # As llama.cpp writes them: prompt_n, prompt_ms, predicted_n and so on.
 
 
 @dataclass(frozen=True)
-class Prompt:
-    """An upstream that takes only text has the text, and ids for its end alone."""
-
+class TokenPrompt:
     ids: list[int]
-    tokens: int
-    text: str = ""
+
+    @property
+    def tokens(self) -> int:
+        return len(self.ids)
+
+    @property
+    def last_ids(self) -> list[int]:
+        return self.ids
+
+    def extended(self, ids: list[int], text: str) -> "TokenPrompt":
+        return TokenPrompt(self.ids + ids)
+
+
+@dataclass(frozen=True)
+class TextPrompt:
+    """For an upstream that takes only text."""
+
+    text: str
+    last_ids: list[int]  # Of enough of its end to hold the current turn.
+    tokens: int  # An estimate.
+
+    def extended(self, ids: list[int], text: str) -> "TextPrompt":
+        return TextPrompt(self.text + text, self.last_ids + ids, self.tokens + len(ids))
+
+
+Prompt = TokenPrompt | TextPrompt
 
 
 class Steering(NamedTuple):
@@ -44,6 +66,45 @@ class GenerateRequest:
     steering: Steering | None = None
 
 
+@dataclass(frozen=True)
+class NativeBudget:
+    """How an upstream's own chat route keeps a budget: the fields to send, and what it does beyond the ceiling."""
+
+    fields: Json = field(default_factory=dict)
+    features: Feature = Feature.NONE
+    holds: bool = False  # Whether a budget is among the fields.
+    why_not: str | None = None  # Why one that was asked for is not.
+    parses_reasoning: bool = True  # Otherwise the thought comes in the content, with its markers.
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """Answer the request's messages on the upstream's own chat route, which makes the prompt itself."""
+
+    budget: NativeBudget
+
+
+Call = GenerateRequest | ChatRequest
+
+
+class CallPiece(NamedTuple):
+    number: int
+    arguments: str
+    id: str | None
+    name: str | None
+
+
+class Parsed(Struct, frozen=True):
+    """What a chat route says beside the answer's text."""
+
+    reasoning: str
+    calls: list[CallPiece]
+    finish_reason: str | None
+    completion_tokens: int | None
+    reasoning_tokens: int | None
+    prompt_ids: list[int] | None
+
+
 class Chunk(Struct, frozen=True):
     """Tokens from the upstream. With `end`, the call is over; `eos` is the token that ended it, if known."""
 
@@ -56,3 +117,4 @@ class Chunk(Struct, frozen=True):
     prompt_tokens: int | None = None  # This call's, from an upstream that counts better than we can.
     cached_tokens: int | None = None  # How many of this call's prompt the upstream did not have to compute.
     timings: Timings | None = None  # This call's, so far.
+    parsed: Parsed | None = None  # In reply to a `ChatRequest`.

@@ -33,6 +33,10 @@ class Thinking:
         return bool(self.options.get("budget", 0) > 0)
 
     @property
+    def is_off(self) -> bool:
+        return self.enabled is False or self.options.get("budget") == 0
+
+    @property
     def names_a_limit(self) -> bool:
         """Whether the client must hear of it if the budget cannot be kept. No thought at all needs no room."""
         return self.has_budget or "answer_tokens" in self.options

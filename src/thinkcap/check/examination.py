@@ -9,8 +9,8 @@ from thinkcap.check import verdicts
 from thinkcap.check.replies import ChatReply, leave_markers_in
 from thinkcap.check.verdicts import TINY_BUDGET, FieldVerdict, Finding
 from thinkcap.client.async_client import AsyncClient
-from thinkcap.core import ModelError, ThinkcapError, UpstreamError
-from thinkcap.upstreams.http import Http, KeyRefusedError
+from thinkcap.core import Fault, ModelError, ThinkcapError, UpstreamError
+from thinkcap.upstreams.http import Http
 from thinkcap.upstreams.servers.completions import Completions
 from thinkcap.upstreams.servers.listing import Listing
 from thinkcap.upstreams.servers.probe import Kind, recognise
@@ -27,7 +27,6 @@ _QUESTION = "A farm has 35 heads and 94 legs, all of hens and rabbits. How many 
 _FURTHER_QUESTIONS = ("Is 221 a prime number?", "What is 17 times 23?")
 _MAX_TOKENS, _CRAMPED_TOKENS = 40, 24
 _MID_SENTENCE_BUDGET, _FURTHER_TOKENS = 16, 64
-_REFUSALS = (400, 422)
 _STALL_SECONDS = 600
 _MODELS_NAMED = 8
 
@@ -51,9 +50,9 @@ async def examine(url: str, model: str | None = None, key: str | None = None, to
         examination = _Examination(http, model or _only_model(http.url, listing))
         uncapped, fields = await examination.try_fields()
         promises = await examination.try_promises(uncapped, fields)
-    except KeyRefusedError:
-        raise ModelError(f"{http.url} wants {'another' if key else 'a'} key; give it with --api-key") from None
     except UpstreamError as error:
+        if error.kind is Fault.UNAUTHORISED:
+            raise ModelError(f"{http.url} wants {'another' if key else 'a'} key; give it with --api-key") from None
         raise ModelError(f"{http.url}: {str(error).replace('the upstream', 'the server', 1)}") from None
     finally:
         await http.close()
@@ -133,7 +132,7 @@ class _Examination:
         try:
             return await self._ask(fields, _QUESTION, max_tokens)
         except UpstreamError as error:
-            if error.status not in _REFUSALS:
+            if error.kind not in (Fault.REFUSED, Fault.OVERFLOW):
                 raise
             return None
 

@@ -17,7 +17,6 @@ from thinkcap.cli.stats import stats
 from thinkcap.cli.terminal import Complaints, complain
 from thinkcap.cli.tune import tune
 from thinkcap.core import ThinkcapError
-from thinkcap.gateway.errors import with_flags
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command in (run, inspect, check, tune, stats):
@@ -45,7 +44,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         return app(arguments, prog_name="thinkcap", standalone_mode=False) or 0
     except ThinkcapError as error:
-        return _fail(with_flags(error), status=1)
+        return _fail(error.with_flags(), status=1)
     except (KeyboardInterrupt, typer.Abort):
         return 130
     except Exception as error:

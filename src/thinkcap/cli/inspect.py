@@ -27,7 +27,8 @@ def inspect(
     """Show a model's reasoning markers and EOS set, without loading its weights."""
     import asyncio
 
-    from thinkcap.client.async_client import AsyncClient, is_url
+    from thinkcap.client.async_client import AsyncClient
+    from thinkcap.client.endpoint import is_url
     from thinkcap.formats.detect import detect, override
     from thinkcap.formats.load import read_model
 
@@ -51,7 +52,7 @@ def inspect(
 
 async def _served_facts(client: "AsyncClient", name: str | None) -> dict[str, Any]:
     async with client:
-        upstream = (await client.connect()).upstream
+        upstream = await client.connect()
         model = await upstream.model(name)
     capabilities = upstream.capabilities(model)
     steered_on = (

@@ -12,7 +12,6 @@ from thinkcap.cli import flags
 from thinkcap.cli.source import DEFAULT_MODEL, client_arguments
 from thinkcap.cli.terminal import complain
 from thinkcap.core import ThinkcapError, amount, whole_number
-from thinkcap.gateway.errors import with_flags
 
 if TYPE_CHECKING:
     from thinkcap import Reply
@@ -114,7 +113,7 @@ def _converse(ask: Ask) -> None:
             except ThinkcapError as error:
                 if not history:
                     raise
-                complain(with_flags(error))  # The conversation so far is kept.
+                complain(error.with_flags())  # The conversation so far is kept.
 
 
 def _answer_now_or_quit(stream: "Stream") -> Callable[..., None]:

@@ -41,6 +41,9 @@ def serve(
     mode: Annotated[
         ModeFlag, Option(help="With delegate, every chat goes to the upstream's own cap.")
     ] = ModeFlag.steer,
+    slots: Annotated[
+        int | None, Option(min=1, help="Requests that each server runs at once.  [default: found from the server]")
+    ] = None,
     workers: Annotated[int, Option(min=1, max=256, help="Processes that share the port.")] = 1,
     max_concurrency: Annotated[int, Option(min=1, help="Open requests for each worker.")] = 4096,
     stall_seconds: Annotated[float, Option(min=0.01, help="How long the upstream may be silent.")] = 600,
@@ -57,8 +60,10 @@ def serve(
     environment too: --max-budget is THINKCAP_MAX_BUDGET.
     """
     urls = upstream or []
-    if model and (workers > 1 or tokenizer or upstream_key or mode is ModeFlag.delegate):
-        raise BadParameter("--workers, --tokenizer, --upstream-key and --mode need --upstream", param_hint="--model")
+    if model and (workers > 1 or slots or tokenizer or upstream_key or mode is ModeFlag.delegate):
+        raise BadParameter(
+            "--workers, --slots, --tokenizer, --upstream-key and --mode need a server", param_hint="--model"
+        )
     if tokenizer and len(urls) > 1:
         raise BadParameter("it fits one upstream; give each its own in the --config file", param_hint="--tokenizer")
     if api_key is not None and not api_key.strip():
@@ -75,6 +80,7 @@ def serve(
         raise BadParameter("the file's upstreams name their own", param_hint="--upstream-key and --tokenizer")
     flagged = [Source(*client_arguments(url, model, upstream_key, tokenizer)) for url in ([None] if model else urls)]
     shared: Any = {"start": start, "end": end, "close": close, "mode": mode.value, "timeout": stall_seconds}
+    shared["slots"] = slots
     settings = Settings(
         rules,
         [replace(source, keywords=shared | source.keywords) for source in (*flagged, *rules.sources)],

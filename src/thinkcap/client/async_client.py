@@ -2,45 +2,31 @@
 
 import asyncio
 import os
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.events import Emit
 from thinkcap.chat.request import Request
 from thinkcap.client.batch import Batch
-from thinkcap.client.driver import Driver, RequestHandle
-from thinkcap.client.keywords import BudgetKeywords, ChatKeywords, Messages, Question, refuse_broken_text
-from thinkcap.client.reply import Reply
+from thinkcap.client.driver import Driver
+from thinkcap.client.endpoint import Endpoint, EndpointKeywords
+from thinkcap.client.handle import RequestHandle
+from thinkcap.client.keywords import BudgetKeywords, ChatKeywords, Messages, Question
+from thinkcap.client.reply import Reply, collect_reply
+from thinkcap.client.retries import on_any
 from thinkcap.client.stream import AsyncStream
-from thinkcap.core import Mode, ThinkcapError, amount, pick_options, refusal
-from thinkcap.formats.detect import override
-from thinkcap.upstreams.base import Hints, Upstream
-from thinkcap.upstreams.http import Http
-from thinkcap.upstreams.servers.server import connect
+from thinkcap.core import ThinkcapError, pick_options
+from thinkcap.upstreams.base import Upstream
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_URL = re.compile(r"\w+://.*|(?:[\w.-]+|\[[\w:]+\]):\d+(?:/.*)?")
 
-
-def is_url(source: str) -> bool:
-    return bool(_URL.fullmatch(source))
-
-
-class ClientKeywords(BudgetKeywords, total=False):
-    model: str | None  # Its name on a server that has several.
-    api_key: str | None
-    tokenizer: str | None  # The server's model, if it cannot be found.
-    start: str | None
-    end: str | None
-    close: str | None
-    mode: Mode
-    timeout: float  # The seconds for which a server may be silent.
+class ClientKeywords(BudgetKeywords, EndpointKeywords, total=False):
+    pass
 
 
 class AsyncClient:
@@ -51,23 +37,8 @@ class AsyncClient:
     """
 
     def __init__(self, source: str | os.PathLike[str], **keywords: "Unpack[ClientKeywords]") -> None:
-        refuse_broken_text({name: value for name, value in keywords.items() if name not in ("api_key", "tokenizer")})
+        self._endpoint = Endpoint(source, keywords)
         self._defaults = BudgetDefaults(pick_options(keywords, ClientKeywords.__optional_keys__))
-        self._source = os.fspath(source)
-        self._is_url = isinstance(source, str) and is_url(source)
-        self._model, self._api_key = keywords.get("model"), keywords.get("api_key")
-        self._mode = keywords.get("mode", "steer")
-        self._timeout = amount("timeout", keywords.get("timeout")) or 600
-        markers = override(keywords.get("start"), keywords.get("end"), keywords.get("close"))
-        self._hints = Hints(keywords.get("tokenizer"), markers)
-        if self._mode not in get_args(Mode):
-            raise refusal("mode", f"must be 'steer' or 'delegate'; got {self._mode!r}")
-        for_servers = [name for name in ("model", "api_key", "tokenizer") if keywords.get(name)]
-        if for_servers and not self._is_url:
-            raise refusal(for_servers[0], f"is for a server, and {self._source!r} is not a URL")
-        self._http: Http | None = None
-        self._driver: Driver | None = None
-        self._connecting = asyncio.Lock()
 
     async def chat(self, prompt: Messages, **keywords: "Unpack[ChatKeywords]") -> Reply:
         """One reply, to a question or to a list of messages in OpenAI's form."""
@@ -94,18 +65,12 @@ class AsyncClient:
             await self._run_batch(batch)
         return batch.results()
 
-    async def connect(self) -> Driver:
+    async def connect(self) -> Upstream:
         """Find the server, or read the model's files. What it returns is for thinkcap's own commands."""
-        async with self._connecting:
-            self._driver = self._driver or Driver(await self._find_upstream(), self._mode)
-            return self._driver
+        return await self._endpoint.connect()
 
     async def aclose(self) -> None:
-        http, driver, self._http, self._driver = self._http, self._driver, None, None
-        if driver:
-            await driver.upstream.aclose()
-        if http:
-            await http.close()
+        await self._endpoint.aclose()
 
     async def __aenter__(self) -> "AsyncClient":
         return self
@@ -113,22 +78,16 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def _find_upstream(self) -> Upstream:
-        if not self._is_url:
-            from thinkcap.upstreams.embedded.upstream import Embedded
-
-            return await asyncio.to_thread(Embedded, self._source, self._hints.markers)
-        self._http = self._http or Http(self._source, self._api_key, self._timeout)
-        return await connect(self._http, self._hints, self._model)
-
     async def _run(self, request: Request, emit: Emit, handle: RequestHandle) -> None:
-        driver = await self.connect()
-        await driver.run(await driver.upstream.model(self._model), request, self._defaults, emit, handle)
+        async def serve(endpoint: Endpoint) -> None:
+            model = await (await endpoint.connect()).model(endpoint.model)
+            await Driver([endpoint], endpoint, model, self._defaults, handle).run(request, emit)
+
+        await on_any([self._endpoint], handle, serve)
 
     async def _run_batch(self, batch: Batch) -> None:
-        await (await self.connect()).upstream.warm_up()  # A fault here is no one prompt's.
+        await (await self.connect()).warm_up()  # A fault here is no one prompt's.
         await batch.run(self._reply)
 
     async def _reply(self, request: Request) -> Reply:
-        driver = await self.connect()
-        return await driver.reply(await driver.upstream.model(self._model), request, self._defaults, RequestHandle())
+        return await collect_reply(lambda emit: self._run(request, emit, RequestHandle()))

@@ -3,7 +3,7 @@
 import asyncio
 from itertools import dropwhile
 
-from thinkcap.chat.generation import Prompt
+from thinkcap.chat.generation import Prompt, TextPrompt
 from thinkcap.formats.long_text import encode_in_slices
 from thinkcap.formats.prompt_limit import prompt_limit
 from thinkcap.session.open_thought import before_thought, open_thought, thought_text
@@ -16,12 +16,12 @@ async def chat_prompt(upstream: Upstream, plan: Plan) -> Prompt:
     if not open_thought(plan.request):
         return await upstream.chat_prompt(plan.model, as_prompted(plan.request))
     prompt = await upstream.chat_prompt(plan.model, as_prompted(before_thought(plan)))
-    text, vocabulary = thought_text(plan, prompt.ids), plan.model.format.files.vocabulary
-    if prompt.text:
+    text, vocabulary = thought_text(plan, prompt.last_ids), plan.model.format.files.vocabulary
+    if isinstance(prompt, TextPrompt):
         with prompt_limit(plan.model.context_tokens):
             ids = await asyncio.to_thread(encode_in_slices, lambda part: vocabulary.encode(part.encode()), text)
     else:
         # The upstream has the real tokenizer, but takes the text for a whole prompt and may put a BOS before it.
-        spelled, data = await upstream.encode(plan.model, text), text.encode()
-        ids = [*dropwhile(lambda n: n in vocabulary.special and not data.startswith(vocabulary.piece(n)), spelled.ids)]
-    return Prompt(prompt.ids + ids, prompt.tokens + len(ids), prompt.text and prompt.text + text)
+        spelled, data = (await upstream.encode(plan.model, text)).last_ids, text.encode()
+        ids = [*dropwhile(lambda n: n in vocabulary.special and not data.startswith(vocabulary.piece(n)), spelled)]
+    return prompt.extended(ids, text)

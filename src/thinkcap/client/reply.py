@@ -1,6 +1,6 @@
 """What a Client returns."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,16 @@ class Reply(Response):
         for call in self.tool_calls:
             form.add_call(messages, call.id, call.name, msgspec.json.encode(call.arguments).decode())
         return messages[0]
+
+
+async def collect_reply(run: Callable[[events.Emit], Awaitable[None]]) -> Reply:
+    collected: list[events.Event] = []
+
+    async def collect(more: list[events.Event]) -> None:
+        collected.extend(more)
+
+    await run(collect)
+    return reply_from(collected)
 
 
 def reply_from(all_events: Sequence[events.Event]) -> Reply:

@@ -5,16 +5,18 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 
 from thinkcap.chat.events import Content, Emit, Event, Reasoning
-from thinkcap.client.driver import RequestHandle
+from thinkcap.client.handle import RequestHandle
 from thinkcap.client.reply import Reply, reply_from
 from thinkcap.core import Delta, Report
+
+_READER_SECONDS = 1  # A reader that takes longer may itself be waiting for another request.
 
 
 class AsyncStream:
     """Entering it sends the request, and leaving it cancels what is left. The model waits for a slow reader."""
 
     def __init__(self, run: Callable[[Emit, RequestHandle], Coroutine[None, None, None]]) -> None:
-        self._run, self._turn = run, RequestHandle()
+        self._run, self._handle = run, RequestHandle()
         self._task: asyncio.Task[None] | None = None
         self._batches: asyncio.Queue[list[Event] | None] = asyncio.Queue()  # None follows the last.
         self._events: list[Event] = []
@@ -23,17 +25,17 @@ class AsyncStream:
 
     def answer_now(self) -> None:
         """Close the thought at its next token. It does nothing once the answer has begun."""
-        self._turn.answer_now()
+        self._handle.answer_now()
 
     @property
     def thinking(self) -> bool:
         """Whether `answer_now` could still close a thought."""
-        return any(session.may_think for session in self._turn.sessions)
+        return any(session.may_think for session in self._handle.sessions)
 
     @property
     def report(self) -> Report | None:
         """The report so far, or None if the request was delegated."""
-        return self._turn.sessions[0].report() if self._turn.sessions else None
+        return self._handle.sessions[0].report() if self._handle.sessions else None
 
     async def reply(self) -> Reply:
         """The whole reply. It reads whatever is left of the stream."""
@@ -69,7 +71,7 @@ class AsyncStream:
     async def _read(self) -> bool:
         """Let the model go on, and take its next events. False if there are no more."""
         if self._task is None:
-            self._task = asyncio.create_task(self._run(self._emit, self._turn))
+            self._task = asyncio.create_task(self._run(self._emit, self._handle))
             self._task.add_done_callback(lambda _: self._batches.put_nowait(None))
         self._resume.set()
         if (events := await self._batches.get()) is None:
@@ -91,4 +93,8 @@ class AsyncStream:
         if events:
             self._resume.clear()
             self._batches.put_nowait(events)
-            await self._resume.wait()
+            patience = asyncio.get_running_loop().call_later(_READER_SECONDS, self._handle.release_slots)
+            try:
+                await self._resume.wait()
+            finally:
+                patience.cancel()

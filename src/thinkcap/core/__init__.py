@@ -14,6 +14,7 @@ from thinkcap.core.errors import (
     RequestError,
     ThinkcapError,
     ToolCallError,
+    UnknownModelError,
     UpstreamError,
     refusal,
 )
@@ -96,6 +97,7 @@ __all__ = [
     "TrialPoints",
     "TrialRule",
     "TrialToken",
+    "UnknownModelError",
     "UpstreamError",
     "Vocabulary",
     "amount",

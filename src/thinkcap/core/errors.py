@@ -14,6 +14,11 @@ class ThinkcapError(Exception):
         super().__init__(message)
         self.settings = settings
 
+    def with_flags(self) -> str:
+        """The message for someone who started a command."""
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in self.settings)
+        return f"{self} (see {flags})" if flags else str(self)
+
 
 class BudgetError(ThinkcapError, ValueError):
     """An option is invalid, or the budget cannot be enforced on this request."""
@@ -71,6 +76,12 @@ class UpstreamError(ThinkcapError):
     ) -> None:
         super().__init__(message, settings=settings)
         self.status, self.retry_after, self.kind = status, retry_after, kind
+
+
+class UnknownModelError(UpstreamError):
+    def __init__(self, name: str) -> None:
+        why = f"no upstream serves the model {name[:200]!r}; /v1/models lists those that they do"
+        super().__init__(why, 404, kind=Fault.MISSING)
 
 
 class ToolCallError(ThinkcapError):

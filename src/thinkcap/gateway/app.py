@@ -7,6 +7,9 @@ from contextlib import suppress
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from thinkcap.chat.request import Json
+from thinkcap.client.endpoint import Endpoint
+from thinkcap.client.pool import Pool
 from thinkcap.core import ThinkcapError
 from thinkcap.gateway.context import RequestContext
 from thinkcap.gateway.errors import HttpError
@@ -19,8 +22,8 @@ from thinkcap.gateway.policy.access import check_key
 from thinkcap.gateway.policy.cors import Cors, is_preflight
 from thinkcap.gateway.policy.settings import Settings
 from thinkcap.gateway.routes.control import CONTROL_ROUTE, Control
-from thinkcap.gateway.routes.generation import Routes
-from thinkcap.gateway.targets import Targets
+from thinkcap.gateway.routes.generation import generate
+from thinkcap.gateway.routes.other import other
 from thinkcap.gateway.writer import ClientGoneError, error_response, json_response
 
 
@@ -28,13 +31,12 @@ class Gateway:
     """`own` is this worker's address for the other workers, and `peers` are their own ports."""
 
     def __init__(self, settings: Settings, own: object = None, peers: Sequence[int] = ()) -> None:
-        self.targets = Targets(settings.sources)
+        self.pool = Pool([Endpoint(source.location, source.keywords) for source in settings.sources])
         self.connections = Connections(settings.client_seconds)
         self.open_requests = 0  # Those that count against `max_concurrency`.
         self._settings = settings
         self._bodies = Bodies(settings.client_seconds)
-        self._routes = Routes(settings, self.targets, self._bodies)
-        self._cors = Cors(settings.allow_origins, self.targets)
+        self._cors = Cors(settings.allow_origins, self.pool)
         self._metrics = Metrics()
         self._draining = False
         self._contexts: dict[int, RequestContext] = {}  # By the id of aiohttp's request, which may not be hashable.
@@ -58,7 +60,7 @@ class Gateway:
 
     async def _handle(self, http: web.Request) -> web.StreamResponse:
         self.connections.saw_request(http)
-        context = self._contexts[id(http)] = RequestContext(http)
+        context = self._contexts[id(http)] = RequestContext(http, self._settings)
         try:
             response = await self._respond(context)
             if not response.prepared:
@@ -70,6 +72,8 @@ class Gateway:
             raise asyncio.CancelledError from None
         finally:
             del self._contexts[id(http)]
+            if context.reply:
+                context.reply.close()
             if not _is_probe(http):
                 asyncio.get_running_loop().call_soon(self._record, context)  # Once the reply is on its way.
 
@@ -107,14 +111,15 @@ class Gateway:
             raise HttpError("the gateway is shutting down; ask again", 503, retry_after="1")
         if _is_probe(http):
             return await self._ready(http) if http.path == "/ready" else self._health()
-        check_key(http, self._settings.api_key)
+        check_key(http, context.settings.api_key)
         if context.route == "/metrics":
-            page = await asyncio.to_thread(self._metrics.page)
+            await self.pool.refresh()
+            page = await asyncio.to_thread(self._metrics.page, [await _status(each) for each in self.pool.all])
             return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_LATEST})
         if context.route == CONTROL_ROUTE and http.method == "POST":  # It must get through when every place is taken.
             body = await self._bodies.open(http, await self._bodies.read(http), decode)
             return json_response(await self._control.answer(http, body))
-        if not self.targets.connected:
+        if not self.pool.connected:
             raise HttpError("the gateway is waiting for its upstream", 503, retry_after="1")
         # A body that is slow to arrive holds no place. It is handed on in a list, so that it is freed once decoded.
         data = [await self._bodies.read(http)]
@@ -123,21 +128,21 @@ class Gateway:
         self.open_requests += 1
         self._metrics.open_requests.inc()
         try:
-            return await (self._routes.generate if context.generates else self._routes.other)(context, data.pop)
+            return await (generate if context.generates else other)(context, self.pool, self._bodies, data.pop)
         finally:
             self.open_requests -= 1
             self._metrics.open_requests.dec()
 
     def _health(self) -> web.Response:
-        return json_response({"status": "ok"}) if self.targets.connected else json_response({"status": "starting"}, 503)
+        return json_response({"status": "ok"}) if self.pool.connected else json_response({"status": "starting"}, 503)
 
     async def _ready(self, http: web.Request) -> web.Response:
         """One dead upstream must not take the gateway out of a load balancer. Only a key holder learns addresses."""
-        await self.targets.refresh()
-        upstreams = [{"ready": target.fault is None} for target in self.targets.all]
+        await self.pool.refresh()
+        upstreams = [{"ready": endpoint.fault is None} for endpoint in self.pool.all]
         with suppress(HttpError):
             check_key(http, self._settings.api_key)
-            upstreams = [target.status() for target in self.targets.all]
+            upstreams = [await _status(endpoint) for endpoint in self.pool.all]
         ready = [each["ready"] for each in upstreams]
         status = "ok" if all(ready) else "degraded" if any(ready) else "down"
         return json_response({"status": status, "upstreams": upstreams}, 200 if any(ready) else 503)
@@ -150,6 +155,13 @@ class Gateway:
     def _record(self, context: RequestContext) -> None:
         self._metrics.count(context)
         log_request(context.facts())
+
+
+async def _status(endpoint: Endpoint) -> Json:
+    slots, running, waiting = await endpoint.queues.usage()
+    state = {"ready": endpoint.fault is None, "upstream": endpoint.name, "error": endpoint.fault}
+    models = [card["id"] for card in endpoint.cards]
+    return state | {"models": models, "slots": slots, "running": running, "waiting": waiting}
 
 
 def _is_probe(http: web.Request) -> bool:

@@ -4,44 +4,55 @@ import asyncio
 import re
 import secrets
 import time
+from collections.abc import Sequence
 
 from aiohttp import web
 
 from thinkcap.chat.events import Finish
 from thinkcap.chat.request import Json
-from thinkcap.client.driver import RequestHandle
+from thinkcap.client.endpoint import Endpoint
+from thinkcap.client.handle import RequestHandle
+from thinkcap.client.pool import Pool
+from thinkcap.core import refusal
 from thinkcap.gateway.dialects import ROUTES
 from thinkcap.gateway.dialects.base import Dialect
 from thinkcap.gateway.dialects.ollama.reply import OllamaChat
 from thinkcap.gateway.dialects.openai.chat import Chat
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.policy.access import route_of
+from thinkcap.gateway.policy.settings import Settings
 from thinkcap.gateway.writer import ResponseWriter
 
+LONGEST_NAME = 1024
 CLIENT_LEFT = 499  # nginx's number for it.
 _LABEL = re.compile(r"[\w.:=/+@-]{1,128}", re.ASCII)
 _LONGEST_TEXT = 500
 
 
 class RequestContext:
-    def __init__(self, http: web.Request) -> None:
+    def __init__(self, http: web.Request, settings: Settings) -> None:
         self.http = http
-        self.arrived = time.monotonic()
+        self.settings = settings  # It sees these to its end.
         self.route = route_of(http.path)
         self.generates = http.method == "POST" and self.route in ROUTES
         for_errors = OllamaChat if self.route.startswith("/api/") else Chat
         self.dialect: type[Dialect] = ROUTES[self.route] if self.generates else for_errors
         self.id = _label(http, "X-Request-Id") or secrets.token_hex(8)
-        self.handle = RequestHandle(_label(http, "X-Session-Id") or secrets.token_hex(8))
+        self.handle = RequestHandle(_label(http, "X-Session-Id") or secrets.token_hex(8), _rank(http))
         self.headers = {"X-Request-Id": self.id}  # For the response, whichever it turns out to be.
         self.status = CLIENT_LEFT
         self.model: str | None = None
-        self.upstream: str | None = None
         self.response_id: str | None = None
         self.reply: ResponseWriter | None = None
         self.error: str | None = None
         self.interruption: HttpError | None = None
         self._task = asyncio.current_task()
+
+    async def endpoints_for(self, model: str | None, pool: Pool) -> Sequence[Endpoint]:
+        if model and len(model) > LONGEST_NAME:
+            raise refusal("model", f"may hold {LONGEST_NAME} characters")
+        self.model = model
+        return await pool.serving(model)
 
     def interrupt(self, error: HttpError) -> None:
         """End the request with this error, whatever it is waiting for."""
@@ -55,11 +66,12 @@ class RequestContext:
             "method": self.http.method,
             "path": _short(self.http.path),
             "status": self.status,
-            "ms": round((time.monotonic() - self.arrived) * 1000, 1),
+            "ms": round((time.monotonic() - self.handle.arrived) * 1000, 1),
             "model": self.model and _short(self.model),
-            "upstream": self.upstream,
+            "upstream": self.handle.endpoint,
             "response_id": self.response_id,
             "upstream_calls": self.handle.calls or None,
+            "queued_ms": round(self.handle.queued * 1000) or None,
             "error": self.error and _short(self.error),
         }
         line = {name: value for name, value in line.items() if value is not None}
@@ -84,6 +96,12 @@ def _label(http: web.Request, header: str) -> str | None:
     """A client's own id is used only if it is safe in a header and a log."""
     value = http.headers.get(header)
     return value if value and _LABEL.fullmatch(value) else None
+
+
+def _rank(http: web.Request) -> int | None:
+    """A router that knows the server's ranks has chosen one."""
+    value = _label(http, "X-Data-Parallel-Rank")
+    return int(value) if value and value.isdecimal() else None
 
 
 def _short(text: str) -> str:

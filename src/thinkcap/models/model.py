@@ -47,6 +47,12 @@ class Model:
         except FormatError as error:
             return replace(model, why_no_calls=str(error))
 
+    def writes_like(self, other: "Model") -> bool:
+        """Whether the other can go on from this one's tokens: it has the same vocabulary, markers and template."""
+        ours, theirs = self.format.files, other.format.files
+        same_text = (self.format.markers, ours.chat_template) == (other.format.markers, theirs.chat_template)
+        return same_text and (ours is theirs or [*ours.vocabulary.pieces] == [*theirs.vocabulary.pieces])
+
     def nearest_effort(self, effort: str) -> str | None:
         """Of two that are as near, the higher."""
         wanted = EFFORTS.index(effort)

@@ -1,7 +1,7 @@
 """Looks things up by a model's name, however it is spelled."""
 
 from collections.abc import Mapping
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
 
@@ -17,5 +17,11 @@ class ByName(Generic[Value]):
         return self._exact.get(name) or self._loose.get(_loose(name))
 
 
+def names_on(card: Mapping[str, Any]) -> list[str]:
+    """Those that a server's card gives its model."""
+    aliases = card.get("aliases")
+    return [card["id"], *map(str, aliases if isinstance(aliases, list) else ())]
+
+
 def _loose(name: str) -> str:
-    return name.lower().removesuffix(":latest")
+    return name.casefold().removesuffix(":latest")

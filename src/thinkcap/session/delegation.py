@@ -1,15 +1,15 @@
-"""Reads one choice from an upstream's own chat stream, for `delegate` mode. No I/O."""
+"""One choice that the upstream's own chat route writes, in one call. It is driven as a `Session` is, and has no I/O."""
 
 from dataclasses import replace
-from typing import get_args
+from typing import cast, get_args
 
-from thinkcap.chat.events import Content, Event, Finish, Reasoning, Sampled, ToolCallDelta
-from thinkcap.chat.generation import Timings
-from thinkcap.chat.logprobs import read_step
-from thinkcap.chat.request import Json, Request
+from thinkcap.chat.events import Begin, Content, Event, Finish, Reasoning, Sampled, ToolCallDelta
+from thinkcap.chat.generation import ChatRequest, Chunk, Parsed, Timings, TokenPrompt
+from thinkcap.chat.request import Request
 from thinkcap.core import (
     MAX_CHAR_TOKENS,
     Delta,
+    Fault,
     FinishReason,
     FormatError,
     Machine,
@@ -26,91 +26,106 @@ from thinkcap.tools.outgoing_call import new_call_id
 
 
 class Delegation:
-    """`plan` is None for a model that does not reason. `split` is for an upstream that leaves the markers in."""
+    """`plan` is None for a model that does not reason."""
 
     def __init__(
-        self, model: Model, request: Request, plan: Plan | None, choice: int, split: bool, capped: bool
+        self, begin: Begin, model: Model, request: Request, plan: Plan | None, choice: int, call: ChatRequest
     ) -> None:
-        self.reason: FinishReason | None = None
-        self._plan, self._choice, self._capped = plan, choice, capped
+        self._begin, self._plan, self._choice, self._capped = begin, plan, choice, call.budget.holds
+        self._call: ChatRequest | None = call
         self._vocabulary = model.format.files.vocabulary
-        self._splitter = _splitter(model, request) if plan and split else None
+        self._splitter = _splitter(model, request) if plan and not call.budget.parses_reasoning else None
         self._said: list[Reasoning | Content | ToolCallDelta] = []
+        self._events: list[Event] = []
         self._tokens: list[Token] = []
         self._streams_tokens = request.stream
-        self._usage: Json = {}
-        self._timings: Timings | None = None
+        self._reason: FinishReason | None = None
+        self._usage, self._timings = Chunk([]), Timings()  # The latest that the upstream gave of each.
         # An upstream with no parser for the model's calls leaves them in the text.
-        self.answer = Answer(request, model.calls, choice, self._said.append)
+        self._answer = Answer(request, model.calls, choice, self._tell)
 
-    def receive(self, chunk: Json) -> list[Event]:
-        before, tokens_before = len(self._said), len(self._tokens)
-        self._usage = chunk.get("usage") or self._usage
-        if timings := chunk.get("timings"):
-            self._timings = {name: value for name, value in timings.items() if value is not None}
-        for choice in [] if self.answer.over else chunk.get("choices") or []:
-            self._read(choice.get("delta") or {})
-            self._read_tokens(choice)
-            if reason := choice.get("finish_reason"):
-                self.reason = reason if reason in get_args(FinishReason) else None
-        tokens = self._tokens[tokens_before:] if self._streams_tokens else []
-        return [*(Sampled(self._choice, token) for token in tokens), *self._said[before:]]
+    @property
+    def wants_more(self) -> bool:
+        return not self._answer.over
 
-    def finish(self) -> list[Event]:
-        if not self.reason and not self.answer.over:
-            raise UpstreamError("the upstream's reply broke off")
-        before = len(self._said)
+    @property
+    def may_think(self) -> bool:
+        return not self._said or isinstance(self._said[-1], Reasoning)
+
+    def next_call(self, now: float = 0) -> ChatRequest | None:
+        call, self._call = self._call, None
+        return call
+
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def receive(self, chunk: Chunk, now: float = 0) -> None:
+        parsed = chunk.parsed
+        assert parsed
+        if chunk.prompt_tokens or parsed.completion_tokens:
+            self._usage = chunk
+        self._timings = chunk.timings or self._timings
+        if parsed.prompt_ids:
+            self._begin.prompts = [TokenPrompt(parsed.prompt_ids)]
+        if self._answer.over:
+            return
+        if self._streams_tokens:
+            self._events += [Sampled(self._choice, token) for token in chunk.tokens]
+        self._read(chunk.text, parsed)
+        for token in chunk.tokens:  # Which were forced is not said, and one is taken for thought if it comes with some.
+            token.thinking = bool(self._said) and self.may_think
+        self._tokens += chunk.tokens
+        if parsed.finish_reason in get_args(FinishReason):
+            self._reason = cast(FinishReason, parsed.finish_reason)
+
+    def end_call(self) -> None:
+        if not self._reason and not self._answer.over:
+            raise UpstreamError("the upstream's reply broke off", kind=Fault.BROKEN)
         if self._splitter:
             self._say(self._splitter.finish())
-        reason = self.answer.finish(self.reason or "stop")
+        reason, counts = self._answer.finish(self._reason or "stop"), self._usage.parsed
         if reason == "stop" and any(isinstance(event, ToolCallDelta) for event in self._said):
             reason = "tool_calls"  # Some upstreams say "stop" after a call that was asked for by name.
-        counted = (self._usage.get("completion_tokens_details") or self._usage).get("reasoning_tokens")
         # SGLang counts the end marker too, and text that is spelled again can come out a token longer than it was.
+        counted = counts.reasoning_tokens if counts else None
         reasoning_tokens = min(filter(None, (counted, self._count(Reasoning))), default=0)
+        completed = counts.completion_tokens if counts else None
         finish = Finish(
             self._choice,
             reason=reason,
-            stop_sequence=self.answer.stops.matched,
-            prompt_tokens=self._usage.get("prompt_tokens", 0),
-            completion_tokens=self._usage.get("completion_tokens") or reasoning_tokens + self._count(Content),
+            stop_sequence=self._answer.stops.matched,
+            prompt_tokens=self._usage.prompt_tokens or 0,
+            completion_tokens=completed or reasoning_tokens + self._count(Content),
             report=replace(self._report(reasoning_tokens), forced_tokens=None, mode="delegate"),
             tokens=self._tokens,
-            cached_tokens=(self._usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
-            timings=self._timings,
+            cached_tokens=self._usage.cached_tokens,
+            timings=self._timings or None,
         )
-        return [*self._said[before:], finish]
+        self._events.append(finish)
 
-    def _read(self, delta: Json) -> None:
-        if thought := delta.get("reasoning_content") or delta.get("reasoning"):
+    def _read(self, text: str, parsed: Parsed) -> None:
+        if parsed.reasoning:
             self._splitter = None  # It parses after all.
-            self._say(Delta(thought, ""))
-        if (text := delta.get("content")) and self._splitter:
+            self._say(Delta(parsed.reasoning, ""))
+        if text and self._splitter:
             for token in self._vocabulary.encode(text.encode()):
                 self._say(self._splitter.append(token))
         elif text:
             self._say(Delta("", text))
-        for call in delta.get("tool_calls") or []:
-            function = call.get("function") or {}
-            arguments, name = function.get("arguments") or "", function.get("name")
-            call_id = name and (call.get("id") or new_call_id())
-            self.answer.flush()
-            self._said.append(ToolCallDelta(self._choice, call.get("index", 0), arguments, call_id, name))
+        for number, arguments, call_id, name in parsed.calls:
+            self._answer.flush()
+            self._tell(ToolCallDelta(self._choice, number, arguments, name and (call_id or new_call_id()), name))
 
-    def _read_tokens(self, choice: Json) -> None:
-        """Which of them were forced is not said, and a token is taken for thought if it comes with some."""
-        ids, steps = choice.get("token_ids") or [], (choice.get("logprobs") or {}).get("content") or []
-        if len(ids) == len(steps):
-            steps = [step | {"id": token} for step, token in zip(steps, ids, strict=True)]
-        for token in [each for step in steps for each in read_step(step, self._vocabulary)] or map(Token, ids):
-            token.thinking = bool(self._said) and isinstance(self._said[-1], Reasoning)
-            self._tokens.append(token)
+    def _tell(self, event: Reasoning | Content | ToolCallDelta) -> None:
+        self._said.append(event)
+        self._events.append(event)
 
     def _say(self, delta: Delta) -> None:
         if delta.reasoning:
-            self._said.append(Reasoning(self._choice, delta.reasoning))
+            self._tell(Reasoning(self._choice, delta.reasoning))
         if delta.content:
-            self.answer.feed(delta.content)
+            self._answer.feed(delta.content)
 
     def _count(self, kind: type[Reasoning | Content]) -> int:
         text = "".join(event.text for event in self._said if isinstance(event, kind))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.generation import Prompt
 from thinkcap.chat.request import Json, Request
-from thinkcap.core import BudgetError, FormatError, Machine, State, fit_context, resolve
+from thinkcap.core import BudgetError, Machine, State, fit_context, resolve
 from thinkcap.models.model import Model
 from thinkcap.session.closes.trials import check_trial_options
 
@@ -26,21 +26,12 @@ class Plan:
         return room
 
     def start(self, prompt: Prompt) -> State:
-        return self.machine.start(prompt.ids, self.max_tokens(prompt.tokens))
+        return self.machine.start(prompt.last_ids, self.max_tokens(prompt.tokens))
 
     @property
     def delegated_budget(self) -> int | None:
         """The budget in force, as far as it is known without the prompt."""
         return self.machine.report(self.machine.start([], self.request.max_tokens)).budget
-
-
-def refuse_budget_on_plain_model(model: Model, request: Request) -> None:
-    if not model.reasons and (request.thinking.has_budget or request.thinking.required):
-        raise FormatError(
-            f"{model.name} shows no reasoning markers, so a thinking budget cannot be enforced; "
-            "leave the budget out, or name its start and end markers",
-            settings=("start", "end"),
-        )
 
 
 def make_plan(model: Model, defaults: BudgetDefaults, request: Request) -> Plan:

@@ -1,6 +1,6 @@
 """An upstream that remembers one question, so that each setting pays only for what it alone makes the model write."""
 
-from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt
+from thinkcap.chat.generation import Call, Chunk, GenerateRequest, Prompt
 from thinkcap.chat.request import Request
 from thinkcap.core import Candidate, Token
 from thinkcap.models.model import Model
@@ -35,8 +35,16 @@ class Branching(Upstream):
     async def wait_after_cancel(self, model: Model, seconds_per_token: float) -> None:
         await self._upstream.wait_after_cancel(model, seconds_per_token)
 
-    async def generate(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
-        key = tuple(call.prompt.ids), tuple(call.generated), call.ban, call.max_tokens, call.logprobs, call.constrained
+    async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
+        assert isinstance(call, GenerateRequest), "a sweep is steered"
+        key = (
+            tuple(call.prompt.last_ids),
+            tuple(call.generated),
+            call.ban,
+            call.max_tokens,
+            call.logprobs,
+            call.constrained,
+        )
         self.written = len(call.generated)
 
         async def pass_on(chunk: Chunk) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import isfinite
 
 from msgspec.structs import replace
@@ -11,7 +12,10 @@ from thinkcap.chat.form import schema_constraint
 from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt
 from thinkcap.chat.history import fit_history
 from thinkcap.chat.request import Request, Thinking
-from thinkcap.client.driver import Driver, RequestHandle, together
+from thinkcap.client.driver import Driver, together
+from thinkcap.client.endpoint import Endpoint
+from thinkcap.client.handle import RequestHandle
+from thinkcap.client.reply import collect_reply
 from thinkcap.core import (
     BudgetError,
     Machine,
@@ -115,7 +119,7 @@ class Sweep:
         if (key := (question.key, setting.trial_every, setting.trial_text)) not in self.results.recordings:
             plan = make_plan(self.model, BudgetDefaults(), self.request(question, setting))
             job = Job(self.model, plan.request, 0, question.key)
-            state = plan.machine.start(prompt.ids, plan.max_tokens(prompt.tokens))
+            state = plan.machine.start(prompt.last_ids, plan.max_tokens(prompt.tokens))
             self.results.add(await record_trials(self.upstream, job, plan.machine, state, prompt, thought))
         return self.results.recordings[key]
 
@@ -153,7 +157,7 @@ class Sweep:
 
     def _read(self, prompt: Prompt, thought: Thought) -> Outcome:
         machine = self._reader()
-        transcript = Transcript(machine, machine.start(prompt.ids))
+        transcript = Transcript(machine, machine.start(prompt.last_ids))
         for token in thought.tokens:
             transcript.append(token)
         transcript.finish()
@@ -164,9 +168,10 @@ class Sweep:
         )
 
     async def _steer(self, branching: Branching, question: Question, setting: Setting) -> Outcome:
-        handle = RequestHandle(question.key)
+        handle, endpoint = RequestHandle(question.key), Endpoint.around(branching)
+        driver = Driver([endpoint], endpoint, self.model, BudgetDefaults(), handle)
         try:
-            reply = await Driver(branching).reply(self.model, self.request(question, setting), BudgetDefaults(), handle)
+            reply = await collect_reply(partial(driver.run, self.request(question, setting)))
         except ToolCallError:
             report = handle.sessions[0].report()
             return Outcome(

@@ -3,14 +3,13 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt
+from thinkcap.chat.generation import Call, Chunk, NativeBudget, Prompt, TokenPrompt
 from thinkcap.chat.request import Json, Request
-from thinkcap.core import BudgetError, Feature, UpstreamError, refusal
+from thinkcap.core import BudgetError, Policy, refusal
 from thinkcap.formats.probing import Block
 from thinkcap.models.model import Model
-from thinkcap.session.plan import Plan
 
 log = logging.getLogger("thinkcap")
 
@@ -22,21 +21,10 @@ _SAMPLING = {
 }
 
 PROBE_AFFINITY = "thinkcap-probe"  # The session id of thinkcap's own requests, for a server's logs.
+PROBE_HEADERS = {"X-Session-Id": PROBE_AFFINITY}
 PROBE_QUESTION = [{"role": "user", "content": "What is 17 times 23?"}]
 
 Receive = Callable[[Chunk], Awaitable[bool]]
-
-
-class StaleModelError(UpstreamError):
-    """The request was planned for a model that has since been learnt anew. It can be made again at once."""
-
-    def __init__(self, why: str) -> None:
-        super().__init__(f"{why}; send the request again", 503, retry_after="0")
-
-
-class SwappedError(StaleModelError):
-    def __init__(self) -> None:
-        super().__init__("the upstream has changed its model")
 
 
 @dataclass(frozen=True)
@@ -49,7 +37,7 @@ class Hints:
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What an upstream can do. `client.modes` sets each request against it."""
+    """What an upstream can do. `client.route` sets each request against it."""
 
     token_ids: bool = True  # It takes and returns the model's own ids, and not only text.
     logprobs: bool = True  # With each step's best candidates.
@@ -57,15 +45,8 @@ class Capabilities:
     chat: bool = True  # It has a chat route, to delegate to.
     chat_token_ids: bool = False  # That route returns ids if asked.
     unsteerable_reason: str | None = None  # Why it cannot be steered at all.
-
-
-@dataclass(frozen=True)
-class NativeBudget:
-    """How an upstream's own chat route keeps a budget: the fields to send, and what it does beyond the ceiling."""
-
-    fields: Json = field(default_factory=dict)
-    features: Feature = Feature.NONE
-    holds: bool = False  # Whether a budget is among the fields.
+    slots: int | None = None  # The requests that it says it runs at once.
+    ranks: int = 1  # Data-parallel ones, each with a cache of its own.
 
 
 @dataclass(frozen=True)
@@ -76,6 +57,13 @@ class Job:
     request: Request
     sibling: int  # Its number among the `n` choices of its prompt.
     affinity: str
+    rank: int | None = None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """They ask a router and a server to keep the calls where the cache is."""
+        rank = {} if self.rank is None else {"X-Data-Parallel-Rank": str(self.rank)}
+        return {"X-Session-Id": self.affinity, "X-SMG-Routing-Key": self.affinity} | rank
 
     def upstream_fields(self, greedy: bool = False) -> Json:
         """The request's fields that are the upstream's business, in a new dict."""
@@ -101,6 +89,7 @@ class Job:
 
 class Upstream(ABC):
     name: str
+    loads_on_demand = False  # Each of its models runs apart, and to ask about one is to load it.
 
     @abstractmethod
     async def model(self, name: str | None) -> Model: ...
@@ -119,10 +108,10 @@ class Upstream(ABC):
     async def encode(self, model: Model, text: str) -> Prompt: ...
 
     async def raw_prompt(self, model: Model, prompt: str | list[int]) -> Prompt:
-        return await self.encode(model, prompt) if isinstance(prompt, str) else Prompt(prompt, len(prompt))
+        return await self.encode(model, prompt) if isinstance(prompt, str) else TokenPrompt(prompt)
 
     @abstractmethod
-    async def generate(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
+    async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
         """Cancel as soon as `receive` returns False. Returns whether the call ran to its own end."""
 
     async def wait_after_cancel(self, model: Model, seconds_per_token: float) -> None:  # noqa: B027
@@ -134,14 +123,9 @@ class Upstream(ABC):
     async def aclose(self) -> None:  # noqa: B027
         """Stop whatever it does in the background."""
 
-    async def cap(self, plan: Plan) -> NativeBudget:
+    async def native_budget(self, model: Model, policy: Policy, budget: int | None) -> NativeBudget:
+        """How its chat route would keep `budget`, the one in force."""
         raise BudgetError(f"{self.name} has no thinking cap of its own, which images and delegate mode need")
-
-    async def parses_reasoning(self, model: Model) -> bool:
-        return True
-
-    async def chat(self, job: Job, cap: NativeBudget, receive: Callable[[Json], Awaitable[bool]]) -> None:
-        raise NotImplementedError
 
 
 def combine(own: Json, passed: Json) -> Json:

@@ -15,7 +15,8 @@ import msgspec
 from yarl import URL
 
 from thinkcap.chat.request import Json
-from thinkcap.core import ModelError, UpstreamError
+from thinkcap.core import Fault, ModelError, UpstreamError
+from thinkcap.upstreams.faults import ShapeError, broke_off, fault_from
 
 _CONNECT_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 4  # Just under uvicorn's and llama.cpp's, so that we seldom reuse a connection that is closing.
@@ -27,15 +28,7 @@ _OBJECT_LINE = re.compile(rb"^(?:data:[^{\n]*|(error:)[^{\n]*|)(\{.*)", re.MULTI
 _ANYTHING, _OBJECTS = msgspec.json.Decoder(), msgspec.json.Decoder(list[Json])
 
 T = TypeVar("T")
-
-
-class ShapeError(UpstreamError):
-    """The reply is not JSON, or not what that route gives on the servers that we know."""
-
-
-class KeyRefusedError(UpstreamError):
-    def __init__(self) -> None:
-        super().__init__("the upstream wants a key, or refused the one given", settings=("upstream_key",))
+Headers = Mapping[str, str] | None
 
 
 class _Pool(aiohttp.TCPConnector):
@@ -70,7 +63,7 @@ class Http:
             self._headers["Authorization"] = f"Bearer {key}"
         elif login := aiohttp.BasicAuth.from_url(base):
             self._headers["Authorization"] = login.encode()
-        self._stall_seconds = stall_seconds
+        self.stall_seconds = stall_seconds
         session = partial(
             aiohttp.ClientSession,
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=stall_seconds),
@@ -95,7 +88,7 @@ class Http:
         method: str,
         path: str,
         data: bytes | None,
-        headers: Mapping[str, str] | None = None,
+        headers: Headers = None,
         with_key: bool = True,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Leaving early closes the connection, which is how an upstream learns to stop."""
@@ -114,22 +107,24 @@ class Http:
                 response = await self._unpooled.request(data=_payload(data), **send)
             async with response:
                 yield response
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            why = "the upstream cannot be reached; check that it is running, and its URL"
+            raise UpstreamError(why, kind=Fault.UNREACHABLE) from None
         except asyncio.TimeoutError:
-            raise UpstreamError(f"the upstream sent nothing for {self._stall_seconds:g} seconds", 504) from None
-        except aiohttp.ClientConnectorError:
-            raise UpstreamError("the upstream cannot be reached; check that it is running, and its URL") from None
+            why = f"the upstream sent nothing for {self.stall_seconds:g} seconds"
+            raise UpstreamError(why, 504, kind=Fault.STALLED) from None
         except aiohttp.ClientError:
-            raise UpstreamError("the upstream's reply broke off") from None
+            raise broke_off() from None
 
     @overload
     async def json(self, path: str, body: Json | None = None) -> Any: ...
 
     @overload
-    async def json(self, path: str, body: Json | None, shape: type[T], affinity: str = "") -> T: ...
+    async def json(self, path: str, body: Json | None, shape: type[T], headers: Headers = None) -> T: ...
 
-    async def json(self, path: str, body: Json | None = None, shape: Any = Any, affinity: str = "") -> Any:
+    async def json(self, path: str, body: Json | None = None, shape: Any = Any, headers: Headers = None) -> Any:
         """GET, or POST `body`."""
-        return shaped(_decode(await self._fetch(path, body, affinity), _ANYTHING), shape, path)
+        return shaped(_decode(await self.fetch(path, body, headers), _ANYTHING), shape, path)
 
     async def if_served(self, path: str, body: Json | None, shape: type[T]) -> T | None:
         """None if the server has no such route, or another one by that name. Being down or busy is still an error."""
@@ -138,15 +133,15 @@ class Http:
         except ShapeError:  # A web app answers every path with its page.
             return None
         except UpstreamError as error:
-            if error.status >= 429 or error.status == 408:
+            if error.kind not in (Fault.MISSING, Fault.REFUSED, Fault.OVERFLOW):
                 raise
             return None
 
     async def stream(
-        self, path: str, body: Json, shape: Any, affinity: str, receive: Callable[[list[Any]], Awaitable[bool]]
+        self, path: str, body: Json, shape: Any, headers: Headers, receive: Callable[[list[Any]], Awaitable[bool]]
     ) -> bool:
         """Hand on the objects of each read, from server-sent events or JSON lines. Returns False if told to stop."""
-        async with self.open("POST", path, msgspec.json.encode(body), _routing(affinity)) as response:
+        async with self.open("POST", path, msgspec.json.encode(body), headers) as response:
             await self._check(response)
             lines = JsonLines()
             while data := await response.content.read(_READ_SIZE):
@@ -166,9 +161,9 @@ class Http:
             text = text.replace(secret, "[key]")
         return text
 
-    async def _fetch(self, path: str, body: Json | None, affinity: str = "") -> bytes:
+    async def fetch(self, path: str, body: Json | None = None, headers: Headers = None) -> bytes:
         data = None if body is None else msgspec.json.encode(body)
-        async with self.open("GET" if body is None else "POST", path, data, _routing(affinity)) as response:
+        async with self.open("GET" if body is None else "POST", path, data, headers) as response:
             await self._check(response)
             return await response.read()
 
@@ -183,12 +178,9 @@ class Http:
         raise self._failure(response.status, reply, response.headers.get("Retry-After"))
 
     def _failure(self, status: int, reply: Any, retry_after: str | None = None) -> UpstreamError:
-        if status in (401, 403):  # Its reply may quote the key.
-            return KeyRefusedError()
         while isinstance(reply, dict) and (inner := reply.get("error") or reply.get("message") or reply.get("detail")):
             reply = inner
-        message = f"the upstream answered {status}: {self.redact(str(reply))[:_LONGEST_MESSAGE]}"
-        return UpstreamError(message, status if 400 <= status < 500 or status == 503 else 502, retry_after=retry_after)
+        return fault_from(status, self.redact(str(reply))[:_LONGEST_MESSAGE], retry_after)
 
 
 class JsonLines:
@@ -202,7 +194,7 @@ class JsonLines:
         if not newline:
             self._rest += data
             if len(self._rest) > _LONGEST_LINE:
-                raise UpstreamError("the upstream sent an endless line")
+                raise ShapeError("the upstream sent an endless line")
             return []
         lines, self._rest = _OBJECT_LINE.findall(self._rest + head if self._rest else head), bytearray(tail)
         texts = [b'{"error":%s}' % text if is_error else text for is_error, text in lines]
@@ -251,11 +243,7 @@ def shaped(value: object, shape: Any, path: str) -> Any:
         raise ShapeError(f"the upstream's reply to {path} is malformed: {error}") from None
 
 
-def _routing(affinity: str) -> dict[str, str]:
-    return {"X-Session-Id": affinity, "X-SMG-Routing-Key": affinity} if affinity else {}
-
-
 def _status_in(failure: Json) -> int:
     inner = failure.get("error")
     code = (inner if isinstance(inner, dict) else failure).get("code")
-    return code if isinstance(code, int) else 502
+    return code if isinstance(code, int) else 500

@@ -8,7 +8,7 @@ from typing import Any
 from thinkcap.chat.form import CONTINUE
 from thinkcap.chat.history import with_parsed_arguments
 from thinkcap.chat.request import Json, Request
-from thinkcap.core import FormatError, UpstreamError
+from thinkcap.core import Fault, FormatError, UpstreamError
 from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.template import THOUGHT_FIELDS, THOUGHT_SHAPES
 from thinkcap.models.model import Model
@@ -37,7 +37,7 @@ def server_rendered(
         try:
             return asyncio.run_coroutine_threadsafe(render_there([*map(dict, messages)], dict(options)), loop).result()
         except UpstreamError as error:
-            if error.status == 400:
+            if error.kind is Fault.REFUSED:
                 raise FormatError(str(error)) from None
             raise
 

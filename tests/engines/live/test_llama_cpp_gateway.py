@@ -44,7 +44,7 @@ class TestSteering(EitherBuild, Steering):
         assert all(reply.choices[0].message.content.strip() for reply in replies)
 
     def test_the_vocabulary_and_eos_set_read_over_http_are_the_files(self, running):
-        read = asyncio.run_coroutine_threadsafe(running.driver.upstream.model(None), loop()).result().format
+        read = asyncio.run_coroutine_threadsafe(running.endpoint.upstream.model(None), loop()).result().format
         file = from_gguf(engine_folder("llama_cpp") / FLOAT32_THINKER)
         assert list(read.files.vocabulary.pieces) == list(file.vocabulary.pieces)
         assert (read.files.vocabulary.special, read.eos_token_ids) == (file.vocabulary.special, file.eos_token_ids)

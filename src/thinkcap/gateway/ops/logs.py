@@ -8,7 +8,6 @@ from datetime import datetime, timezone
 
 from thinkcap.chat.request import Json
 from thinkcap.core import ModelError, ThinkcapError
-from thinkcap.gateway.errors import with_flags
 
 log = logging.getLogger("thinkcap")
 _requests = logging.getLogger("thinkcap.requests")
@@ -38,7 +37,7 @@ def describe(fault: BaseException) -> str:
 def cause_of(fault: BaseException) -> str:
     """What the log may say of an error. Its client is told the whole message."""
     if isinstance(fault, ModelError):  # It is about a model's files, which are loaded without any request's text.
-        return with_flags(fault)
+        return fault.with_flags()
     return _before_quotes(str(fault)) if isinstance(fault, ThinkcapError) else describe(fault)
 
 

@@ -1,10 +1,14 @@
 """What the gateway counts, for Prometheus."""
 
 import os
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
+from thinkcap.chat.request import Json
 from thinkcap.gateway.context import RequestContext
 from thinkcap.gateway.writer import ResponseWriter
 
@@ -13,6 +17,25 @@ MOST_MODELS = 256  # Further names share one label, since some servers answer to
 
 _TOKEN_BUCKETS = (0, *(4**power for power in range(2, 9)))
 _SECOND_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_QUEUE_BUCKETS = (0.01, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_UPSTREAM_GAUGES = {
+    "ready": "Whether it is answering.",
+    "slots": "Requests that it runs at once, where that is known.",
+    "running": "Choices that hold one of its slots.",
+    "waiting": "Choices that wait for one.",
+}
+
+
+class _UpstreamStates(Collector):
+    def __init__(self, upstreams: Sequence[Json]) -> None:
+        self._upstreams = upstreams
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        for name, meaning in _UPSTREAM_GAUGES.items():
+            gauge = GaugeMetricFamily(f"thinkcap_upstream_{name}", meaning, labels=["upstream"])
+            for state in (state for state in self._upstreams if state[name] is not None):
+                gauge.add_metric([state["upstream"]], state[name])
+            yield gauge
 
 
 class Metrics:
@@ -34,9 +57,12 @@ class Metrics:
         self._cached_tokens = counter("cached_tokens", "Those that the upstream found in its prefix cache.")
         self._trials = counter("trials", "Trial answers asked for.")
         self._trial_tokens = counter("trial_tokens", "Tokens spent on trial answers.")
+        self._resumes = counter("resumes", "Times that a choice went on after an upstream's fault.")
+        self._faults = counter("upstream_faults", "Faults that requests met.", labelnames=["upstream", "kind"])
+        self._queue_seconds = histogram("queue_seconds", "The wait for an upstream's slot.", buckets=_QUEUE_BUCKETS)
         self._reasoning_tokens = histogram("reasoning_tokens", "Reasoning tokens in a choice.", buckets=_TOKEN_BUCKETS)
         self._added_latency = histogram(
-            "added_latency_seconds", "From a request's arrival to its first generating call.", buckets=_SECOND_BUCKETS
+            "added_latency_seconds", "From a request's arrival until it is ready for a slot.", buckets=_SECOND_BUCKETS
         )
         self._cut_pause = histogram(
             "cut_pause_seconds", "From a thought's last token to the first after its cut.", buckets=_SECOND_BUCKETS
@@ -45,19 +71,24 @@ class Metrics:
     def count(self, context: RequestContext) -> None:
         model = self._label(context)
         self._series(self._requests, context.route if context.generates else "other", context.status, model).inc()
+        for upstream, kind in context.handle.faults:
+            self._series(self._faults, upstream, kind.name.lower()).inc()
+        if context.handle.leases:
+            self._series(self._queue_seconds, model).observe(context.handle.queued)
         if context.reply and context.reply.began:
-            self._series(self._added_latency, model).observe(context.reply.began - context.arrived)
+            self._series(self._added_latency, model).observe(context.reply.began - context.handle.arrived)
             self._series(self._upstream_calls, model).inc(context.handle.calls)
             for seconds in context.handle.pauses:
                 self._series(self._cut_pause, model).observe(seconds)
             self._count_choices(context.reply, model)
 
-    def page(self) -> bytes:
-        if SHARED_FOLDER_VARIABLE not in os.environ:
-            return generate_latest(self._registry)
-        of_all_workers = CollectorRegistry()
-        multiprocess.MultiProcessCollector(of_all_workers)  # type: ignore[no-untyped-call]
-        return generate_latest(of_all_workers)
+    def page(self, upstreams: Sequence[Json]) -> bytes:
+        """`upstreams` are their states now, as /ready gives them."""
+        counted, now = self._registry, CollectorRegistry()
+        if SHARED_FOLDER_VARIABLE in os.environ:
+            multiprocess.MultiProcessCollector(counted := CollectorRegistry())  # type: ignore[no-untyped-call]
+        now.register(_UpstreamStates(upstreams))
+        return generate_latest(counted) + generate_latest(now)
 
     def _label(self, context: RequestContext) -> str:
         """A name counts as a model's once it has been served."""
@@ -77,6 +108,7 @@ class Metrics:
                 (self._cached_tokens, finish.cached_tokens),
                 (self._trials, finish.report.trials),
                 (self._trial_tokens, finish.report.trial_tokens),
+                (self._resumes, finish.report.resumes),
             )
             for counter, count in counts:
                 series = self._series(counter, model)  # It is listed even while it is 0.

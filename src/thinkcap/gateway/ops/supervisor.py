@@ -15,9 +15,9 @@ from threading import Thread
 from prometheus_client.multiprocess import mark_process_dead
 
 from thinkcap.core import ThinkcapError
-from thinkcap.gateway.errors import with_flags
 from thinkcap.gateway.ops.logs import log, log_as_json
 from thinkcap.gateway.ops.metrics import SHARED_FOLDER_VARIABLE
+from thinkcap.gateway.ops.shared_slots import SlotServer
 from thinkcap.gateway.ops.worker import Ports, work
 from thinkcap.gateway.policy.settings import Settings
 
@@ -44,7 +44,8 @@ def serve(settings: Settings, host: str, port: int, workers: int) -> int:
             tempfile.TemporaryDirectory(prefix="thinkcap-metrics-")
         )
         own = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(workers)]
-        ports = [Ports(listener, mine, [each.getsockname()[1] for each in own if each is not mine]) for mine in own]
+        slots, numbers = SlotServer.start(settings.sources), {each: each.getsockname()[1] for each in own}
+        ports = [Ports(listener, mine, [numbers[each] for each in own if each is not mine], slots) for mine in own]
         return _Supervisor(settings, ports).run()
 
 
@@ -102,7 +103,7 @@ def _work_supervised(settings: Settings, ports: Ports, joins_late: bool) -> None
         with suppress(KeyboardInterrupt):
             work(settings, ports, joins_late)
     except ThinkcapError as error:
-        log.error("cannot start: %s", with_flags(error))
+        log.error("cannot start: %s", error.with_flags())
         sys.exit(_CANNOT_START)
 
 

@@ -13,12 +13,14 @@ from difflib import get_close_matches
 
 from aiohttp import web
 
+from thinkcap.client.pool import Pool
 from thinkcap.gateway.app import Gateway
 from thinkcap.gateway.limits.connections import KEEP_ALIVE_SECONDS
 from thinkcap.gateway.ops.logs import log, log_as_json
+from thinkcap.gateway.ops.shared_slots import SharedQueues, SlotServer
 from thinkcap.gateway.policy.config import Config
 from thinkcap.gateway.policy.settings import Settings
-from thinkcap.gateway.targets import Targets
+from thinkcap.models.names import names_on
 
 _LAST_WORDS_SECONDS = 1  # After the drain, for errors to reach their clients.
 _CATCH_UP_SECONDS = 30
@@ -33,6 +35,7 @@ class Ports:
     shared: socket.socket
     own: socket.socket | None = None  # On loopback, for the other workers.
     peers: Sequence[int] = ()
+    slots: SlotServer | None = None
 
 
 def work(settings: Settings, ports: Ports, joins_late: bool = False) -> None:
@@ -63,7 +66,7 @@ async def _until_signalled(settings: Settings, ports: Ports, joins_late: bool) -
 
 async def _shed_start_up(gateway: Gateway) -> None:
     """Loading a tokenizer leaves some 90 MB free but resident, and objects that each full collection would scan."""
-    await gateway.targets.until_all_were_tried(_CATCH_UP_SECONDS)
+    await gateway.pool.until_all_were_tried(_CATCH_UP_SECONDS)
     gc.collect()
     gc.freeze()
     gc.set_threshold(*_COLLECTION_THRESHOLDS)
@@ -78,6 +81,8 @@ async def serving(settings: Settings, ports: Ports, joins_late: bool = False) ->
     A worker that `joins_late` first catches up, since the others can serve the requests that it would refuse.
     """
     gateway = Gateway(settings, ports.own and ports.own.getsockname(), ports.peers)
+    for number, endpoint in enumerate(gateway.pool.all):
+        endpoint.queues = SharedQueues(ports.slots, number) if ports.slots else endpoint.queues
     runner = web.AppRunner(
         gateway.application(),
         handler_cancellation=True,
@@ -86,18 +91,18 @@ async def serving(settings: Settings, ports: Ports, joins_late: bool = False) ->
         keepalive_timeout=KEEP_ALIVE_SECONDS,
         shutdown_timeout=_LAST_WORDS_SECONDS,
     )
-    async with gateway.targets.connecting():
+    async with gateway.pool.connecting():
         await runner.setup()
         assert runner.server
         tasks = [asyncio.create_task(gateway.connections.watch(runner.server))]
         try:
             if joins_late:
-                await gateway.targets.until_all_were_tried(_CATCH_UP_SECONDS)
+                await gateway.pool.until_all_were_tried(_CATCH_UP_SECONDS)
             for listener in filter(None, (ports.shared, ports.own)):
                 await web.SockSite(runner, listener, backlog=max(settings.max_concurrency, 128)).start()
-            await gateway.targets.until_one_is_connected()
+            await gateway.pool.until_one_is_connected()
             log.info("listening on http://%s:%d/v1", *ports.shared.getsockname()[:2])
-            tasks.append(asyncio.create_task(_warn_of_unmatched_tables(settings.config, gateway.targets)))
+            tasks.append(asyncio.create_task(_warn_of_unmatched_tables(settings.config, gateway.pool)))
             yield gateway
         finally:
             for site in runner.sites:
@@ -108,10 +113,10 @@ async def serving(settings: Settings, ports: Ports, joins_late: bool = False) ->
                 task.cancel()
 
 
-async def _warn_of_unmatched_tables(config: Config, targets: Targets) -> None:
+async def _warn_of_unmatched_tables(config: Config, pool: Pool) -> None:
     """It is no error, since a server may get that model later."""
-    await targets.until_all_were_tried(_CATCH_UP_SECONDS)
-    names = targets.model_names()
+    await pool.until_all_were_tried(_CATCH_UP_SECONDS)
+    names = [name for endpoint in pool.connected for card in endpoint.cards for name in names_on(card)]
     for table in config.unmatched(names):
         nearest = "".join(f'; the nearest name is "{name}"' for name in get_close_matches(table, names, 1, cutoff=0))
         log.warning('the table [models."%s"] matches no model that is served now%s', table, nearest)

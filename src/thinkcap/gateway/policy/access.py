@@ -39,6 +39,15 @@ def refuse_dot_segments(route: str) -> None:
         raise HttpError("the path may not hold . or .. as a segment")
 
 
+def generates_text(method: str, route: str) -> bool:
+    return method == "POST" and route in _UNBUDGETED
+
+
+def is_harmless_twice(method: str, route: str) -> bool:
+    """Whether it may be sent again, or to another server. One that manages a server may not."""
+    return method in ("GET", "HEAD") or (method == "POST" and route in (*_TEXTLESS, *_UNBUDGETED))
+
+
 def check_key(http: web.Request, key: str | None) -> None:
     if key is None:
         return

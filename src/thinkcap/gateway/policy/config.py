@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from thinkcap.chat.defaults import BudgetDefaults, lowest_ceiling
 from thinkcap.chat.request import EFFORTS, Json
-from thinkcap.client.async_client import ClientKeywords
+from thinkcap.client.endpoint import EndpointKeywords
 from thinkcap.core import BudgetError, Mode, pick_options
 from thinkcap.formats.saved_text import decode_saved
 from thinkcap.models.names import ByName
@@ -21,10 +21,10 @@ _Budget = Annotated[int, Meta(ge=-1)]
 
 @dataclass(frozen=True)
 class Source:
-    """An upstream, as the arguments of its client."""
+    """An upstream, as the arguments of its endpoint."""
 
     location: str  # A URL, or a model to run here.
-    keywords: ClientKeywords = field(default_factory=ClientKeywords, repr=False)
+    keywords: EndpointKeywords = field(default_factory=EndpointKeywords, repr=False)
 
 
 class _Upstream(Struct, forbid_unknown_fields=True):
@@ -33,6 +33,7 @@ class _Upstream(Struct, forbid_unknown_fields=True):
     key_env: str | None = None
     tokenizer: str | None = None
     mode: Mode | None = None
+    slots: Annotated[int, Meta(ge=1)] | None = None
     start: str | None = None
     end: str | None = None
     close: str | None = None
@@ -41,7 +42,7 @@ class _Upstream(Struct, forbid_unknown_fields=True):
         key = os.environ.get(self.key_env) if self.key_env else self.key
         if self.key_env and (self.key or not key):
             raise BudgetError(f"key_env names {self.key_env}, which must be set, and key must then be left out")
-        named = {name: getattr(self, name) for name in ("tokenizer", "mode", "start", "end", "close")}
+        named = {name: getattr(self, name) for name in ("tokenizer", "mode", "slots", "start", "end", "close")}
         keywords: Any = {name: value for name, value in named.items() if value is not None} | {"api_key": key}
         return Source(self.url if "://" in self.url else f"http://{self.url}", keywords)
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from aiohttp import web
 from cachetools import TTLCache
 
+from thinkcap.client.pool import PROBE_SECONDS, Pool
 from thinkcap.core import UpstreamError
 from thinkcap.gateway.errors import HttpError
-from thinkcap.gateway.targets import PROBE_SECONDS, Targets
 from thinkcap.upstreams.http import Http
 
 _ALLOW_ORIGIN = "Access-Control-Allow-Origin"
@@ -24,9 +24,9 @@ def is_preflight(http: web.Request) -> bool:
 
 
 class Cors:
-    def __init__(self, origins: Sequence[str], targets: Targets) -> None:
+    def __init__(self, origins: Sequence[str], pool: Pool) -> None:
         self._origins = {origin.lower().rstrip("/") for origin in origins}
-        self._targets = targets
+        self._pool = pool
         self._remembered: TTLCache[tuple[str, ...], Headers] = TTLCache(256, _REMEMBERED_SECONDS)
 
     async def headers(self, http: web.Request) -> Headers:
@@ -61,10 +61,10 @@ class Cors:
         question = (*asked.values(),)
         if (granted := self._remembered.get(question)) is not None:
             return granted
-        servers = [target.http for target in self._targets.connected if target.http]
+        servers = [endpoint.http for endpoint in self._pool.connected if endpoint.http]
         replies = await asyncio.gather(*(_preflight(server, asked) for server in servers))
         if not (answers := [reply for reply in replies if reply is not None]):
-            if servers or not self._targets.connected:
+            if servers or not self._pool.connected:
                 raise HttpError("no upstream is answering, so none can allow this web page", 503, retry_after="1")
             return {}  # The embedded engine allows none.
         agreed = all(answer.get(_ALLOW_ORIGIN) in ("*", asked["Origin"]) for answer in answers)

@@ -10,9 +10,9 @@ from msgspec import Meta, Struct
 
 from thinkcap.chat.form import read_as
 from thinkcap.chat.request import Json
+from thinkcap.client.pool import PROBE_SECONDS
 from thinkcap.core import BudgetError
 from thinkcap.gateway.context import RequestContext
-from thinkcap.gateway.targets import PROBE_SECONDS
 
 CONTROL_ROUTE = "/chat/completions/control"
 _UNKNOWN = {"success": False, "message": "no active completion for this id"}

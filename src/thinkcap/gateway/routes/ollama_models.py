@@ -5,10 +5,11 @@ from contextlib import suppress
 from hashlib import sha256
 
 from thinkcap.chat.request import Json
+from thinkcap.client.endpoint import Endpoint
+from thinkcap.client.pool import PROBE_SECONDS, Pool
 from thinkcap.core import UpstreamError
 from thinkcap.gateway.dialects.ollama.reply import timestamp
-from thinkcap.gateway.routes.ollama import is_ollama, listed_name
-from thinkcap.gateway.targets import PROBE_SECONDS, Target, Targets
+from thinkcap.gateway.routes.ollama import is_ollama
 
 LISTS = ("/api/tags", "/api/ps")
 # Ollama's command line begins with the HEAD, to see whether the server is up.
@@ -20,25 +21,24 @@ _DETAILS = {
 }
 
 
-async def answer(targets: Targets, target: Target, route: str, name: str | None) -> Json:
+async def answer(pool: Pool, endpoint: Endpoint, route: str, name: str | None) -> Json:
     if route in LISTS:
-        return await listing(targets, route)
-    return await _show(target, name) if route == "/api/show" else {"version": _API_VERSION}
+        return await listing(pool, route)
+    return await _show(endpoint, name) if route == "/api/show" else {"version": _API_VERSION}
 
 
-async def listing(targets: Targets, route: str) -> Json:
+async def listing(pool: Pool, route: str) -> Json:
     """Every upstream's models. Those of another server count as loaded."""
-    await targets.refresh()
-    lists = await asyncio.gather(*(_models(target, route) for target in targets.connected))
+    await pool.refresh()
+    lists = await asyncio.gather(*(_models(endpoint, route) for endpoint in pool.connected))
     by_name: dict[str, Json] = {}
     for entry in (entry for entries in lists for entry in entries):
         by_name.setdefault(entry["name"], entry)
     return {"models": [*by_name.values()]}
 
 
-async def _show(target: Target, name: str | None) -> Json:
-    assert target.driver
-    model = await target.driver.upstream.model(listed_name(target, name))
+async def _show(endpoint: Endpoint, name: str | None) -> Json:
+    model = await endpoint.upstream.model(name)
     template = model.format.template.source if model.format.template else ""
     able = {"completion": True, "tools": model.calls is not None or "tools" in template, "thinking": model.reasons}
     # Clients look for the context's length under the architecture's name, which other servers do not tell.
@@ -54,12 +54,12 @@ async def _show(target: Target, name: str | None) -> Json:
     }
 
 
-async def _models(target: Target, route: str) -> list[Json]:
-    if not is_ollama(target):
-        return [_entry(card["id"]) for card in target.cards]
-    assert target.http
+async def _models(endpoint: Endpoint, route: str) -> list[Json]:
+    if not is_ollama(endpoint):
+        return [_entry(card["id"]) for card in endpoint.cards]
+    assert endpoint.http
     with suppress(UpstreamError, asyncio.TimeoutError, KeyError, TypeError):  # One upstream's fault hides no other.
-        reply = await asyncio.wait_for(target.http.json(route), PROBE_SECONDS)
+        reply = await asyncio.wait_for(endpoint.http.json(route), PROBE_SECONDS)
         return [entry for entry in reply["models"] if entry["name"]]
     return []
 

@@ -2,8 +2,12 @@
 
 from aiohttp import web
 
+from thinkcap.client.endpoint import Endpoint
+from thinkcap.client.slots import Step
+from thinkcap.gateway.context import RequestContext
 from thinkcap.gateway.errors import HttpError
-from thinkcap.gateway.writer import ClientGoneError
+from thinkcap.gateway.writer import write_to
+from thinkcap.models.model import Model
 from thinkcap.upstreams.http import Http
 
 # These belong to one connection, or carry the client's key, which is for the gateway alone.
@@ -13,7 +17,23 @@ _KEPT_BACK = {
 }
 
 
-async def pass_through(server: Http, http: web.Request, data: bytes, path: str, with_key: bool) -> web.StreamResponse:
+async def pass_through_in_a_slot(
+    context: RequestContext, endpoint: Endpoint, model: Model | None, data: bytes, path: str, with_key: bool = True
+) -> web.StreamResponse:
+    """A request that generates takes its turn with the others."""
+    assert endpoint.http
+    lease = await endpoint.lease(context.handle, model)
+    try:
+        lease.report(Step.CALL_SENT)
+        return await pass_through(context, endpoint.http, data, path, with_key)
+    finally:
+        lease.release()
+
+
+async def pass_through(
+    context: RequestContext, server: Http, data: bytes, path: str, with_key: bool = True
+) -> web.StreamResponse:
+    http = context.http
     sent = {name.title(): value for name, value in http.headers.items() if name.lower() not in _KEPT_BACK}
     async with server.open(http.method, path, data or None, sent, with_key=with_key) as upstream:
         if upstream.status == 401 and not with_key:
@@ -24,12 +44,10 @@ async def pass_through(server: Http, http: web.Request, data: bytes, path: str, 
             text = server.redact(await upstream.text(errors="replace"))
             return web.Response(body=text.encode(), status=upstream.status, headers=headers)
         response = web.StreamResponse(status=upstream.status, headers=headers)
+        context.handle.has_output = True
         await response.prepare(http)
         while piece := await upstream.content.readany():
-            try:
-                await response.write(piece)
-            except ConnectionError:
-                raise ClientGoneError from None
+            await write_to(http, response, piece, context.handle)
         return response
 
 

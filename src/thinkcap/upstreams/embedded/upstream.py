@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy
 
-from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt
+from thinkcap.chat.generation import Call, Chunk, GenerateRequest, Prompt, TokenPrompt
 from thinkcap.chat.logprobs import best_first
 from thinkcap.chat.request import Request
 from thinkcap.core import LEAVE_ALONE, Candidate, Directive, Token, fit_context
@@ -32,7 +32,7 @@ class Embedded(Upstream):
     """The weights are loaded at the first need, so that a request can be refused before they are fetched."""
 
     name = "the embedded engine"
-    _can = Capabilities(chat=False, schemas=find_spec("llguidance") is not None)
+    _can = Capabilities(chat=False, slots=1, schemas=find_spec("llguidance") is not None)
 
     def __init__(self, name: str, markers: Block | None) -> None:
         files = read_model(name)
@@ -67,9 +67,10 @@ class Embedded(Upstream):
                 fit_context(None, fewest, model.context_tokens)
             await self.warm_up()
             ids = await asyncio.to_thread(encode_in_slices, self._runner.encode, text)
-        return Prompt(ids, len(ids))
+        return TokenPrompt(ids)
 
-    async def generate(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
+    async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
+        assert isinstance(call, GenerateRequest), "it has no chat route"
         # The engine never waits for a slow reader, since others wait for the engine. `max_tokens` bounds the queue.
         chunks: asyncio.Queue[Chunk | None] = asyncio.Queue()
         loop, cancelled = asyncio.get_running_loop(), Event()
@@ -116,7 +117,7 @@ class Embedded(Upstream):
         sampling = replace(
             sampler.sampling, observe=None if call.logprobs is None else steps.append, resume=bool(call.generated)
         )
-        self._runner.generate([*call.prompt.ids, *call.generated], max_tokens, sampling, directive, accept)
+        self._runner.generate([*call.prompt.last_ids, *call.generated], max_tokens, sampling, directive, accept)
         if not cancelled.is_set():
             send(Chunk([], "length" if sent == max_tokens else "stop"))
 

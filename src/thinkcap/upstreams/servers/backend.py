@@ -1,34 +1,34 @@
 """One model on one server: what is common to every kind, from learning it to noticing that it has been swapped."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
+from copy import copy
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar
 
-from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt
+from thinkcap.chat.generation import (
+    Call,
+    ChatRequest,
+    Chunk,
+    GenerateRequest,
+    NativeBudget,
+    Prompt,
+    TextPrompt,
+    TokenPrompt,
+)
 from thinkcap.chat.request import Json, Request, Thinking
-from thinkcap.core import ModelError, Token, UpstreamError
+from thinkcap.core import Fault, ModelError, Policy, Token, UpstreamError
 from thinkcap.formats.detect import ModelFiles, detect
 from thinkcap.models.model import Model
-from thinkcap.session.plan import Plan
-from thinkcap.upstreams.base import (
-    PROBE_AFFINITY,
-    PROBE_QUESTION,
-    Capabilities,
-    Hints,
-    Job,
-    NativeBudget,
-    Receive,
-    StaleModelError,
-    SwappedError,
-    combine,
-    log,
-)
+from thinkcap.upstreams.base import PROBE_AFFINITY, PROBE_QUESTION, Hints, Job, Receive, combine, log
+from thinkcap.upstreams.faults import StaleModelError, SwappedError, broke_off
 from thinkcap.upstreams.http import Http
-from thinkcap.upstreams.servers.limits import Limits
-from thinkcap.upstreams.servers.own_cap import TINY_BUDGET, ChatRoute, without_cap
+from thinkcap.upstreams.servers.chat_stream import read_chat_event
+from thinkcap.upstreams.servers.learned import Learned
+from thinkcap.upstreams.servers.limits import find_limits, fitted, may_show_a_limit
+from thinkcap.upstreams.servers.own_cap import TINY_BUDGET, ChatRoute
 from thinkcap.upstreams.servers.shapes import ChatEvent
 from thinkcap.upstreams.servers.text import VisibleMarkers, decode
 from thinkcap.upstreams.servers.token_text import TokenText
@@ -40,14 +40,16 @@ PROBE_TOKENS = 4
 class Backend(ABC):
     name: ClassVar[str]
     forwards_unlisted_names: ClassVar[bool] = False  # It is left to serve or refuse a name that it does not list.
-    capabilities = Capabilities()
+    assumed: ClassVar[Learned] = Learned()
+    lifetime: ClassVar[float] = 600  # Seconds for which `learned` is believed. A server may be restarted unseen.
     model: Model
 
     def __init__(self, http: Http, hints: Hints, card: Json) -> None:
         self.http, self.card = http, card
         self.listed_as = card  # Behind a proxy, the proxy's card.
+        self.learned, self.expires_at = self.assumed, 0.0
         self._hints = hints
-        self._checks_text = True  # Its stream has both ids and their text.
+        self._logged = ""
         self._visible: VisibleMarkers | None = None  # If the markers must be found in the text.
 
     # What each kind of server does in its own way.
@@ -77,8 +79,11 @@ class Backend(ABC):
         """Whether the server has the routes of this kind. If not, OpenAI's Completions route is tried."""
         return True
 
-    async def _learn(self) -> None:  # noqa: B027
+    async def _probe_steering(self) -> None:  # noqa: B027
         """Find out how a reasoning model can be steered, once its files are known."""
+
+    async def _read_slots(self) -> None:  # noqa: B027
+        """Find out how many requests the server runs at once, and on how many ranks."""
 
     async def wait_after_cancel(self, seconds_per_token: float) -> None:  # noqa: B027
         """As `Upstream.wait_after_cancel`."""
@@ -87,14 +92,35 @@ class Backend(ABC):
 
     async def load(self) -> None:
         self.model = await self._read_model()
-        self._limits = Limits(self.model.context_tokens, self._sample_prompt, self._send_probe)
-        self._chat_route = ChatRoute(self.http, self.model)
-        if self.model.reasons:
-            await self._learn()
+        await self._probe_all()
         self._identity = await self._identify()
-        if self.model.reasons and not self.capabilities.unsteerable_reason:
+        if self.model.reasons and not self.learned.unsteerable_reason:
             await self._try_cut()
-        log.info("%s on %s at %s: %s", self.model.id, self.name, self.http.url, self._summary())
+        self._log_changes()
+
+    async def renewed(self) -> "Backend":
+        """A copy that has learnt everything anew. Requests that are running keep this one."""
+        fresh = copy(self)
+        await fresh._probe_all()
+        fresh._log_changes()
+        return fresh
+
+    async def _probe_all(self) -> None:
+        self.learned = replace(self.assumed, context_tokens=self.model.context_tokens)
+        self._chat_route = ChatRoute(self.http, self.model)
+        await self._read_slots()
+        if self.model.reasons:
+            await self._probe_steering()
+        self.expires_at = time.monotonic() + self.lifetime
+
+    def _learn(self, **facts: Any) -> None:
+        self.learned = replace(self.learned, **facts)
+
+    def _log_changes(self) -> None:
+        plain = "it shows no reasoning markers, so its requests pass through"
+        if (summary := self.learned.summary() if self.model.reasons else plain) != self._logged:
+            log.info("%s on %s at %s: %s", self.model.id, self.name, self.http.url, summary)
+        self._logged = summary
 
     async def is_current(self) -> bool:
         return await self._identify() == self._identity
@@ -106,18 +132,15 @@ class Backend(ABC):
     async def _look_for_markers(self, can_force: bool) -> None:
         self._visible = VisibleMarkers(self.model, self._probe)
         await self._visible.learn(await self._sample_prompt(), can_force)
-        self.model, self.capabilities = (
-            self._visible.fitted(self.model),
-            replace(self.capabilities, unsteerable_reason=self._visible.unsteerable_reason),
-        )
+        self.model = self._visible.fitted(self.model)
+        self._learn(unsteerable_reason=self._visible.unsteerable_reason)
 
     async def _try_cut(self) -> None:
         prompt, found = await self._sample_prompt(), self.model.format
         thought = [token.id for token in (await self._probe(GenerateRequest(prompt, [], PROBE_TOKENS))).tokens]
         close = found.files.vocabulary.encode(found.table.markers.close.encode())
-        await self._probe(
-            GenerateRequest(prompt, [token for token in thought if token not in found.eos_token_ids] + close, 1)
-        )
+        unended = [token for token in thought if token not in found.eos_token_ids]
+        await self._probe(GenerateRequest(prompt, unended + close, 1))
 
     async def _probe(self, call: GenerateRequest, constraint: Json | None = None, **passed: Any) -> Chunk:
         """A greedy call of our own, as one chunk."""
@@ -128,7 +151,7 @@ class Backend(ABC):
             return True
 
         if not await self._send_probe(call, collect, constraint, **passed):
-            raise UpstreamError("the upstream's reply broke off")
+            raise broke_off()
         return _joined(chunks)
 
     async def _send_probe(
@@ -162,51 +185,53 @@ class Backend(ABC):
             settings=("tokenizer",),
         )
 
-    def _summary(self) -> str:
-        if not self.model.reasons:
-            return "it shows no reasoning markers, so its requests pass through"
-        if self.capabilities.unsteerable_reason:
-            return f"it cannot be steered, since {self.capabilities.unsteerable_reason}"
-        found = [
-            "steered on token ids" if self.capabilities.token_ids else "steered on text, so counts can be a little off"
-        ]
-        if not self._limits.takes_bans:
-            found.append("no bans, so a model that insists can end with no answer")
-        if not self.capabilities.logprobs:
-            found.append("no log-probabilities, so no close on confidence")
-        return "; ".join([*found, f"context of {self.model.context_tokens or 'unknown'} tokens"])
-
     # Serving requests.
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
         prompt = await self._chat_prompt(model, request)
-        return await self._visible.readied(prompt) if self._visible else prompt
+        return await self._visible.readied(prompt) if self._visible and isinstance(prompt, TextPrompt) else prompt
 
     async def raw_prompt(self, model: Model, prompt: str | list[int]) -> Prompt:
-        if isinstance(prompt, list) and self.capabilities.token_ids:
-            return Prompt(prompt, len(prompt))
+        if isinstance(prompt, list) and self.learned.token_ids:
+            return TokenPrompt(prompt)
         return await self.encode(model, prompt if isinstance(prompt, str) else decode(model, prompt))
 
-    async def generate(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
-        spelling = TokenText(job.model.format.files.vocabulary) if self._checks_text else None
-        is_first = not call.generated
+    async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
+        if isinstance(call, ChatRequest):
+            return await self._chat(job, call, receive)
+        text = TokenText(job.model.format.files.vocabulary) if self.learned.checks_text else None
+        accepted, is_first = False, not call.generated
 
         async def receive_checked(chunk: Chunk) -> bool:
-            nonlocal spelling, is_first
-            if is_first and job.model.context_tokens != self._limits.context_tokens:
+            nonlocal text, accepted
+            if is_first and not accepted and job.model.context_tokens != self.learned.context_tokens:
                 raise StaleModelError("the upstream's context is smaller than it said")
-            if spelling and not spelling.agrees(chunk):
+            accepted = True
+            if text and not text.agrees(chunk):
                 if not await self._has_our_vocabulary():
                     raise SwappedError
-                spelling = None  # One model writes the whole of a call.
-            is_first = False
+                text = None  # One model writes the whole of a call.
             return await receive(chunk)
 
-        try:
-            return await self._limits.send(call, receive_checked, partial(self._send, job))
-        finally:
-            if self.model.context_tokens != self._limits.context_tokens:
-                self.model = replace(self.model, context_tokens=self._limits.context_tokens)
+        while (call := fitted(call, self.learned)).max_tokens > 0:
+            try:
+                return await self._send(job, call, receive_checked)
+            except UpstreamError as error:
+                if accepted or not may_show_a_limit(error, call):
+                    raise
+                await self._probe_limits(call)
+                if error.kind is not Fault.OVERFLOW:
+                    call = replace(call, ban=())  # Beside the request's own biases, it may be too much.
+                elif fitted(call, self.learned) == call:
+                    raise
+        await receive_checked(Chunk([], "length"))
+        return True
+
+    async def _probe_limits(self, refused: GenerateRequest) -> None:
+        context_tokens, refuses_bans = await find_limits(refused, await self._sample_prompt(), self._send_probe)
+        least = min(filter(None, (context_tokens, self.learned.context_tokens)), default=None)
+        self._learn(context_tokens=least, takes_bans=self.learned.takes_bans and not refuses_bans)
+        self._log_changes()
 
     async def _has_our_vocabulary(self) -> bool:
         return await self.is_current()
@@ -223,27 +248,27 @@ class Backend(ABC):
             last = chunk if chunk.end else None  # The usage follows it, so it waits for the end of the stream.
             return last is not None or await receive(chunk)
 
-        await self.http.stream(path, body, shape, job.affinity, receive_together)
+        await self.http.stream(path, body, shape, job.headers, receive_together)
         if last:
             await receive(last)
         return last is not None
 
     # Delegating them.
 
-    async def cap(self, plan: Plan) -> NativeBudget:
-        if (budget := plan.delegated_budget) is None:
+    async def native_budget(self, policy: Policy, budget: int | None) -> NativeBudget:
+        if budget is None:
             return NativeBudget(features=self._own_cap(0, None).features)
         if why := await self._chat_route.why_not_capped(self._own_cap(TINY_BUDGET, None).fields):
-            return without_cap(self.name, plan, why)
-        return self._own_cap(budget, plan.machine.policy.message)
+            return NativeBudget(why_not=why)
+        return self._own_cap(budget, policy.message)
 
     async def parses_reasoning(self) -> bool:
         return await self._chat_route.parses_reasoning()
 
-    async def chat(self, job: Job, cap: NativeBudget, receive: Callable[[Json], Awaitable[bool]]) -> None:
-        request, passed = job.request, job.upstream_fields()
-        own = self._chat_fields(job.model, request) | self._constraint(job) | cap.fields
-        for name, section in cap.fields.items():
+    async def _chat(self, job: Job, call: ChatRequest, receive: Receive) -> bool:
+        request, passed, vocabulary = job.request, job.upstream_fields(), job.model.format.files.vocabulary
+        own = self._chat_fields(job.model, request) | self._constraint(job) | call.budget.fields
+        for name, section in call.budget.fields.items():
             if isinstance(section, dict) and isinstance(passed.get(name), dict):
                 own[name] = passed.pop(name) | section
         if request.logprobs is not None:
@@ -255,9 +280,11 @@ class Backend(ABC):
             own["max_tokens"] = request.max_tokens
 
         async def receive_each(events: list[Json]) -> bool:
-            return all([await receive(each) for each in events])
+            return all([await receive(read_chat_event(vocabulary, each)) for each in events])
 
-        await self.http.stream("/v1/chat/completions", combine(own, passed), ChatEvent, job.affinity, receive_each)
+        return await self.http.stream(
+            "/v1/chat/completions", combine(own, passed), ChatEvent, job.headers, receive_each
+        )
 
     def _constraint(self, job: Job) -> Json:
         """The request's schema or grammar, for OpenAI's routes."""

@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from thinkcap.chat.form import schema_constraint
-from thinkcap.chat.generation import Chunk, End, GenerateRequest, Prompt
+from thinkcap.chat.generation import Chunk, End, GenerateRequest, NativeBudget, Prompt, TextPrompt, TokenPrompt
 from thinkcap.chat.logprobs import best_first
 from thinkcap.chat.request import Json, Request
-from thinkcap.core import Candidate, ModelError, Token, UpstreamError, Vocabulary, refusal
+from thinkcap.core import Candidate, Fault, ModelError, Token, UpstreamError, Vocabulary, refusal
 from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.hub import load_tokenizer
 from thinkcap.formats.load import read_model
 from thinkcap.formats.long_text import encode_in_slices
 from thinkcap.models.model import Model
-from thinkcap.session.plan import Plan
-from thinkcap.upstreams.base import PROBE_AFFINITY, PROBE_QUESTION, Job, NativeBudget, Receive, combine
+from thinkcap.upstreams.base import PROBE_HEADERS, PROBE_QUESTION, Job, Receive, combine
 from thinkcap.upstreams.local_prompt import render, server_rendered
 from thinkcap.upstreams.servers.backend import PROBE_TOKENS, SENTENCE, Backend
+from thinkcap.upstreams.servers.learned import Learned
 from thinkcap.upstreams.servers.shapes import CompletionEvent, CompletionLogprobs, Tokenized
 from thinkcap.upstreams.servers.text import decode, text_prompt
 from thinkcap.upstreams.servers.token_text import roughly_agrees
@@ -37,15 +37,11 @@ _ENDS: dict[str | None, End] = {"stop": "stop", "eos_token": "stop", "length": "
 
 
 class Completions(Backend):
-    name = "an OpenAI-compatible server"
+    name, assumed = "an OpenAI-compatible server", Learned(token_ids=False)
     _ids_fields: ClassVar[Json] = {"return_token_ids": True}
     _logprobs_fields: ClassVar[Json] = {}
     _tokenize_route: str | None = None  # None too once it is found not to take a chat.
     _expects_ids: ClassVar[bool] = False  # Ids are tried first only where they cannot upset the server.
-
-    _takes_ids = _returns_ids = _adds_bos = _counts_cached = False
-    _takes_extras = True  # Fields beyond the oldest form of the route.
-    _keeps_schemas: bool | None = None
     _tokenizer: Any = None
 
     # Meeting the model.
@@ -54,7 +50,7 @@ class Completions(Backend):
         if not self._expects_ids:  # Before the tokenizer, so that nobody looks for one in vain.
             with self._needing_route():
                 body = {"model": self.card["id"], "prompt": SENTENCE, "max_tokens": 1}
-                await self.http.json(_ROUTE, body, dict, PROBE_AFFINITY)
+                await self.http.json(_ROUTE, body, dict, PROBE_HEADERS)
         self._source = self._hints.tokenizer or self._tokenizer_name()
         try:
             files = await asyncio.to_thread(read_model, self._source)
@@ -85,54 +81,55 @@ class Completions(Backend):
     async def _identify(self) -> list[int] | None:
         if not self._tokenize_route:
             return None
-        return [*(await self._tokenized({"model": self.card["id"], "prompt": self._sample_text(self.model)})).ids]
+        return await self._tokenized({"model": self.card["id"], "prompt": self._sample_text(self.model)})
 
     @contextmanager
     def _needing_route(self) -> Iterator[None]:
         try:
             yield
         except UpstreamError as error:
-            if error.status not in (404, 405):
+            if error.kind is not Fault.MISSING:
                 raise
             raise ModelError(
                 f"{self.http.url} does not serve {self.card['id']} on {_ROUTE} ({error}). thinkcap needs that route "
                 "to go on from a cut thought, which a chat route cannot do"
             ) from None
 
-    async def _learn(self) -> None:
-        vocabulary = self.model.format.files.vocabulary
+    async def _probe_steering(self) -> None:
         with self._needing_route():
-            sample = await self._sample_on_ids() if self._expects_ids else None
-        if not (sample and self._returns_ids):
-            sample = await self._sample_on_text()
-        self._checks_text = self._returns_ids and bool(sample.text or self._tokenize_route)
-        if self._returns_ids and not self._tokenize_route and not roughly_agrees(vocabulary, sample):
+            sample = (self._expects_ids and await self._sample_on_ids()) or await self._sample_on_text()
+        returns_ids, vocabulary = self.learned.returns_ids, self.model.format.files.vocabulary
+        self._learn(checks_text=returns_ids and bool(sample.text or self._tokenize_route))
+        if returns_ids and not self._tokenize_route and not roughly_agrees(vocabulary, sample):
             raise self._wrong_tokenizer()
-        if self._takes_ids:
+        if self.learned.token_ids:
             return
         prompt = await self._sample_prompt()
-        self._adds_bos = sample.prompt_tokens == len(prompt.ids) + 1
-        self.capabilities = replace(
-            self.capabilities, token_ids=False, logprobs=self.capabilities.logprobs and await self._has_logprobs(prompt)
-        )
-        if not self._returns_ids:
+        self._learn(adds_bos=sample.prompt_tokens == len(prompt.last_ids) + 1)
+        self._learn(logprobs=self.learned.logprobs and await self._has_logprobs(prompt))
+        if not returns_ids:
             await self._look_for_markers(can_force=True)
 
     async def _sample_on_ids(self) -> Chunk | None:
-        """None if the server refuses a prompt of ids."""
-        if not self._tokenize_route:
+        """None unless ids go in and come out."""
+        if not (self._tokenize_route or self._tokenizer):
             if Path(self._source).is_file():  # A GGUF file holds a vocabulary, but nothing that tokenises exactly.
                 return None
             self._tokenizer = await asyncio.to_thread(load_tokenizer, self._source)
-        self._takes_ids = True
-        return await self._unless_refused(GenerateRequest(await self._sample_prompt(), [], PROBE_TOKENS))
+        self._learn(token_ids=True)
+        sample = await self._unless_refused(GenerateRequest(await self._sample_prompt(), [], PROBE_TOKENS))
+        return sample if sample and _has_ids(sample) else None
 
     async def _sample_on_text(self) -> Chunk:
-        self._takes_ids = False
+        """Each attempt asks less of the server."""
+        self._learn(token_ids=False)
         call = GenerateRequest(await self._sample_prompt(), [], PROBE_TOKENS)
-        if sample := await self._unless_refused(call):
+        if (sample := await self._unless_refused(call)) and _has_ids(sample):
             return sample
-        self._takes_extras = False
+        self._learn(returns_ids=False)
+        if sample and (sample := await self._unless_refused(call)):
+            return sample
+        self._learn(takes_extras=False)
         return await self._probe(call)
 
     async def _has_logprobs(self, prompt: Prompt) -> bool:
@@ -143,7 +140,7 @@ class Completions(Backend):
         try:
             return await self._probe(call, constraint)
         except UpstreamError as error:
-            if error.status not in (400, 422):
+            if error.kind is not Fault.REFUSED:
                 raise
             return None
 
@@ -155,54 +152,53 @@ class Completions(Backend):
 
     async def _applies_schemas(self) -> bool:
         """Whether a schema changes what follows our own prompt, in which no thought has been closed."""
-        if self._keeps_schemas is None:
+        if self.learned.applies_schemas is None:
             call = GenerateRequest(await self._sample_prompt(), [], PROBE_TOKENS)
             free = await self._probe(call)
             held = await self._unless_refused(call, schema_constraint({"type": "object"}))
-            self._keeps_schemas = held is None or held.text != free.text or held.text.lstrip().startswith("{")
-        return self._keeps_schemas
+            self._learn(applies_schemas=held is None or held.text != free.text or held.text.lstrip().startswith("{"))
+        return bool(self.learned.applies_schemas)
 
     # Prompts.
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
-        if (request.constraint or request.tools) and not self._expects_ids and self._keeps_schemas is None:
-            self.capabilities = replace(self.capabilities, schemas=await self._applies_schemas())
-        if request.constraint and not self.capabilities.schemas:
+        if (request.constraint or request.tools) and not self._expects_ids:
+            self._learn(schemas=await self._applies_schemas())
+            self._log_changes()
+        if request.constraint and not self.learned.schemas:
             raise refusal(min(request.constraint), f"is ignored by this server on {_ROUTE}; leave it out")
         return await super().chat_prompt(model, request)
 
     async def _chat_prompt(self, model: Model, request: Request) -> Prompt:
         if self._tokenize_route:
-            prompt = await self._tokenized(self._prompt_fields(model, request))
-            return prompt if self._takes_ids else replace(prompt, text=decode(model, prompt.ids))
+            ids = await self._tokenized(self._prompt_fields(model, request))
+            return TokenPrompt(ids) if self.learned.token_ids else TextPrompt(decode(model, ids), ids, len(ids))
         text = await asyncio.to_thread(render, model, request)
         return await asyncio.to_thread(self._encode_here, model, text, add_special_tokens=False)
 
     async def encode(self, model: Model, text: str) -> Prompt:
-        if self._tokenize_route and self._takes_ids:
-            return await self._tokenized({"model": model.name, "prompt": text})
+        if self._tokenize_route and self.learned.token_ids:
+            return TokenPrompt(await self._tokenized({"model": model.name, "prompt": text}))
         return await asyncio.to_thread(self._encode_here, model, text, add_special_tokens=True)
 
     def _prompt_fields(self, model: Model, request: Request) -> Json:
         return self._chat_fields(model, request)
 
-    async def _tokenized(self, body: Json) -> Prompt:
+    async def _tokenized(self, body: Json) -> list[int]:
         assert self._tokenize_route
-        ids = (await self.http.json(self._tokenize_route, body, Tokenized))["tokens"]
-        return Prompt(ids, len(ids))
+        return (await self.http.json(self._tokenize_route, body, Tokenized))["tokens"]
 
     def _encode_here(self, model: Model, text: str, add_special_tokens: bool) -> Prompt:
-        if not self._takes_ids:
+        if not self.learned.token_ids:
             # The context is fitted to this count, so it must not be an estimate that can be too high.
             return replace(text_prompt(model, text), tokens=model.format.files.vocabulary.fewest_tokens(text))
         encode = partial(self._tokenizer.encode, add_special_tokens=add_special_tokens, verbose=False)
-        ids = encode_in_slices(encode, text)
-        return Prompt(ids, len(ids))
+        return TokenPrompt(encode_in_slices(encode, text))
 
     async def _render_there(self, files: ModelFiles, messages: list[Json], options: Json) -> str:
         body = {"model": self.card["id"], "messages": messages, "tools": options.pop("tools", None)}
         body |= {"chat_template_kwargs": options, "add_generation_prompt": messages[-1]["role"] != "assistant"}
-        return b"".join(map(files.vocabulary.piece, (await self._tokenized(body)).ids)).decode(errors="replace")
+        return b"".join(map(files.vocabulary.piece, await self._tokenized(body))).decode(errors="replace")
 
     # Generating.
 
@@ -210,14 +206,14 @@ class Completions(Backend):
         passed = self._passed(job.upstream_fields(call.greedy), job)
         own = {
             "model": job.model.name,
-            "prompt": call.prompt.ids + call.generated if self._takes_ids else self._text_of(job.model, call),
+            "prompt": self._continued(job.model, call.prompt, call.generated),
             "max_tokens": call.max_tokens,
             "stream": True,
             **(self._constraint(job) if call.constrained else {}),
         }
-        if self._takes_extras:
+        if self.learned.takes_extras:
             own |= {"stream_options": {"include_usage": True}, **self._ids_fields}
-            own |= {} if self._returns_ids else _SPECIAL_TOKENS_SHOWN
+            own |= {} if self.learned.returns_ids else _SPECIAL_TOKENS_SHOWN
         if call.ban:
             if not isinstance(biases := passed.pop("logit_bias", None) or {}, dict):
                 raise refusal("logit_bias", "must map token ids to numbers")
@@ -228,9 +224,11 @@ class Completions(Backend):
         read = partial(self._read, job.model.format.files.vocabulary)
         return await self._stream(job, _ROUTE, combine(own, passed), CompletionEvent, read, receive)
 
-    def _text_of(self, model: Model, call: GenerateRequest) -> str:
-        bos = model.format.files.special_tokens.get("bos_token", "") if self._adds_bos else ""
-        return call.prompt.text.removeprefix(bos) + decode(model, call.generated)
+    def _continued(self, model: Model, prompt: Prompt, generated: list[int]) -> list[int] | str:
+        if isinstance(prompt, TokenPrompt):
+            return prompt.ids + generated
+        bos = model.format.files.special_tokens.get("bos_token", "") if self.learned.adds_bos else ""
+        return prompt.text.removeprefix(bos) + decode(model, generated)
 
     def _passed(self, passed: Json, job: Job) -> Json:
         return passed
@@ -238,22 +236,19 @@ class Completions(Backend):
     def _read(self, vocabulary: Vocabulary, event: CompletionEvent) -> Chunk:
         prompt_tokens = cached_tokens = None
         if usage := event.get("usage"):
-            prompt_tokens = None if self._takes_ids else usage.get("prompt_tokens")
+            prompt_tokens = None if self.learned.token_ids else usage.get("prompt_tokens")
             cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-            self._counts_cached |= cached_tokens is not None
         if not (choices := event.get("choices")):
             return Chunk([], prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)
         choice = choices[0]
         ids, text, reason = choice.get("token_ids"), choice.get("text") or "", choice.get("finish_reason")
-        if ids:
-            self._returns_ids = True
-        elif text and not self._returns_ids:
+        if text and not (ids or self.learned.returns_ids):
             ids = vocabulary.encode(text.encode())
         tokens = [*map(Token, ids or ())]
         if logprobs := choice.get("logprobs"):
             _add_logprobs(tokens, logprobs, vocabulary)
         if reason and reason not in _ENDS:
-            raise UpstreamError(f"the upstream gave up on the request: {reason}")
+            raise UpstreamError(f"the upstream gave up on the request: {reason}", kind=Fault.FAILED)
         stopped_at, eos = choice.get("stop_reason", choice.get("matched_stop")), None
         if reason == "stop" and isinstance(stopped_at, int) and stopped_at >= 0:
             eos = tokens.pop() if tokens and tokens[-1].id == stopped_at else Token(stopped_at)
@@ -263,22 +258,12 @@ class Completions(Backend):
 
     # Delegating.
 
-    async def cap(self, plan: Plan) -> NativeBudget:
-        if await self.parses_reasoning():
-            return await self._cap(plan)
-        if self.capabilities.unsteerable_reason:
-            raise refusal(
-                "model",
-                f"cannot be served: {self.capabilities.unsteerable_reason}, and its chat route parses no thought",
-            )
-        cap = await self._cap(plan)
-        return replace(cap, fields=cap.fields | {"skip_special_tokens": False})
-
-    async def _cap(self, plan: Plan) -> NativeBudget:
-        return await super().cap(plan)
-
     def _own_cap(self, budget: int, message: str | None) -> NativeBudget:
         return NativeBudget({"thinking_token_budget": budget}, holds=True)
+
+
+def _has_ids(sample: Chunk) -> bool:
+    return bool(sample.tokens or (sample.eos and not sample.text))
 
 
 def _add_logprobs(tokens: list[Token], logprobs: CompletionLogprobs, vocabulary: Vocabulary) -> None:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from thinkcap.chat.request import Json
-from thinkcap.upstreams.http import ShapeError
+from thinkcap.models.names import ByName, names_on
+from thinkcap.upstreams.faults import ShapeError
 
 # What a card says of the model itself. Its other fields, such as `created`, change with each listing on some servers.
 _LASTING = ("owned_by", "root", "max_model_len")
@@ -32,32 +33,20 @@ class Listing:
         for card in self.cards:
             if not card.get("parent"):
                 by_root.setdefault(str(card.get("root") or card["id"]), []).append(card)
-        self.bases = [_entry(cards[0], [name for card in cards for name in _names(card)]) for cards in by_root.values()]
-        self._entries: dict[str, tuple[Entry, str]] = {}
-        for entry in self.bases:
-            self._add(entry, entry.id, *entry.aliases)
+        self.bases = [_entry(*cards) for cards in by_root.values()]
+        named = {name: (entry, name) for entry in self.bases for name in (entry.id, *entry.aliases)}
+        bases = ByName(named)
         for card in (card for card in self.cards if card.get("parent")):
-            base = (self.find(str(card["parent"])) or (_entry(card, []),))[0]
-            self._add(Entry(card["id"], (base.id, *base.aliases), base.card), card["id"])
-
-    def find(self, name: str) -> tuple[Entry, str] | None:
-        """The model, and that name of it as the server spells it."""
-        return self._entries.get(name) or self._entries.get(name.casefold().removesuffix(":latest"))
-
-    def _add(self, entry: Entry, *names: str) -> None:
-        for name in names:
-            self._entries[name] = entry, name
-            self._entries.setdefault(name.casefold(), (entry, name))
+            base = (bases.get(str(card["parent"])) or (_entry(card),))[0]
+            named[card["id"]] = Entry(card["id"], (base.id, *base.aliases), base.card), card["id"]
+        self.find = ByName(named).get
+        """The model with this name, and that name as the server spells it."""
 
 
 def is_same_model(card: Json, other: Json) -> bool:
     return all(card.get(field) == other.get(field) for field in _LASTING)
 
 
-def _entry(card: Json, names: list[str]) -> Entry:
-    return Entry(card["id"], tuple(name for name in dict.fromkeys(names) if name != card["id"]), card)
-
-
-def _names(card: Json) -> list[str]:
-    aliases = card.get("aliases")
-    return [card["id"], card["id"].removesuffix(":latest"), *map(str, aliases if isinstance(aliases, list) else ())]
+def _entry(*cards: Json) -> Entry:
+    first, *aliases = dict.fromkeys(name for card in cards for name in names_on(card))
+    return Entry(first, tuple(aliases), cards[0])

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from msgspec import structs
 
-from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt
+from thinkcap.chat.generation import Chunk, GenerateRequest, NativeBudget, Prompt, TokenPrompt
 from thinkcap.chat.logprobs import read_step
 from thinkcap.chat.request import Json, Request
 from thinkcap.core import Feature, ModelError, Token, Vocabulary, refusal
@@ -17,7 +17,7 @@ from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.load import read_model
 from thinkcap.formats.text import Splitter
 from thinkcap.models.model import Model
-from thinkcap.upstreams.base import PROBE_AFFINITY, Job, NativeBudget, Receive, combine, refuse_unknown
+from thinkcap.upstreams.base import PROBE_HEADERS, Job, Receive, combine, refuse_unknown
 from thinkcap.upstreams.servers.backend import SENTENCE, Backend
 from thinkcap.upstreams.servers.shapes import Byte, Count, Step, Timings, Tokenized
 from thinkcap.upstreams.servers.text import decode
@@ -62,6 +62,7 @@ class _Biases(TypedDict, total=False):
 
 class _Props(_Required, total=False):
     model_path: str
+    total_slots: Count
     bos_token: str
     eos_token: str
 
@@ -101,9 +102,12 @@ class LlamaCpp(Backend):
             files = await self._read_files(props)
         # The last position of a slot is never generated into.
         self.model = await self._compile(files, props["default_generation_settings"]["n_ctx"] - 1)
-        if SENTENCE not in decode(self.model, (await self.encode(self.model, SENTENCE)).ids):
+        if SENTENCE not in decode(self.model, (await self.encode(self.model, SENTENCE)).last_ids):
             raise self._wrong_tokenizer()
         return replace(self.model, default_budget=_operators_budget(self.card))
+
+    async def _read_slots(self) -> None:
+        self._learn(slots=(await self.http.json(self._props_route, None, _Props)).get("total_slots"))
 
     async def _identify(self) -> object:
         props = self.http.json(self._props_route, None, _Props)
@@ -116,9 +120,10 @@ class LlamaCpp(Backend):
     async def encode(self, model: Model, text: str) -> Prompt:
         body = {"model": model.name, "content": text, "add_special": True}
         ids = (await self.http.json("/tokenize", body, Tokenized))["tokens"]
-        return Prompt(ids, len(ids))
+        return TokenPrompt(ids)
 
     async def _send(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
+        assert isinstance(call.prompt, TokenPrompt)
         passed = job.upstream_fields(call.greedy)
         if "repetition_penalty" in passed:
             passed["repeat_penalty"] = passed.pop("repetition_penalty")
@@ -160,9 +165,7 @@ class LlamaCpp(Backend):
     async def _read_files(self, props: _Props) -> ModelFiles:
         """No route lists the vocabulary, but one token's probabilities do, each with its bytes."""
         everything = {"prompt": ".", "n_predict": 1, "n_probs": 1 << 24, "temperature": 0, "ignore_eos": True}
-        reply = await self.http.json(
-            "/completion", everything | {"model": self.card["id"]}, _Vocabulary, PROBE_AFFINITY
-        )
+        reply = await self.http.json("/completion", everything | {"model": self.card["id"]}, _Vocabulary, PROBE_HEADERS)
         steps = reply.get("completion_probabilities") or [{}]
         piece_of = {entry["id"]: bytes(entry["bytes"]) for entry in steps[0].get("top_logprobs", [])}
         if not piece_of or len(piece_of) <= max(piece_of) or b"\n" not in piece_of.values():

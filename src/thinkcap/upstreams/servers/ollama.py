@@ -1,23 +1,23 @@
 """Ollama, which takes and returns only text."""
 
 import asyncio
+from math import inf
 from typing import Any, TypedDict
 
 from thinkcap.chat.form import CONTINUE
-from thinkcap.chat.generation import Chunk, End, GenerateRequest, Prompt
+from thinkcap.chat.generation import Chunk, End, GenerateRequest, NativeBudget, Prompt, TextPrompt
 from thinkcap.chat.logprobs import read_step
 from thinkcap.chat.request import Json, Request
-from thinkcap.core import ModelError, Token, UpstreamError, Vocabulary, refusal
+from thinkcap.core import ModelError, Policy, Token, UpstreamError, Vocabulary, refusal
 from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.gguf import from_metadata
 from thinkcap.formats.load import read_model
 from thinkcap.models.model import Model
-from thinkcap.session.plan import Plan
-from thinkcap.upstreams.base import LABELS, Capabilities, Job, NativeBudget, Receive, combine, refuse_unknown
+from thinkcap.upstreams.base import LABELS, Job, Receive, combine, refuse_unknown
 from thinkcap.upstreams.http import shaped
 from thinkcap.upstreams.local_prompt import server_rendered, template_form
 from thinkcap.upstreams.servers.backend import Backend
-from thinkcap.upstreams.servers.own_cap import without_cap
+from thinkcap.upstreams.servers.learned import Learned
 from thinkcap.upstreams.servers.shapes import Count, Step
 from thinkcap.upstreams.servers.text import decode, text_prompt
 
@@ -70,7 +70,8 @@ class _Event(TypedDict, total=False):
 
 
 class Ollama(Backend):
-    name, capabilities = "Ollama", Capabilities(token_ids=False)
+    name, assumed = "Ollama", Learned(token_ids=False, takes_bans=False, checks_text=False)
+    lifetime = inf  # A probe without a client's `num_ctx` would make it load the model again.
 
     async def answers(self) -> bool:
         """Others serve /api/version too."""
@@ -96,8 +97,7 @@ class Ollama(Backend):
             raise ModelError(why, settings=("tokenizer",))
         return await asyncio.to_thread(from_metadata, self.card["id"], metadata)
 
-    async def _learn(self) -> None:
-        self._checks_text = self._limits.takes_bans = False
+    async def _probe_steering(self) -> None:
         await self._look_for_markers(can_force=False)
 
     async def _identify(self) -> object:
@@ -115,6 +115,7 @@ class Ollama(Backend):
         return text_prompt(model, text)
 
     async def _send(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
+        assert isinstance(call.prompt, TextPrompt)
         refuse_unknown(job.request.constraint, {"response_format"}, "is unknown to Ollama; use response_format")
         body = {
             "model": job.model.name,
@@ -147,10 +148,11 @@ class Ollama(Backend):
     def _own_cap(self, budget: int, message: str | None) -> NativeBudget:
         return NativeBudget({"reasoning_effort": "none"}, holds=True)
 
-    async def cap(self, plan: Plan) -> NativeBudget:
-        if plan.machine.policy.ceiling == 0:
+    async def native_budget(self, policy: Policy, budget: int | None) -> NativeBudget:
+        template = self.model.format.template
+        if policy.ceiling == 0 and template and template.switch.off:
             return self._own_cap(0, None)
-        return without_cap(self.name, plan, "it can only turn thinking on or off")
+        return NativeBudget(why_not="it can only turn thinking on or off")
 
     async def parses_reasoning(self) -> bool:
         return True

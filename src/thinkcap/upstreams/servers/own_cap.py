@@ -1,10 +1,9 @@
 """What a server's own chat route does with a thought, learnt from a few short chats."""
 
 from thinkcap.chat.request import Json
-from thinkcap.core import BudgetError, UpstreamError
+from thinkcap.core import Fault, UpstreamError
 from thinkcap.models.model import Model
-from thinkcap.session.plan import Plan
-from thinkcap.upstreams.base import PROBE_AFFINITY, PROBE_QUESTION, NativeBudget
+from thinkcap.upstreams.base import PROBE_HEADERS, PROBE_QUESTION
 from thinkcap.upstreams.http import Http
 from thinkcap.upstreams.servers.shapes import ChatChoice, ChatReply
 
@@ -27,10 +26,10 @@ class ChatRoute:
             body = {"model": self._model.name, "messages": PROBE_QUESTION, "temperature": 0, "max_tokens": _MAX_TOKENS}
             body |= {"skip_special_tokens": False, "chat_template_kwargs": template.switch.on if template else {}}
             try:
-                reply = await self._http.json("/v1/chat/completions", body | fields, ChatReply, PROBE_AFFINITY)
+                reply = await self._http.json("/v1/chat/completions", body | fields, ChatReply, PROBE_HEADERS)
                 self._outcomes[key] = reply["choices"][0]
             except UpstreamError as error:
-                if error.status not in (400, 422):
+                if error.kind is not Fault.REFUSED:
                     raise
                 self._outcomes[key] = error
         return self._outcomes[key]
@@ -56,19 +55,6 @@ class ChatRoute:
             thought = content.partition(markers.end)[0].rpartition(markers.start)[2]
         too_long = len(self._model.format.files.vocabulary.encode(thought.strip().encode())) > _LONGEST_CUT
         return f"it ignores {min(fields)}" if too_long else None
-
-
-def without_cap(server: str, plan: Plan, why: str) -> NativeBudget:
-    """A request that names no budget is served as the bare server would serve it."""
-    template, machine = plan.model.format.template, plan.machine
-    if machine.policy.ceiling == 0 and template and template.switch.off:
-        return NativeBudget()
-    if plan.request.thinking.names_a_limit or machine.report(machine.start([])).budget is not None:
-        raise BudgetError(
-            f"{server} has no thinking cap of its own, which this request needs: {why}. "
-            "Turn thinking off, or send thinking_budget -1 to go without a budget"
-        )
-    return NativeBudget()
 
 
 def _reasoning(reply: ChatChoice) -> str:

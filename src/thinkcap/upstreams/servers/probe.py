@@ -6,7 +6,8 @@ from urllib.parse import quote
 from thinkcap.chat.request import Json
 from thinkcap.core import ModelError
 from thinkcap.upstreams.base import Hints
-from thinkcap.upstreams.http import Http, ShapeError
+from thinkcap.upstreams.faults import ShapeError
+from thinkcap.upstreams.http import Http
 from thinkcap.upstreams.servers.backend import Backend
 from thinkcap.upstreams.servers.completions import Completions
 from thinkcap.upstreams.servers.listing import Listing

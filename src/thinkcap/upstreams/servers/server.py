@@ -2,23 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from cachetools import LRUCache, TTLCache
 
-from thinkcap.chat.generation import GenerateRequest, Prompt
+from thinkcap.chat.generation import Call, NativeBudget, Prompt
 from thinkcap.chat.request import Json, Request
-from thinkcap.core import UpstreamError, refusal
+from thinkcap.core import ContextError, Fault, Policy, ThinkcapError, UpstreamError, refusal
 from thinkcap.formats.prompt_limit import prompt_limit
 from thinkcap.models.model import Model
-from thinkcap.session.plan import Plan
-from thinkcap.upstreams.base import Capabilities, Hints, Job, NativeBudget, Receive, SwappedError, Upstream, log
+from thinkcap.upstreams.base import Capabilities, Hints, Job, Receive, Upstream, log
+from thinkcap.upstreams.faults import SwappedError
 from thinkcap.upstreams.http import Http
 from thinkcap.upstreams.servers.backend import Backend
-from thinkcap.upstreams.servers.limits import as_context_error
 from thinkcap.upstreams.servers.listing import Entry, Listing, is_same_model
 from thinkcap.upstreams.servers.probe import Kind, load_backend, recognise
 
@@ -50,23 +49,23 @@ async def connect(http: Http, hints: Hints, own_model: str | None) -> "Server":
 
 class Server(Upstream):
     def __init__(self, http: Http, hints: Hints, own_model: str | None, kind: Kind, listing: Listing) -> None:
-        self.http, self.name = http, kind.name
+        self.http, self.name, self.loads_on_demand = http, kind.name, kind.loads_on_demand
         self._hints, self._own_model, self._kind, self._listing = hints, own_model, kind, listing
         self._loaded: LRUCache[str, _Loaded] = LRUCache(MOST_LOADED)
         self._unlisted: TTLCache[str, None] = TTLCache(MOST_LOADED, TRUSTED_SECONDS)
-        self._checks: dict[_Loaded, asyncio.Task[None]] = {}
+        self._tasks: dict[object, asyncio.Task[None]] = {}
 
     async def aclose(self) -> None:
-        for check in self._checks.values():
-            check.cancel()
-        await asyncio.gather(*self._checks.values(), return_exceptions=True)
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     async def cards(self) -> list[Json]:
         self._listing = Listing(await self.http.json("/v1/models"))
         return self._listing.cards
 
     async def warm_up(self) -> None:
-        if len(self._listing.bases) == 1 and not self._kind.loads_on_demand:
+        if len(self._listing.bases) == 1 and not self.loads_on_demand:
             await self.model(None)
 
     async def model(self, name: str | None) -> Model:
@@ -81,15 +80,18 @@ class Server(Upstream):
             if age > TRUSTED_SECONDS:
                 await self._check(loaded)
                 entry, spelled = self._find(name)
-            elif age > TRUSTED_SECONDS / 2:
-                self._check_soon(loaded)
+            elif age > TRUSTED_SECONDS / 2 and not self.loads_on_demand:  # There it could load one for another.
+                self._in_background(self._check_soon, loaded)
+            if time.monotonic() > loaded.backend.expires_at:
+                self._in_background(self._renew, loaded)
         backend = await self._backend(entry.card)
         sent = spelled or (name if name and backend.forwards_unlisted_names else entry.id)
         fields: Json = vars(backend.model) | {"name": sent, "id": entry.id, "aliases": entry.aliases}
+        fields |= {"context_tokens": backend.learned.context_tokens, "output_tokens": backend.learned.output_tokens}
         return _Served(**fields, backend=backend)
 
     def capabilities(self, model: Model) -> Capabilities:
-        return _backend_of(model).capabilities
+        return _backend_of(model).learned
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
         with prompt_limit(model.context_tokens):
@@ -102,37 +104,36 @@ class Server(Upstream):
         with prompt_limit(model.context_tokens):
             return await self._watched(model, _backend_of(model).raw_prompt(model, prompt))
 
-    async def generate(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
+    async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
         return await self._watched(job.model, _backend_of(job.model).generate(job, call, receive))
 
     async def wait_after_cancel(self, model: Model, seconds_per_token: float) -> None:
         await _backend_of(model).wait_after_cancel(seconds_per_token)
 
-    async def cap(self, plan: Plan) -> NativeBudget:
-        return await self._watched(plan.model, _backend_of(plan.model).cap(plan))
-
-    async def parses_reasoning(self, model: Model) -> bool:
-        return await _backend_of(model).parses_reasoning()
-
-    async def chat(self, job: Job, cap: NativeBudget, receive: Callable[[Json], Awaitable[bool]]) -> None:
-        await self._watched(job.model, _backend_of(job.model).chat(job, cap, receive))
+    async def native_budget(self, model: Model, policy: Policy, budget: int | None) -> NativeBudget:
+        backend = _backend_of(model)
+        parses_reasoning = await self._watched(model, backend.parses_reasoning())
+        native = await self._watched(model, backend.native_budget(policy, budget))
+        markers_shown = {} if parses_reasoning else {"skip_special_tokens": False}
+        return replace(native, fields=native.fields | markers_shown, parses_reasoning=parses_reasoning)
 
     def _find(self, name: str | None) -> tuple[Entry, str | None]:
         """With the name as the server spells it, if it lists it."""
         bases = self._listing.bases
         if name and (found := self._listing.find(name)):
             return found
-        if len(bases) == 1 and not (name and self._kind.loads_on_demand):
+        if len(bases) == 1 and not (name and self.loads_on_demand):
             return bases[0], None
         if not name:
             raise refusal("model", f"is needed, since {self.name} lists {len(bases)} models")
-        if not bases and not self._kind.loads_on_demand:  # mlx_lm.server lists only some of what it serves.
+        if not bases and not self.loads_on_demand:  # mlx_lm.server lists only some of what it serves.
             # Without a tokenizer, the name would be opened as a folder or fetched from the Hub.
             if name != self._own_model and not self._hints.tokenizer:
                 why = f"the upstream lists no models, so the tokenizer of {name[:200]!r} is unknown; name it"
-                raise UpstreamError(why, 404, settings=("tokenizer",))
+                raise UpstreamError(why, 404, kind=Fault.MISSING, settings=("tokenizer",))
             return Entry(name, (), {"id": name}), name
-        raise UpstreamError(f"the upstream has no model {name[:200]!r}; /v1/models lists those that it has", 404)
+        why = f"the upstream has no model {name[:200]!r}; /v1/models lists those that it has"
+        raise UpstreamError(why, 404, kind=Fault.MISSING)
 
     async def _backend(self, card: Json) -> Backend:
         """Requests share one load, which outlives any of them. One that fails is not remembered."""
@@ -155,16 +156,24 @@ class Server(Upstream):
         loaded.checked_at = time.monotonic()
         await self._is_current(loaded.backend)
 
-    def _check_soon(self, loaded: _Loaded) -> None:
-        """So that in steady traffic no request waits for it. Not where it would load a model in place of another."""
+    async def _check_soon(self, loaded: _Loaded) -> None:
+        """So that in steady traffic no request waits for it."""
+        await asyncio.sleep(TRUSTED_SECONDS / 4)
+        await self._check(loaded)
 
-        async def check() -> None:
-            await asyncio.sleep(TRUSTED_SECONDS / 4)
-            await self._check(loaded)
+    async def _renew(self, loaded: _Loaded) -> None:
+        """If the server cannot answer, what was learned holds until a later request tries again."""
+        assert loaded.backend
+        try:
+            loaded.backend = await loaded.backend.renewed()
+        except ThinkcapError:
+            await asyncio.sleep(TRUSTED_SECONDS)
 
-        if not self._kind.loads_on_demand and loaded not in self._checks:
-            self._checks[loaded] = asyncio.create_task(check())
-            self._checks[loaded].add_done_callback(lambda _: self._checks.pop(loaded))
+    def _in_background(self, work: Callable[[_Loaded], Coroutine[None, None, None]], loaded: _Loaded) -> None:
+        """Unless the same work is under way."""
+        if (key := (work, loaded)) not in self._tasks:
+            self._tasks[key] = asyncio.create_task(work(loaded))
+            self._tasks[key].add_done_callback(lambda _: self._tasks.pop(key))
 
     async def _is_current(self, backend: Backend) -> bool:
         """Drops the backend if not. A server that cannot say is left for the request itself to meet."""
@@ -193,9 +202,11 @@ class Server(Upstream):
             await self.cards()
             raise
         except UpstreamError as error:
-            if error.status in (400, 404) and not await self._is_current(backend):
+            if error.kind in (Fault.REFUSED, Fault.MISSING, Fault.OVERFLOW) and not await self._is_current(backend):
                 raise SwappedError from error
-            raise as_context_error(error) or error from None
+            if error.kind is Fault.OVERFLOW:  # Agents compact their history when they read these first words.
+                raise ContextError(f"prompt is too long: {error}") from None
+            raise
 
 
 def _backend_of(model: Model) -> Backend:

@@ -3,11 +3,16 @@
 import asyncio
 from typing import TypedDict
 
+from thinkcap.chat.generation import NativeBudget
 from thinkcap.chat.request import Json, Request
 from thinkcap.formats.hub import sampling_defaults
 from thinkcap.models.model import Model
-from thinkcap.upstreams.base import Job, NativeBudget
+from thinkcap.upstreams.base import Job
 from thinkcap.upstreams.servers.token_server import TokenServer
+
+
+class _Scheduler(TypedDict, total=False):
+    effective_max_running_requests_per_dp: int | None
 
 
 class _Info(TypedDict, total=False):
@@ -15,21 +20,33 @@ class _Info(TypedDict, total=False):
     sampling_defaults: str | None
     reasoning_parser: str | None
     max_req_input_len: int | None
+    max_running_requests: int | None
+    dp_size: int | None
+    internal_states: list[_Scheduler] | None  # One for each rank.
 
 
 class Sglang(TokenServer):
     name, _tokenize_route, _plugin_section = "SGLang", "/v1/tokenize", "custom_params"
 
-    async def _read_model(self) -> Model:
+    async def _read_info(self) -> None:
         self._info: _Info = (
             await self.http.if_served("/server_info", None, _Info)
             or await self.http.if_served("/get_server_info", None, _Info)  # Its name in older versions and the router.
             or {}
         )
+
+    async def _read_model(self) -> Model:
+        await self._read_info()
         model = await super()._read_model()
         wanted = self._info.get("sampling_defaults", "model") == "model"
         self._defaults = await asyncio.to_thread(sampling_defaults, self._source) if wanted else {}
         return model
+
+    async def _read_slots(self) -> None:
+        await self._read_info()
+        each = (rank.get("effective_max_running_requests_per_dp") for rank in self._info.get("internal_states") or ())
+        slots = sum(filter(None, each)) or self._info.get("max_running_requests")
+        self._learn(slots=slots, ranks=self._info.get("dp_size") or 1)
 
     def _tokenizer_name(self) -> str:
         return self._info.get("tokenizer_path") or super()._tokenizer_name()

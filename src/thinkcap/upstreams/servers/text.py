@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 
-from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt
-from thinkcap.core import BudgetError, Machine, Phase, Policy, UpstreamError
+from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt, TextPrompt
+from thinkcap.core import BudgetError, Fault, Machine, Phase, Policy, UpstreamError
 from thinkcap.models.model import Model
 
 _PROMPT_TAIL = 16384  # Characters in which the current turn is looked for.
@@ -13,10 +13,10 @@ _FORCED = 100  # The strongest bias that OpenAI's API allows.
 Probe = Callable[..., Awaitable[Chunk]]  # As `Backend._probe`.
 
 
-def text_prompt(model: Model, text: str) -> Prompt:
+def text_prompt(model: Model, text: str) -> TextPrompt:
     tail = text[-_PROMPT_TAIL:]
     ids = model.format.files.vocabulary.encode(tail.encode())
-    return Prompt(ids, len(ids) * len(text) // max(len(tail), 1), text)
+    return TextPrompt(text, ids, len(ids) * len(text) // max(len(tail), 1))
 
 
 def decode(model: Model, tokens: Iterable[int]) -> str:
@@ -44,6 +44,7 @@ class VisibleMarkers:
 
     async def learn(self, prompt: Prompt, can_force: bool) -> None:
         """Make the server write each marker if it takes biases, or else see whether a thought opens in plain sight."""
+        assert isinstance(prompt, TextPrompt)
         markers = self._markers
         tokens = self._added(markers.start, markers.close, *markers.tool_openers)
         if tokens and can_force and await self._can_force(prompt):
@@ -52,7 +53,7 @@ class VisibleMarkers:
         elif self._added(markers.start) and await self._opens_unseen(prompt):
             self._hidden, self._is_settled = tokens, True
 
-    async def readied(self, prompt: Prompt) -> Prompt:
+    async def readied(self, prompt: TextPrompt) -> Prompt:
         """A chat's prompt, after which the thought's start cannot be missed."""
         if not self._is_settled and await self._opens_unseen(prompt):
             raise BudgetError(
@@ -61,11 +62,12 @@ class VisibleMarkers:
             )
         if self._hidden_text(self._markers.start):
             machine = Machine(self._model.format.table, Policy())
-            if machine.phase(machine.start(prompt.ids)) is Phase.BEFORE and self._markers.end not in prompt.text[-64:]:
+            phase = machine.phase(machine.start(prompt.last_ids))
+            if phase is Phase.BEFORE and self._markers.end not in prompt.text[-64:]:
                 return text_prompt(self._model, prompt.text + self._markers.start)
         return prompt
 
-    async def _opens_unseen(self, prompt: Prompt) -> bool:
+    async def _opens_unseen(self, prompt: TextPrompt) -> bool:
         """The model is left to open its thought, even where the template would."""
         unopened = prompt.text.rstrip().removesuffix(self._markers.start)
         text = unopened if unopened != prompt.text.rstrip() else prompt.text
@@ -77,7 +79,7 @@ class VisibleMarkers:
         try:
             return (await self._forced(prompt, self._vocabulary.encode(b"7")[0])).strip() == "7"
         except UpstreamError as error:
-            if error.status not in (400, 422):
+            if error.kind is not Fault.REFUSED:
                 raise
             return False
 

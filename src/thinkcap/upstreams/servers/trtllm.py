@@ -3,12 +3,13 @@
 from typing import ClassVar
 
 from thinkcap.chat.request import Json
-from thinkcap.upstreams.base import LABELS, Capabilities, Job
+from thinkcap.upstreams.base import LABELS, Job
 from thinkcap.upstreams.servers.completions import Completions
+from thinkcap.upstreams.servers.learned import Learned
 
 
 class TrtllmServe(Completions):
-    name, capabilities = "trtllm-serve", Capabilities(logprobs=False)
+    name, assumed = "trtllm-serve", Learned(token_ids=False, logprobs=False)
     forwards_unlisted_names = _expects_ids = True
     _ids_fields: ClassVar[Json] = {"detokenize": False}
 

@@ -4,11 +4,13 @@ import re
 from dataclasses import replace
 from typing import ClassVar
 
-from thinkcap.chat.generation import GenerateRequest
+from thinkcap.chat.generation import Call, GenerateRequest
 from thinkcap.chat.request import Json, Request
-from thinkcap.core import UpstreamError
+from thinkcap.core import Fault, UpstreamError
 from thinkcap.models.model import Model
-from thinkcap.upstreams.base import Capabilities, Job, Receive
+from thinkcap.upstreams.base import Job, Receive
+from thinkcap.upstreams.load import read_load
+from thinkcap.upstreams.servers.learned import Learned
 from thinkcap.upstreams.servers.limits import stop_at_once
 from thinkcap.upstreams.servers.text import decode
 from thinkcap.upstreams.servers.token_server import TokenServer
@@ -20,15 +22,22 @@ _PROMPT_TAIL = 16  # Tokens in which a template's own empty thought is looked fo
 
 class Vllm(TokenServer):
     name, _tokenize_route, _plugin_section = "vLLM", "/tokenize", "vllm_xargs"
-    capabilities = Capabilities(chat_token_ids=True)
+    assumed = Learned(token_ids=False, chat_token_ids=True)
     _logprobs_fields: ClassVar[Json] = {"return_tokens_as_token_ids": True}
 
-    async def generate(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
-        return await super().generate(job, await self._after_a_thought(job, call), receive)
+    async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
+        if isinstance(call, GenerateRequest) and call.constrained:
+            call = await self._after_a_thought(job, call)
+        return await super().generate(job, call, receive)
 
-    async def _learn(self) -> None:
-        await super()._learn()
-        self.model = replace(self.model, output_tokens=await self._operators_cap())
+    async def _read_slots(self) -> None:
+        """Its metrics show its ranks. The slots show only once it is full."""
+        if load := await read_load(self.http):
+            self._learn(ranks=load.ranks)
+
+    async def _probe_steering(self) -> None:
+        await super()._probe_steering()
+        self._learn(output_tokens=await self._operators_cap())
 
     async def _operators_cap(self) -> int | None:
         """It lowers `max_tokens` to the cap in silence, but names the result when it refuses a larger `min_tokens`."""
@@ -38,7 +47,7 @@ class Vllm(TokenServer):
         try:
             await self._send_probe(GenerateRequest(prompt, [], room), stop_at_once, min_tokens=room + 1)
         except UpstreamError as error:
-            if error.status not in (400, 422):
+            if error.kind in (Fault.BUSY, Fault.UNREACHABLE, Fault.BROKEN, Fault.STALLED):
                 raise
             if (stated := _STATED_CAP.search(str(error))) and 0 < int(stated[1]) < room:
                 return int(stated[1])
@@ -47,14 +56,13 @@ class Vllm(TokenServer):
     async def _after_a_thought(self, job: Job, call: GenerateRequest) -> GenerateRequest:
         """Under a reasoning parser a grammar waits for an end marker, which a turn with no thought may lack."""
         model, markers = job.model, job.model.format.table.markers
-        if not call.constrained or markers.end in decode(model, call.prompt.ids[-_PROMPT_TAIL:] + call.generated):
-            return call
-        if await self._applies_schemas():
+        tail = decode(model, call.prompt.last_ids[-_PROMPT_TAIL:] + call.generated)
+        if markers.end in tail or await self._applies_schemas():
             return call
         thought = markers.start + markers.close
-        ids = call.prompt.ids + model.format.files.vocabulary.encode(thought.encode())
-        text = call.prompt.text and call.prompt.text + thought
-        return replace(call, prompt=replace(call.prompt, ids=ids, tokens=len(ids), text=text))
+        return replace(
+            call, prompt=call.prompt.extended(model.format.files.vocabulary.encode(thought.encode()), thought)
+        )
 
     def _chat_fields(self, model: Model, request: Request) -> Json:
         """It renders gpt-oss with Harmony and not the template, and Harmony reads only the top-level effort."""

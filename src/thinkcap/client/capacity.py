@@ -1,0 +1,95 @@
+"""How many of our requests a server can run now. Too many makes some wait twice, and too few leaves it idle."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+
+from thinkcap.upstreams.http import Http
+from thinkcap.upstreams.load import Load, probe_room, read_load
+
+POLL_SECONDS = 0.25
+_READ_SECONDS = 2
+_WITHOUT_LOAD_SECONDS = 10  # Until a server that showed no load is asked again.
+_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 30.0  # Between probes that find no room.
+
+
+class Capacity:
+    """The operator's count stands. Any other is lowered when the server has a queue, and raised when it has room."""
+
+    def __init__(self, told: int | None, http: Http | None) -> None:
+        self.slots = told  # None until the server says, or has been seen full.
+        self._is_told, self._http = told is not None, http
+        self._model: str | None = None
+        self._declared: int | None = None
+        self._others = 0  # Requests at the server that did not come through here.
+        self._last: tuple[Load, int] | None = None  # The previous reading, and the others in it.
+        self._next_read = self._next_probe = 0.0
+        self._pause, self._probes = _FIRST_PAUSE, 0
+
+    @property
+    def limit(self) -> float:
+        """Others' requests take slots from ours, but never leave ours fewer than they have themselves."""
+        return inf if self.slots is None else max(self.slots - self._others, self._others)
+
+    def note(self, model: str | None, declared: int | None) -> None:
+        self._model = model or self._model
+        if declared and declared != self._declared and not self._is_told:
+            self.slots = self._declared = declared
+
+    def forget_others(self) -> None:
+        self._others, self._last = 0, None
+
+    async def measure(self, ours: Callable[[], tuple[int, int]], calls_before: Callable[[float], int]) -> None:
+        """One round. `ours` gives the requests that hold a slot and that wait, and `calls_before` their open calls."""
+        await asyncio.sleep(POLL_SECONDS)
+        if self._http is None:
+            return
+        held, _ = ours()
+        load = await self._read_load(self._http)
+        held_now, waiting = ours()
+        # Behind a load balancer, the figures are those of one server among several.
+        if load and 4 * (load.running + load.waiting) >= 3 * calls_before(time.monotonic() - POLL_SECONDS):
+            self._observe(load, others=max(load.running + load.waiting - max(held, held_now), 0))
+        else:
+            self.forget_others()
+        may_have_room = waiting and not (self._is_told or (self._last and self._last[0].waiting))
+        if may_have_room and self._model and time.monotonic() > self._next_probe:
+            began = time.monotonic()
+            await self._probe(self._http, self._model, lambda: calls_before(began))
+
+    async def _read_load(self, http: Http) -> Load | None:
+        if time.monotonic() < self._next_read:
+            return None
+        with suppress(asyncio.TimeoutError):
+            if load := await asyncio.wait_for(read_load(http), _READ_SECONDS):
+                return load
+        self._next_read = time.monotonic() + _WITHOUT_LOAD_SECONDS
+        return None
+
+    def _observe(self, load: Load, others: int) -> None:
+        """Only what two readings in a row show is believed, since a queue also forms while prompts are being read."""
+        before, others_before = self._last or (Load(0, 0), 0)
+        self._last, self._others = (load, others), min(others, others_before)
+        if self._is_told:
+            return
+        if load.waiting and before.waiting and 0 < load.running <= before.running:
+            if before.running < (self.slots or inf):
+                self._probe_later()
+            self.slots = before.running
+        elif self.slots:
+            self.slots = max(self.slots, load.running)
+
+    async def _probe(self, http: Http, model: str, calls: Callable[[], int]) -> None:
+        """While probes find room, each is twice the size of the last."""
+        assert self.slots
+        self._probes = 2 * self._probes or max(2, self.slots // 4)
+        if (running := await probe_room(http, model, self._probes, calls) + self._others) > self.slots:
+            self.slots = running
+        else:
+            self._probe_later()
+
+    def _probe_later(self) -> None:
+        self._next_probe, self._probes = time.monotonic() + self._pause, 0
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)

@@ -1,0 +1,39 @@
+"""Reads the events of a server's own chat route, which has told the thought and the calls from the answer."""
+
+from thinkcap.chat.generation import CallPiece, Chunk, Parsed
+from thinkcap.chat.logprobs import read_step
+from thinkcap.chat.request import Json
+from thinkcap.core import Token, Vocabulary
+
+
+def read_chat_event(vocabulary: Vocabulary, event: Json) -> Chunk:
+    choice, usage = (event.get("choices") or [{}])[0], event.get("usage") or {}
+    delta = choice.get("delta") or {}
+    parsed = Parsed(
+        reasoning=delta.get("reasoning_content") or delta.get("reasoning") or "",
+        calls=[*map(_call_piece, delta.get("tool_calls") or ())],
+        finish_reason=choice.get("finish_reason"),
+        completion_tokens=usage.get("completion_tokens"),
+        reasoning_tokens=(usage.get("completion_tokens_details") or usage).get("reasoning_tokens"),
+        prompt_ids=event.get("prompt_token_ids"),
+    )
+    return Chunk(
+        _tokens(choice, vocabulary),
+        text=delta.get("content") or "",
+        prompt_tokens=usage.get("prompt_tokens"),
+        cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
+        timings={name: value for name, value in (event.get("timings") or {}).items() if value is not None},
+        parsed=parsed,
+    )
+
+
+def _call_piece(call: Json) -> CallPiece:
+    function = call.get("function") or {}
+    return CallPiece(call.get("index", 0), function.get("arguments") or "", call.get("id"), function.get("name"))
+
+
+def _tokens(choice: Json, vocabulary: Vocabulary) -> list[Token]:
+    ids, steps = choice.get("token_ids") or [], (choice.get("logprobs") or {}).get("content") or []
+    if len(ids) == len(steps):
+        steps = [step | {"id": token} for step, token in zip(steps, ids, strict=True)]
+    return [each for step in steps for each in read_step(step, vocabulary)] or [*map(Token, ids)]
