@@ -88,7 +88,7 @@ def test_control_codes_are_escaped_and_stats_reads_them_back(running, log):
     lines = log.lines(3)
     assert any(line.get("path", "").startswith(f"/{CONTROLS}") for line in lines)
     assert any(line.get("message") == f"waiting: {CONTROLS}" for line in lines)
-    assert summarise(log.getvalue().encode().splitlines())["toy"].answers == 1
+    assert summarise(io.BytesIO(log.getvalue().encode())).models["toy"].answers == 1
 
 
 def test_other_modules_lines_keep_their_cause_and_lose_what_they_quote(log):

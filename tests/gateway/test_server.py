@@ -12,7 +12,7 @@ from thinkcap.gateway.limits.body import LARGEST_BODY
 from thinkcap.gateway.limits.json_size import DEEPEST_NESTING
 
 from support.cases import ENDLESS
-from support.faults import at, die, stall
+from support.faults import at, stall
 from support.gateway import QUESTION, eventually, gateway_before
 
 CHAT = "/v1/chat/completions"
@@ -128,7 +128,7 @@ def test_a_request_can_be_found_in_the_log_by_either_id(before, caplog):
     running, ask = before(), {"messages": QUESTION, "thinking_budget": 3}
     named = running.send(CHAT, ask, X_Request_Id="trace-1")
     streamed = running.send(CHAT, ask | {"stream": True}, X_Request_Id='not "safe"')
-    running.upstream.interfere = at(1, die)
+    running.upstream.interfere = at(1, report_an_error)
     failed = running.send(CHAT, ask | {"thinking_budget": 30, "stream": True})
     eventually(lambda: len(caplog.messages) == 3)
 
@@ -139,4 +139,4 @@ def test_a_request_can_be_found_in_the_log_by_either_id(before, caplog):
     assert (lines[0]["request_id"], lines[1]["request_id"].isalnum()) == ("trace-1", True)
     assert all(line["response_id"] in reply.text for line, reply in zip(lines, (named, streamed, failed), strict=True))
     assert {"model": "toy", "finish_reason": "stop", "empty": False, "upstream_calls": 2}.items() <= lines[0].items()
-    assert (lines[2]["status"], lines[2]["error"]) == (502, "the upstream's reply broke off")
+    assert (lines[2]["status"], lines[2]["error"]) == (502, "the upstream answered 500")

@@ -59,6 +59,7 @@ def test_two_calls_one_prompt_and_a_report(before, kind):
 
     assert (message.reasoning_content, message.reasoning, message.content) == (run_on(5).strip(),) * 2 + ("42",)
     assert reply.thinkcap == {
+        "resumes": 0,
         "requested_budget": 5,
         "budget": 5,
         "reasoning_tokens": 5,

@@ -7,10 +7,11 @@ import openai
 import pytest
 from aiohttp import web
 
-from thinkcap.gateway import writer as reply
+from thinkcap.gateway import writer
 from thinkcap.upstreams.embedded import upstream as embedded
 
 from support.cases import CLOSE, ENDLESS
+from support.faults import slowly
 from support.gateway import gateway, gateway_before
 from support.script import Script, run_on
 from support.shared import real_tokenizer
@@ -320,9 +321,10 @@ def stream_responses(running):
 
 @pytest.mark.parametrize("stream", [stream_chat, stream_messages, stream_responses])
 def test_a_long_argument_streams(before, stream, monkeypatch):
-    monkeypatch.setattr(reply, "_LONGEST_SILENCE", -1)  # The clients must take keep-alives between any two events.
-    city = run_on(100)
-    pieces = stream(guided(before("vllm", "xml_calls"), turn("xml_calls", XML.replace("Paris", city))))
+    monkeypatch.setattr(writer, "LONGEST_SILENCE", 0.001)  # The clients must take keep-alives between any two events.
+    city, running = run_on(100), before("vllm", "xml_calls")
+    running.upstream.interfere = slowly
+    pieces = stream(guided(running, turn("xml_calls", XML.replace("Paris", city))))
     assert json.loads("".join(pieces)) == {"city": city, "days": 2}
     assert len(pieces) > 20
 
@@ -336,9 +338,10 @@ def test_a_long_argument_streams(before, stream, monkeypatch):
     ids=["chat", "responses"],
 )
 def test_real_events_keep_a_stream_alive_while_a_call_is_held(before, monkeypatch, path, body, event):
-    monkeypatch.setattr(reply, "_LONGEST_SILENCE", -1)
-    body = body | {"model": "toy", "stream": True, "thinking_budget": 0}
-    text = guided(before(), HERMES).client.post(path, body=body, cast_to=str)
+    monkeypatch.setattr(writer, "LONGEST_SILENCE", 0.001)
+    body, running = body | {"model": "toy", "stream": True, "thinking_budget": 0}, before()
+    running.upstream.interfere = slowly
+    text = guided(running, HERMES).client.post(path, body=body, cast_to=str)
     assert text.partition("Paris")[0].count(event) > 5
     assert "\n:" not in text
 

@@ -21,6 +21,11 @@ async def stall(request):
     await asyncio.Event().wait()
 
 
+async def slowly(request, sent):
+    """Each event comes in a read of its own."""
+    await asyncio.sleep(0.002)
+
+
 async def report_an_error(request):
     return {"error": {"message": "out of memory", "code": 500}}
 

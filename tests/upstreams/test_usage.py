@@ -1,8 +1,9 @@
 """What the bare server says of a request's cost, over the calls of a cut."""
 
-import asyncio
+import pytest
 
 from support.cases import ENDLESS
+from support.faults import slowly
 from support.gateway import gateway_before
 from support.script import run_on
 
@@ -15,14 +16,11 @@ def test_llama_cpps_timings_are_summed_and_its_cached_count_is_the_first_calls()
     assert {"prompt_n": 6, "predicted_n": 7, "predicted_per_second": 100}.items() <= reply.timings.items()
 
 
-def test_a_cut_at_a_sentence_end_does_not_lose_vllms_cached_count():
-    with gateway_before("vllm", prepare=lambda server: vars(server).update(counts_cached=lambda ids: 16)) as running:
-        running.upstream.say(run_on(92) + ".\n" + ENDLESS)
-        running.upstream.interfere = _slowly
-        reply = running.chat(thinking_budget=100)
-    assert (reply.thinkcap["reasoning_tokens"] < 95, reply.usage.prompt_tokens_details.cached_tokens) == (True, 16)
-
-
-async def _slowly(request, sent):
-    """So that the usage does not arrive in one read with the tokens."""
-    await asyncio.sleep(0.002)
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+@pytest.mark.parametrize(("thought", "cached"), [(ENDLESS, 16), (run_on(92) + ".\n" + ENDLESS, None)])
+def test_a_cut_takes_two_calls_and_has_a_cached_count_if_the_first_ran_to_its_end(kind, thought, cached):
+    with gateway_before(kind, prepare=lambda server: vars(server).update(counts_cached=lambda ids: 16)) as running:
+        running.upstream.say(thought)
+        running.upstream.interfere = slowly
+        details = running.chat(thinking_budget=100).usage.prompt_tokens_details
+    assert (len(running.upstream.calls), details and details.cached_tokens) == (2, cached)

@@ -99,12 +99,11 @@ class Session:
         if self.status is Status.SIDE_CALL:
             self._end_side_call(closes=False)
 
-    def resume(self) -> bool:
-        """The current call has failed. Returns whether the next can go on from what was kept, as it always can here."""
+    def resume(self) -> None:
+        """The current call has failed, and the next is to go on from what was kept."""
         if self.status is Status.RECEIVING:
             self.status = Status.INTERRUPTED if self._judge.stage in UNSTEERED else Status.READY
         self._out.resumes += 1
-        return True
 
     def drop_schema(self) -> bool:
         """The upstream has refused the current call. Returns whether it is worth making without a tool's schema."""
