@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
@@ -16,10 +17,11 @@ from thinkcap.gateway.ops import supervisor
 
 from support.cases import ENDLESS
 from support.faults import Pause
-from support.gateway import Running, add_up, eventually, in_thread, listen, site
+from support.full import full_server
+from support.gateway import QUESTION, Running, add_up, eventually, in_thread, listen, site
 from support.servers import fetch, free_port
 from support.standin import StandIn
-from support.toy import toy_tokenizer
+from support.toy import prompt_ids, toy_tokenizer
 
 
 @contextmanager
@@ -100,6 +102,38 @@ def test_workers_wait_for_their_upstream_work_as_one_are_replaced_and_drain():
         assert "sesame" not in str([*said, *map(json.loads, serving.stderr)])
 
 
+def test_workers_share_the_slots_and_one_that_dies_gives_its_own_back():
+    def state():
+        [upstream] = json.loads(fetch(f"{url}/ready")[1])["upstreams"]
+        return upstream["running"], upstream["waiting"]
+
+    def ask(name, **fields):
+        body = {"messages": QUESTION, "thinking_budget": 8} | fields
+        return threads.submit(Running(url, None).send, "/v1/chat/completions", body, X_Session_Id=name)
+
+    with full_server("vllm", 9) as server, ThreadPoolExecutor() as threads:
+        server.prompts = [prompt_ids(server.tokenizer)]
+        with process("--upstream", server.url, "--workers", "2", "--slots", "1") as (serving, url):
+            for _ in range(2):
+                while "listening on" not in serving.stderr.readline():
+                    pass
+            server.interfere, (first, second) = (pause := Pause(1)), workers_of(serving)
+            second.suspend()  # Only a running worker accepts.
+            ask("a")
+            eventually(lambda: server.order == ["a"])
+            first.suspend()
+            second.resume()
+            patient = ask("b", answer_within=3600)
+            eventually(lambda: state() == (1, 1))
+            first.kill()
+            eventually(lambda: server.order == ["a", "b"])
+            hurried = ask("c", answer_within=0.001)
+            eventually(lambda: state() == (1, 1))
+            pause.end()
+            reports = [json.loads(reply.result().text)["thinkcap"] for reply in (patient, hurried)]
+    assert ([report["closed_by"] for report in reports], server.order) == (["deadline"] * 2, [*"abbc"])
+
+
 def test_workers_leave_when_their_supervisor_is_killed():
     with process("--upstream", f"127.0.0.1:{free_port()}", "--workers", "2") as (serving, url):
         eventually(lambda: health(url) == 503, seconds=120)
@@ -116,7 +150,7 @@ def test_workers_leave_when_their_supervisor_is_killed():
         ([], "--upstream or --model"),
         (["--upstream", "ftp://127.0.0.1"], "must look like"),
         (["--model", "./missing"], "no file or folder"),
-        (["--model", "m", "--workers", "2"], "need --upstream"),
+        (["--model", "m", "--workers", "2"], "need a server"),
         (["--model", "m", "--budget", "-2"], "--budget"),
         (["--model", "m", "--config", "missing.toml"], "missing.toml"),
         (["--model", "m", "--api-key", ""], "is empty"),

@@ -3,27 +3,44 @@
 import asyncio
 import json
 import random
-from collections import Counter
 
 import aiohttp
 import openai
 import pytest
 
+from thinkcap.client import retries
+
 from support.cases import ENDLESS
-from support.faults import at, die, refuse, report_an_error, stall
-from support.gateway import QUESTION, eventually, gateway_before, loop
+from support.faults import at, busy, die, refuse, report_a_full_queue, report_an_error, slowly, stall
+from support.gateway import QUESTION, add_up, eventually, gateway_before, loop
 from support.script import run_on
 from support.standin import KINDS, MODEL
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("position", "fault"), [(4, die), (4, report_a_full_queue), (0, report_a_full_queue), (0, busy)]
+)
+@pytest.mark.parametrize("call", [1, 2])
+def test_after_a_passing_fault_the_stream_is_the_one_that_it_would_have_been(before, kind, position, fault, call):
+    running, chunks = before(kind), []
+    running.upstream.say(ENDLESS, f"42{run_on(20)}<|im_end|>")
+    interfere = at(position, fault)
+    running.upstream.interfere = lambda *step: (interfere if len(running.upstream.calls) == call else slowly)(*step)
+    chunks.extend(running.chat(thinking_budget=20, stream=True))
+    assert add_up(chunks) == (run_on(20).strip(), f"42{run_on(20)}", "stop")
+    assert len(running.upstream.calls) == 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("fault", "message"), [(die, "broke off"), (report_an_error, "out of memory")])
-def test_a_fault_in_mid_stream_is_an_error_and_never_a_short_reply(before, kind, fault, message):
-    running = before(kind)
-    running.upstream.interfere = at(4, fault)
+def test_a_fault_that_lasts_is_an_error_and_never_a_short_reply(before, monkeypatch, kind, fault, message):
+    monkeypatch.setattr(retries, "PATIENCE", 0.2)
+    running, chunks = before(kind), []
+    running.upstream.interfere = lambda *step: at(4 * (len(running.upstream.calls) == 1), fault)(*step)
     with pytest.raises(openai.InternalServerError, match=message):
         running.chat(thinking_budget=50)
-    chunks = []
+    running.upstream.calls.clear()
     with pytest.raises(openai.APIError, match=message):
         chunks.extend(running.chat(thinking_budget=50, stream=True))
     assert not any(choice.finish_reason for chunk in chunks for choice in chunk.choices)
@@ -85,47 +102,44 @@ def test_a_slow_reader_holds_the_upstream_back(before):
     running.upstream.chat_chunks = []
 
 
-def test_500_requests_under_random_faults():
+def test_300_requests_each_get_what_their_fault_calls_for():
     chance = random.Random(0)
-    faults = {
-        f"request-{n}": (chance.choice([None, None, die, stall, refuse]), chance.randrange(8)) for n in range(500)
-    }
+    plans = {f"request-{n}": (chance.choice([None, die, busy, stall, refuse]), chance.randrange(8)) for n in range(300)}
+    leaving, struck = set(chance.sample([*plans], 60)), set()
 
     async def interfere(request, sent):
-        fault, position = faults[request.headers["X-Session-Id"]]
-        return await fault(request) if fault and sent == (0 if fault is refuse else position) else None
+        fault, position = plans[name := request.headers["X-Session-Id"]]
+        if not fault or name in struck or sent != (0 if fault in (busy, refuse) else position):
+            return None
+        struck.add(name)
+        return await fault(request)
 
-    async def ask(session, name, streams, leaves):
+    async def ask(session, name, streams):
         body = {"model": MODEL, "messages": QUESTION, "thinking_budget": 10, "stream": streams}
         async with session.post("/v1/chat/completions", json=body, headers={"X-Session-Id": name}) as response:
-            if leaves and streams:
-                return "left"
-            text = await response.text()
-        if response.status != 200:
-            return "error" if json.loads(text)["error"]["message"] else None
-        if not streams:
-            message = json.loads(text)["choices"][0]["message"]
-            return "whole" if (message["reasoning"], message["content"]) == (run_on(10).strip(), "42") else None
-        *events, last = (line.removeprefix("data: ") for line in text.splitlines() if line)
-        if last != "[DONE]":
-            return "error" if json.loads(last)["error"]["message"] else None
-        content = "".join(json.loads(event)["choices"][0]["delta"].get("content", "") for event in events)
-        return "whole" if content == "42" else None
+            text = "" if name in leaving else await response.text()
+        if not text:
+            return "left"
+        events = [json.loads(line.removeprefix("data: ")) for line in text.splitlines() if "{" in line]
+        if "error" in events[-1]:
+            return events[-1]["error"]["message"]
+        said = [choice.get("delta") or choice.get("message", {}) for event in events for choice in event["choices"]]
+        return "".join(each.get(part, "") for each in said for part in ("reasoning", "content"))
 
     async def ask_all(url):
-        async with aiohttp.ClientSession(url) as session:
-            asks = (ask(session, name, chance.random() < 0.6, chance.random() < 0.3) for name in faults)
-            return Counter(await asyncio.gather(*asks))
+        async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=50)) as session:
+            return await asyncio.gather(*(ask(session, name, chance.random() < 0.6) for name in plans))
 
     def handlers():
         return [task for task in asyncio.all_tasks(loop()) if "_handle_request" in task.get_coro().__qualname__]
 
-    with gateway_before("sglang", stall_seconds=2) as running:
+    errors = {stall: "the upstream sent nothing for 3 seconds", refuse: "the upstream answered 429: slow down"}
+    whole = f"{run_on(10).strip()}42"
+    with gateway_before("sglang", stall_seconds=3) as running:
         running.upstream.say(run_on(20))
         running.upstream.interfere = interfere
-        outcomes = asyncio.run(ask_all(running.url))
-        print(dict(outcomes))
-        assert outcomes.keys() == {"whole", "error", "left"}
-        assert outcomes.total() == 500
+        wanted = ["left" if name in leaving else errors.get(fault, whole) for name, (fault, _) in plans.items()]
+        assert asyncio.run(ask_all(running.url)) == wanted
         eventually(lambda: running.upstream.generating == running.gateway.open_requests == len(handlers()) == 0)
-        assert not running.endpoint.upstream.http._pooled.connector._acquired
+        assert not running.endpoint.http._pooled.connector._acquired
+        assert json.loads(running.send("/ready").text)["upstreams"][0]["running"] == 0

@@ -12,7 +12,7 @@ from thinkcap.gateway.limits.body import LARGEST_BODY
 from thinkcap.gateway.limits.json_size import DEEPEST_NESTING
 
 from support.cases import ENDLESS
-from support.faults import at, stall
+from support.faults import at, report_an_error, stall
 from support.gateway import QUESTION, eventually, gateway_before
 
 CHAT = "/v1/chat/completions"

@@ -13,10 +13,12 @@ from thinkcap.client import pool
 from thinkcap.gateway.policy.config import Config
 
 from support.cases import ENDLESS
-from support.gateway import QUESTION, eventually, gateway, gateway_before, in_thread, site
+from support.faults import at, stall
+from support.gateway import QUESTION, add_up, eventually, gateway, gateway_before, in_thread, site
+from support.script import run_on
 from support.servers import fetch, free_port
 from support.standin import StandIn
-from support.toy import toy_tokenizer
+from support.toy import prompt_ids, toy_tokenizer
 
 
 class Named(StandIn):
@@ -106,6 +108,41 @@ def test_a_dead_upstream_harms_no_other_at_start_up_or_later():
                 with pytest.raises(openai.InternalServerError, match="upstream cannot be reached"):
                     ask(running, "early")
             assert [fetch(running.url + path)[0] for path in ("/health", "/ready")] == [200, 503]
+
+
+def test_a_spare_takes_over_in_mid_thought_and_hands_back_when_the_first_returns():
+    first, spare = Named("llamacpp", "toy"), Named("llamacpp", "toy")
+    spare.prompts = [prompt_ids(spare.tokenizer)]
+
+    def ready():
+        states = [each["ready"] for each in json.loads(fetch(f"{running.url}/ready")[1])["upstreams"]]
+        page = fetch(f"{running.url}/metrics")[1]
+        assert states == [f'upstream_ready{{upstream="{each.url}"}} 1.0' in page for each in (first, spare)]
+        return states
+
+    with ExitStack() as first_running, spare.running():
+        first_running.enter_context(first.running())
+        with gateway(Config(budget=20), upstream=[first.url, spare.url]) as running:
+            first.interfere = at(5, stall)
+            chunks = [next(stream := running.chat(stream=True))]
+            first_running.close()
+            chunks += stream
+            assert (add_up(chunks), chunks[-1].thinkcap["resumes"]) == ((run_on(20).strip(), "42", "stop"), 1)
+            assert len(spare.calls[0][1]["prompt"]) > len(spare.prompts[0])
+
+            assert ask(running, "toy").thinkcap["resumes"] == 0
+            assert running.send("/v1/chat/completions", {"messages": QUESTION}).status == 200
+            assert running.send("/v1/embeddings", {"model": "toy"}).status == 200
+            assert running.send("/slots/0", {"model": "toy"}).status == 502  # What manages a server goes to no other.
+            assert ready() == [False, True]
+            page = fetch(f"{running.url}/metrics")[1]
+            assert 'resumes_total{model="toy"} 1.0' in page
+            assert f'upstream_faults_total{{kind="broken",upstream="{first.url}"}} 1.0' in page
+
+            first.interfere, first.calls = None, []
+            with first.running():
+                eventually(lambda: ready() == [True, True])
+                assert (ask(running, "toy").choices[0].message.content, len(first.calls)) == ("42", 2)
 
 
 @pytest.mark.parametrize(("kind", "names"), [("llamacpp", ["default", "TOY"]), ("ollama", ["TOY", "toy:latest"])])

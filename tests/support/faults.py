@@ -30,6 +30,15 @@ async def report_an_error(request):
     return {"error": {"message": "out of memory", "code": 500}}
 
 
+async def report_a_full_queue(request):
+    """As SGLang does, inside a 200."""
+    return {"error": {"message": "The request queue is full.", "code": 503}}
+
+
+async def busy(request):
+    return web.json_response({"error": {"message": "loading"}}, status=503)
+
+
 async def refuse(request):
     return web.json_response({"error": {"message": "slow down"}}, status=429, headers={"Retry-After": "7"})
 

@@ -165,11 +165,11 @@ class StandIn:
 
     def _tokens(self, request, body, ids, limit, banned=()):
         """Calls keep no state, so the script is played again from the first prompt that this request sent."""
-        known = [] if _is_probe(request) else self._prompts[request.headers.get("X-Session-Id")]
+        known = [] if is_probe(request) else self._prompts[request.headers.get("X-Session-Id")]
         prompt = next((prompt for prompt in known if ids[: len(prompt)] == prompt), None)
         if prompt is None:
             known.append(prompt := ids)
-        script = (self._idle if _is_probe(request) else self.writes)(self.tokenizer.decode(prompt), body)
+        script = (self._idle if is_probe(request) else self.writes)(self.tokenizer.decode(prompt), body)
         for token in ids[len(prompt) :]:
             script.accept(token)
         limit += len(script.output)
@@ -296,8 +296,8 @@ class StandIn:
         return await self._stream(request, body, chain(self.chat_chunks, ["[DONE]"]))
 
     async def _stream(self, request, body, events, framing="data: {}\n\n"):
-        interfere = None if _is_probe(request) else self.interfere
-        if not _is_probe(request):
+        interfere = None if is_probe(request) else self.interfere
+        if not is_probe(request):
             self.calls.append((request.path, body, request.headers))
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         self.generating += 1
@@ -318,7 +318,7 @@ class StandIn:
             self.generating -= 1
 
 
-def _is_probe(request):
+def is_probe(request):
     return request.headers.get("X-Session-Id") == PROBE_AFFINITY
 
 

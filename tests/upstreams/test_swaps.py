@@ -1,6 +1,7 @@
 """The server is restarted with another model, under the same name."""
 
 import json
+import logging
 import shutil
 from types import SimpleNamespace
 
@@ -81,6 +82,19 @@ def test_watching_for_a_swap_adds_no_request(served, kind, count):
     server.requests.clear()
     client.chat("Hi", budget=12)
     assert len(server.requests) == count
+
+
+def test_what_was_learned_expires_and_a_change_is_logged(served, caplog):
+    server, client = served("sglang", server_info={"max_running_requests": 2})
+    with caplog.at_level(logging.INFO, "thinkcap"):
+        client.chat("Hi", budget=4)
+        [loaded] = client._client._endpoint.upstream._loaded.values()
+        for slots in (2, 5):
+            server.server_info, old = {"max_running_requests": slots}, loaded.backend
+            old.expires_at = 0
+            assert client.chat("Hi", budget=4).content == "42"
+            eventually(lambda old=old: loaded.backend is not old)
+    assert [line.rpartition("; ")[2] for line in caplog.messages] == ["runs 2 at once", "runs 5 at once"]
 
 
 def test_in_steady_traffic_a_swap_is_found_between_requests(served, monkeypatch):
