@@ -64,6 +64,9 @@ FITS = {
     "IPv6": ({"pattern": f"^({IPV6})$"}, "2001:db8::1", "2001:db8::g"),
     "lookahead": ({"pattern": r"^(?!\.)[\w-.]+@[^]+$"}, "a-b.c@d", ".a@d"),
     "Python's pattern": ({"pattern": r"(?P<digit>\d){,2}-\Z"}, "12-", "12-a"),
+    "many letters": ({"pattern": r"^\w{1,255}$"}, "José", "é" * 256),
+    "many of a class": ({"pattern": r"^[\w .-]{1,4000}(\p{L}|\\w){2,999}$"}, "José M.-é\\w", "José!"),
+    "many, as JavaScript reads them": ({"pattern": r"^[\w-.]{1,64}@[^]\W$"}, "a-b.c@dé", "a b@dé"),
     "backtracking": ({"pattern": "^(a|aa)+$"}, "a" * 80, "a" * 80 + "!"),
     "pydantic": (Order.model_json_schema(), ORDER | {"parts": [ORDER]}, ORDER | {"size": [2, "m"]}),
     "a language's types": ({"type": ["float", "List[str]", "number"]}, 0.5, "0.5"),
@@ -93,6 +96,18 @@ FITS = {
         1,
         0,
     ),
+    "draft 7's references stand alone": (
+        {
+            "$schema": DRAFT_7,
+            "$ref": "#/definitions/a",
+            "type": "array",
+            "items": TEXT,
+            "definitions": {"a": {"properties": {"$ref": {"$ref": "#/items", "maxLength": 1}}}},
+        },
+        {"$ref": "long"},
+        {"$ref": 1},
+    ),
+    "later references do not": ({**ref("a"), "maxLength": 1, "$defs": {"a": TEXT}}, "a", "long"),
     "draft 7's tuple": ({"$schema": DRAFT_7, "items": [TEXT]}, ["a", 1], [1]),
     "a tuple with no draft named": ({"items": [TEXT], "additionalItems": False}, ["a"], ["a", 1]),
     "draft 7's dependencies": ({"dependencies": {"a": ["b"]}}, {"a": 1, "b": 1}, {"a": 1}),
@@ -153,6 +168,16 @@ def test_each_thread_gets_its_own_verdict():
     with ThreadPoolExecutor(3) as threads:
         fits = threads.map(lambda n: find_mismatch(n, {"multipleOf": 2}) is None, range(30))
     assert list(fits) == [True, False] * 15
+
+
+def test_the_checker_finds_its_packages_where_this_process_does(tmp_path, monkeypatch):
+    (tmp_path / "jsonschema_rs.py").write_text(
+        "from unittest.mock import Mock\nDraft202012Validator = Registry = Draft202012 = FancyRegexOptions = Mock()"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(validation, "_idle", idle := [])
+    assert find_mismatch(1, TEXT) is None  # To that stand-in, anything is valid.
+    idle[0].communicate()
 
 
 def test_a_checker_that_was_killed_is_replaced():

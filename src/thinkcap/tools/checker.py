@@ -88,7 +88,3 @@ def main() -> None:
                 os._exit(0)
         os.wait()
         os.write(sys.stdout.fileno(), b"\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -13,8 +13,13 @@ from thinkcap.tools.schemas import TYPES, Schema, member_at, types_named
 _HOLD_DATA = ("const", "enum", "default", "examples", "example", "dependentRequired")
 _HOLD_NAMES = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
 _EXCLUSIVE = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
+_OLD_DRAFT = re.compile(r"json-schema\.org/draft-0[0-7]/")
+_COUNT_BESIDE_REFERENCE = ("$ref", "$id", "$anchor", "$defs", "definitions")
 _URI_PUNCTUATION = "#/%:?=&+@$"
 _ESCAPE = re.compile(r"(?P<class>\\[dswDSW])-|\\.")
+_LARGE_COUNT = re.compile(r"\d\d,?\}")
+_ATOM = re.compile(r"\[(?:\\.|[^\\\]])*\]|\\[pP](?:\{[^}]*\}|.)|\\.")
+_HOLDS_ALL_LETTERS = re.compile(r"\[?[^\[]*\\[wWpP][^\[]*")
 
 
 def standard_schema(root: object) -> Any:
@@ -29,6 +34,8 @@ def standard_schema(root: object) -> Any:
                 keywords[word] = {name: rewrite(each) for name, each in value.items()}
             elif word not in _HOLD_DATA:  # A reference may lead into an unknown keyword, such as `components`.
                 keywords[word] = rewrite(value)
+        if ignored := {word: keywords.pop(word) for word in list(keywords) if _is_ignored(word, schema, root)}:
+            keywords["else"] = ignored  # With no `if` it checks nothing, but a pointer can still lead into it.
         if not _is_nullable(schema):
             return keywords
         identity = {"$id": keywords.pop("$id")} if "$id" in keywords else {}
@@ -65,19 +72,33 @@ def _standard_keywords(schema: Schema, root: object) -> dict[str, Any]:
 
 
 def _standard_pattern(pattern: str) -> str:
-    r"""JavaScript takes the hyphen in `[\w-.]` for itself."""
+    if _LARGE_COUNT.search(pattern):
+        pattern = _ATOM.sub(_compiled_once, pattern)
+    # JavaScript takes the hyphen in `[\w-.]` for itself.
     return _ESCAPE.sub(lambda escape: rf"{escape['class']}\-" if escape["class"] else escape[0], pattern)
 
 
+def _compiled_once(atom: re.Match[str]) -> str:
+    """A class of all letters takes a millisecond to compile for each repeat, but only once if it has a lookahead."""
+    return f"(?:(?={atom[0]}){atom[0]})" if _HOLDS_ALL_LETTERS.fullmatch(atom[0]) else atom[0]
+
+
 def _moved(reference: str, root: object) -> str:
-    """The keywords of a nullable schema move under `else`, so a pointer through it has a step more."""
+    """Ignored keywords and those of a nullable schema move under `else`, so a pointer through them has more steps."""
     if not reference.startswith("#/"):
         return reference
     steps, schema = ["#"], root
     for step in reference.split("/")[1:]:
-        steps += ["else", step] if _is_nullable(schema) else [step]
+        steps += ["else"] * (_is_nullable(schema) + _is_ignored(step, schema, root)) + [step]
         schema = member_at(schema, step)
     return "/".join(steps)
+
+
+def _is_ignored(word: str, schema: object, root: object) -> bool:
+    """Up to draft 7, a `$ref` takes the place of the keywords beside it."""
+    has_reference = isinstance(member_at(schema, "$ref"), str)
+    draft = str(member_at(root, "$schema")) if has_reference else ""
+    return word not in _COUNT_BESIDE_REFERENCE and bool(_OLD_DRAFT.search(draft))
 
 
 def _is_nullable(schema: object) -> bool:

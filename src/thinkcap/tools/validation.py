@@ -57,5 +57,6 @@ def _take_checker() -> subprocess.Popen[bytes]:
     with suppress(IndexError):
         if (process := _idle.pop()).poll() is None:
             return process
-    command = [sys.executable, checker.__file__]
+    program = f"import sys; sys.path[:] = sys.argv[1:]; from {checker.__name__} import main; main()"
+    command = [sys.executable, "-c", program, *sys.path]  # Only this process may know where its packages are.
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
