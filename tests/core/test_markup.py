@@ -21,7 +21,15 @@ EOS, NEXT = "<|im_end|>", "<|end|><|start|>assistant"
         ("The tags are <think> and </think>", None),
         ("so:\n\n    <think>\n    we</think>\n\t</think>\n42", None),
         ("> </think>\n42", None),
-        ("so `we</think>\n", None),
+        ("so `we</think> to\t` we", None),
+        ("so `we</think>\n", "so `we\n"),
+        ("so `we</think>", "so `we"),
+        ("- so\n  we.</think>\n\n42", "- so\n  we.\n\n42"),
+        ("so <think>\nwe</think>\n42", "so <think>\nwe\n42"),
+        ("so **we**</think>\n42", "so **we**\n42"),
+        ("````\n```\n</think>\n```\n````\n</think>\n42", "````\n```\n</think>\n```\n````\n42"),
+        ("~~~\n```\n</think>\n~~~~\n</think>\n42", "~~~\n```\n</think>\n~~~~\n42"),
+        ("```\nso\n```</think>\n42", "```\nso\n```\n42"),
         ("```\n</think>", None),
         ("so\n</think>\n\n42", "so\n\n42"),
         ("so\n</think>42", "so\n42"),
@@ -45,9 +53,17 @@ def test_stray_markers_are_dropped_and_quoted_ones_stay(layout, written, shown):
 
 
 @pytest.mark.parametrize("layout", ["pre_opened", "text_markers"])
-@pytest.mark.parametrize("answer", ["so </think> we", "so (</think>) we", "so '</think>'", "so\n  <think>\n  </think>"])
+@pytest.mark.parametrize(
+    "answer",
+    ["so </think> we", "so (</think>) we", "so '</think>'", "so\n  <think>\n  </think>", "so **</think>** we"],
+)
 def test_an_answer_may_talk_about_markers_after_a_forced_close(layout, answer):
     assert steered(run_on(), 3, layout, after_close=answer + EOS)[1].content == answer
+
+
+def test_emphasis_that_has_ended_does_not_quote_a_marker():
+    transcript = after([run_on(5), CLOSE, "so **we**"], budget=5)
+    assert not transcript.machine.directive(transcript.state).permits(transcript.machine.end_first_id)
 
 
 def test_an_end_marker_with_no_start_is_dropped():

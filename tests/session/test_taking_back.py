@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from thinkcap import Token
+from thinkcap import BudgetError, Token
 from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.events import Sampled, add_up
 from thinkcap.chat.generation import Chunk, TokenPrompt
@@ -32,12 +32,13 @@ def model(layout):
     return Model.compiled("toy", format_of(toy_tokenizer(layout), frozenset(), None, None), None)
 
 
-def play(layout, wants, then=ANSWER, tools=TOOLS, max_tokens=600, prefill="", **options):
+def play(layout, wants, then=ANSWER, tools=TOOLS, max_tokens=600, prefill="", max_budget=None, **options):
     """The choice, its tokens as text, and the number of calls. Once it has been overruled, the model writes `then`."""
     tokenizer, chat = toy_tokenizer(layout), [{"role": "user", "content": "?"}]
     request = Request(None, Thinking(options), chat, max_tokens=max_tokens, tools=tools, stream=True, token_ids=True)
     session = Session(
-        make_plan(model(layout), BudgetDefaults(), request), TokenPrompt(prompt_ids(tokenizer, prefill=prefill))
+        make_plan(model(layout), BudgetDefaults(max_budget=max_budget), request),
+        TokenPrompt(prompt_ids(tokenizer, prefill=prefill)),
     )
     script, calls = encode(tokenizer, wants), 0
     while asked := session.next_call():
@@ -77,7 +78,38 @@ def test_a_call_within_the_ceiling_is_left_alone():
 
 def test_a_call_that_the_prompt_began_is_finished():
     head, tail = call(20).split("arguments")
-    assert play("pre_opened", tail + EOS, prefill=f"so{head}arguments", budget=5)[1] == tail + EOS
+    assert play("pre_opened", tail + EOS, prefill=f"so{head}arguments")[1] == tail + EOS
+
+
+@pytest.mark.parametrize("ceiling", [{"budget": 64}, {"max_budget": 64}])
+@pytest.mark.parametrize("begun", [call(3)[:-20], call(3)])
+def test_under_a_ceiling_the_prompt_may_not_begin_a_call_inside_its_thought(ceiling, begun):
+    with pytest.raises(BudgetError, match="ends in a tool call inside a thought"):
+        play("pre_opened", run_on(), prefill=f"so\n{begun}", **ceiling)
+    assert play("pre_opened", EOS, prefill=f"so{CLOSE}{begun}", **ceiling)[1] == EOS
+
+
+@TAGGED
+@pytest.mark.parametrize("broken", [call(3)[:-20], call(60)[:-20], call(1) + call(3)[:-20]])
+def test_a_broken_call_that_ends_the_thought_is_taken_back(layout, broken):
+    choice, text, _ = play(layout, f" so\n{broken}{EOS}", budget=400)
+    assert (text, choice.content, choice.tool_calls) == (f" so{CLOSE}{ANSWER}", "42", [])
+    assert choice.finish.report.closed_by == "eos"
+
+
+@pytest.mark.parametrize(("guided", "content", "calls"), [('{"a": "so"}', "", 1), ('{"a": "so', "42", 0)])
+def test_such_a_call_is_first_asked_for_again_under_its_schema(guided, content, calls):
+    tokenizer, chat = toy_tokenizer("pre_opened"), [{"role": "user", "content": "?"}]
+    plan = make_plan(model("pre_opened"), BudgetDefaults(), Request(None, Thinking({}), chat, tools=TOOLS))
+    session, events = Session(plan, TokenPrompt(prompt_ids(tokenizer)), schemas=True), []
+    broken = f' so\n<tool_call>\n{{"name": "{TOOLS[0]["function"]["name"]}", "arguments": {{"a": "we'
+    while asked := session.next_call():
+        closed = tokenizer.decode(asked.generated).endswith(CLOSE)
+        text = guided if asked.schema else "42" if closed else "" if asked.generated else broken
+        session.receive(Chunk([*map(Token, encode(tokenizer, text + EOS))], "stop"))
+        events += session.take_events()
+    [choice] = add_up(events)
+    assert (choice.reasoning, choice.content, len(choice.tool_calls)) == ("so", content, calls)
 
 
 @TAGGED
@@ -114,6 +146,31 @@ def test_a_model_that_insists_on_such_a_call_is_stopped():
 
 
 @TAGGED
-@pytest.mark.parametrize("answer", ["```\n<think>\nso\n</think>\n```", "so <think>we</think> to", "so `we</think>`"])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "```\n<think>\nso\n</think>\n```",
+        "so <think>we</think> to",
+        "so `we</think>`",
+        "**</think>** we",
+        'so\n  - "<|im_start|>" we',
+    ],
+)
 def test_an_answer_after_a_cut_may_quote_markers(layout, answer):
     assert play(layout, run_on(), then=answer + EOS, tools=[], budget=3)[0].content == answer
+
+
+@TAGGED
+@pytest.mark.parametrize("before", ["- so\n  - we\n  so 42.", "so ` we 42."])
+def test_an_indent_or_a_lone_backtick_does_not_make_a_joined_marker_text(layout, before):
+    choice, _, _ = play(layout, run_on(), then=f"{before}</think>\n\n42{EOS}", tools=[], budget=3)
+    assert choice.content.startswith(before)
+    assert "think" not in choice.content
+
+
+@pytest.mark.parametrize("before", ["so\n  - we", "so ` we", "so ", "```\nso"])
+def test_a_thought_that_keeps_reopening_in_what_may_be_a_quotation_costs_few_calls(before):
+    then = f"{before}{NEXT}{ANALYSIS}{run_on(20)}<|return|>"
+    choice, _, calls = play("channels", ANALYSIS + run_on(), then=then, tools=[], budget=3)
+    assert calls <= 10
+    assert choice.finish.report.reasoning_tokens == 3

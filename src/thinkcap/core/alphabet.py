@@ -14,7 +14,7 @@ from thinkcap.core.loops import text_kind
 from thinkcap.core.vocabulary import Vocabulary
 
 WHITESPACE = " \t\r\n"
-# A marker that follows one of these is talked about.
+# A marker that follows one of these is talked about, even with the asterisks of emphasis in between.
 QUOTING = tuple(sign.encode().decode("latin-1") for sign in " \t`'\"(“‘«「")
 _FIRST_ADDED = 0x10000
 # In a class's text, these stand for whatever matches no pattern.
@@ -143,7 +143,9 @@ class _Abridger:
         left, right = head.end() if head else 0, len(spelling) - (tail.end() if tail else 0)
         if not (other := spelling[left:right]):
             return spelling
-        return spelling[:left] + self._stand_in(other) + (" " if other.endswith(QUOTING) else "") + spelling[right:]
+        if not (bare := other.rstrip("*")):
+            return spelling[:left] + "*" + spelling[right:]
+        return spelling[:left] + self._stand_in(other) + (" " if bare.endswith(QUOTING) else "") + spelling[right:]
 
     def _stand_in(self, text: str) -> str:
         if self._keep_words and (word := _WORD.match(text)):

@@ -211,6 +211,12 @@ class Machine:
         text = self.parse_state(state).partial + self.table.alphabet.spell_token(token)
         return bool(stump) and (stump in text or stump.startswith(text.lstrip()))
 
+    def continues_answer(self, state: State, token: int) -> bool:
+        """Whether a token neither changes the phase nor follows an end marker with the start of a header."""
+        after, end = self.parse_state_after(state, token), self.table.patterns.end
+        opens_header = after.header is not Header.NONE or (after.partial.startswith(end) and after.partial != end)
+        return after.phase is self.phase(state) and not opens_header
+
     def report(self, state: State) -> Report:
         return Report(
             requested_budget=self.policy.budget,

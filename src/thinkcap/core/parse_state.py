@@ -95,7 +95,7 @@ class ParseState(NamedTuple):
 
     def quotes(self, text: str) -> bool:
         """Whether a marker is only text, if it comes after this much more of the answer."""
-        return text.endswith(QUOTING) if text else self.quoting
+        return bare.endswith(QUOTING) if (bare := text.rstrip("*")) else self.quoting
 
     def begin_call(self) -> "ParseState":
         """A call outside a thought. It too makes a pending call a draft."""

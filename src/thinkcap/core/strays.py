@@ -9,11 +9,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from thinkcap.core.alphabet import WHITESPACE, Alphabet, any_of, has_added_token, is_blank
+from thinkcap.core.alphabet import QUOTING, WHITESPACE, Alphabet, any_of, has_added_token, is_blank
 from thinkcap.core.markers import Markers
 from thinkcap.core.patterns import Patterns
 
-_FENCES, _FENCE_SIZE = ("```", "~~~"), 3
+_FENCE, _LONGEST_FENCE = re.compile("`{3,}|~{3,}"), 8
+_END_OF_CODE = re.compile("[`\n]")
+_OPENING_SIGNS = "".join(sign for sign in QUOTING if sign not in " \t`") + "*_["
 _CLOSING_QUOTES = tuple(sign.encode().decode("latin-1") for sign in "`'\")]*”’»」")
 
 
@@ -44,11 +46,27 @@ class StrayPatterns:
 class _Line:
     """What has been shown of the current line."""
 
+    fence_above: str = ""  # The fence that was open when it began.
+    quotes_start_marker: bool = False  # That was the last marker, here or before an indent, so an end marker is quoted.
     start: str = ""  # As much as could be a fence, less the indent.
-    last: str = ""  # Its last character.
-    is_indented: bool = False
+    last: str = ""  # Its last character. Signs that open a quotation or emphasis count as the space before them.
     in_backticks: bool = False
-    quotes_start_marker: bool = False  # The last marker in it was that one, so an end marker is quoted too.
+
+    @property
+    def fence(self) -> str:
+        """The fence that is open now. Only as many of the same sign close one."""
+        if self.fence_above:
+            return "" if self.start.startswith(self.fence_above) else self.fence_above
+        return fence[0] if (fence := _FENCE.match(self.start)) else ""
+
+    @property
+    def quotes(self) -> bool:
+        """Whether a marker that comes next is text, whatever follows it."""
+        return self.last in (" ", "\t") or self.quotes_start_marker or bool(self.fence)
+
+    def note_last(self, text: str) -> None:
+        if text:
+            self.last = text.rstrip(_OPENING_SIGNS)[-1:] or self.last or " "
 
 
 class StrayFilter:
@@ -56,7 +74,7 @@ class StrayFilter:
 
     def __init__(self, patterns: StrayPatterns, in_call: bool, has_shown: bool) -> None:
         self._patterns = patterns
-        self._in_call, self._in_fence = in_call, False
+        self._in_call = in_call
         self._partial = ""  # What may be the start of a marker.
         self._held: list[str] = []  # Markers and the whitespace after them, until the next text shows what they are.
         self._line = _Line()
@@ -64,10 +82,8 @@ class StrayFilter:
         self.has_shown = has_shown
 
     @property
-    def in_quotation(self) -> bool:
-        """Whether the text so far makes any marker that follows it text too."""
-        line = self._line
-        return self._in_fence or line.is_indented or line.in_backticks or line.quotes_start_marker
+    def may_quote(self) -> bool:
+        return self._line.quotes or self._line.in_backticks
 
     def begin_call(self) -> str:
         """Markers before a call are stray too."""
@@ -77,9 +93,9 @@ class StrayFilter:
         return shown
 
     def feed(self, text: str) -> str:
-        is_mid_line = len(self._line.start) == _FENCE_SIZE and not (self._partial or self._held)
+        is_mid_line = len(self._line.start) == _LONGEST_FENCE and not (self._partial or self._held)
         if is_mid_line and self._patterns.first_symbols.isdisjoint(text):
-            self._line.last = text[-1:] or self._line.last
+            self._line.note_last(text)
             return text  # Most tokens end here.
         text = self._partial + text
         unfinished = self._patterns.unfinished.search(text)
@@ -88,20 +104,30 @@ class StrayFilter:
 
     def finish(self) -> str:
         shown, self._partial = self._read(self._partial), ""
-        return shown + self._release(keep=False)
+        return shown + self._reread_outside_code() + self._release(keep=False)
 
     def _read(self, text: str) -> str:
         first, *others = (self._patterns.split_call if self._in_call else self._patterns.split_text)(text)
         shown = self._read_plain(first)
         for marker, plain in zip(others[::2], others[1::2], strict=True):
-            if self._held or self._in_call or not (self.in_quotation or self._line.last in (" ", "\t")):
+            if self._held or self._in_call or not self._line.quotes:
                 self._held.append(marker)
             else:
                 shown += self._show_marker(marker)
             shown += self._read_plain(plain)
         return shown
 
+    def _reread_outside_code(self) -> str:
+        """The line has ended, so the backtick before the held markers had no pair."""
+        self._line.in_backticks = False
+        return self._read(self._release(keep=True))
+
     def _read_plain(self, text: str) -> str:
+        if self._held and self._line.in_backticks and not self._in_call:
+            self._held.append(text)
+            if not (end := _END_OF_CODE.search(text)):
+                return ""
+            return self._show(self._release(keep=True)) if end[0] == "`" else self._reread_outside_code()
         if self._held:
             words = text.lstrip(WHITESPACE if self._in_call else " \t\r")
             if not words:
@@ -128,18 +154,17 @@ class StrayFilter:
         return "".join(held) if keep else ""
 
     def _show_marker(self, text: str) -> str:
+        shown = self._show(text)
         self._line.quotes_start_marker = text.rstrip(WHITESPACE).endswith(self._patterns.start_markers)
-        return self._show(text)
+        return shown
 
     def _show(self, text: str) -> str:
         for number, part in enumerate(text.split("\n")):
-            line = self._line = _Line() if number else self._line
-            line.is_indented |= not line.last and part.startswith((" ", "\t"))
-            line.last = part[-1:] or line.last
-            if len(line.start) < _FENCE_SIZE:
-                line.start = (line.start + part).lstrip(WHITESPACE)[:_FENCE_SIZE]
-                self._in_fence ^= line.start in _FENCES
-            line.in_backticks = line.start not in _FENCES and line.in_backticks ^ (part.count("`") % 2 == 1)
+            line = self._line = _Line(self._line.fence, self._line.quotes_start_marker) if number else self._line
+            line.quotes_start_marker &= bool(line.last) or is_blank(part[:1])
+            line.note_last(part)
+            line.start = (line.start + part).lstrip(WHITESPACE)[:_LONGEST_FENCE]
+            line.in_backticks = not _FENCE.match(line.start) and line.in_backticks ^ (part.count("`") % 2 == 1)
         self.has_shown = self.has_shown or not is_blank(text)
         return text
 

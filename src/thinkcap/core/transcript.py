@@ -57,9 +57,9 @@ class Transcript:
         return self.machine.in_block(self.state)
 
     @property
-    def in_quotation(self) -> bool:
-        """Whether the answer is inside code or a quoted block, where a marker is only text."""
-        return self._answer.strays.in_quotation
+    def may_quote(self) -> bool:
+        """Whether a marker that comes next in the answer may be only text."""
+        return self._answer.strays.may_quote
 
     def append(self, token: int, hint: int = NO_HINT) -> Delta:
         return self.record(Token(token), hint)

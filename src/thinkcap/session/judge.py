@@ -3,12 +3,24 @@
 from typing import NamedTuple
 
 from thinkcap.chat.generation import Chunk, GenerateRequest
-from thinkcap.core import CONFIDENT, IN_BLOCK, MAX_CHAR_TOKENS, NO_HINT, ClosedBy, FinishReason, Phase, State, Token
+from thinkcap.core import (
+    CONFIDENT,
+    IN_BLOCK,
+    MAX_CHAR_TOKENS,
+    NO_HINT,
+    ClosedBy,
+    FinishReason,
+    Phase,
+    State,
+    Token,
+    ToolCallError,
+)
 from thinkcap.session.bans import Bans
 from thinkcap.session.closes.early import EarlyClose, SideCall
 from thinkcap.session.output import Output
 from thinkcap.session.plan import Plan
 from thinkcap.session.states import NEXT_STAGES, UNSTEERED, Stage
+from thinkcap.tools.repair import CallRepair
 
 
 class Interruption(NamedTuple):
@@ -27,8 +39,12 @@ class Judge:
         self.interruption: Interruption | None = None
         self.bans = Bans(plan.machine)
         self._request, self._machine, self._eos_token_ids = plan.request, plan.machine, plan.machine.eos_token_ids
-        self._out, self._repair, self._early_closes, self._schemas = out, out.answer.repair, closes, schemas
+        self._out, self._early_closes, self._schemas = out, closes, schemas
         self._pending: list[Token] = []  # An open character or marker, which the next call may yet drop.
+
+    @property
+    def _repair(self) -> CallRepair:
+        return self._out.answer.repair
 
     def begin_call(self, now: float) -> None:
         """Write what must come before the model's next token. That may finish the choice."""
@@ -52,6 +68,15 @@ class Judge:
 
     def receive(self, call: GenerateRequest, chunk: Chunk, tokens: list[Token], now: float) -> None:
         """`tokens` are those of the chunk that are new."""
+        try:
+            self._on_chunk(call, chunk, tokens, now)
+        except ToolCallError:
+            if not self._out.take_back_broken_call():
+                raise
+            self._enter(Stage.STEER)
+            self._close("eos")
+
+    def _on_chunk(self, call: GenerateRequest, chunk: Chunk, tokens: list[Token], now: float) -> None:
         for token in tokens:
             if self.wants_more:
                 self._on_token(token, chunk.hint, now, chunk.unsteered)
@@ -165,8 +190,8 @@ class Judge:
             self._on_answer_for_tool_call()
         elif self._machine.spells_end_marker(self._out.state, token.id):
             self._keep(token)  # The transcript drops it whole, where a retry would leave its first half.
-        elif self._out.transcript.in_quotation:
-            self._keep(token)  # There it is text, which the rule's few states cannot know.
+        elif self._out.transcript.may_quote and self._machine.continues_answer(self._out.state, token.id):
+            self._keep(token)  # The transcript tells whether it is text, which the rule's few states cannot.
         elif not self._retry(token.id):
             self._out.add(token)  # The model goes on from it, but the client never sees its text.
 

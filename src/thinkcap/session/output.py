@@ -2,6 +2,7 @@
 
 import codecs
 from dataclasses import replace
+from functools import partial
 
 from thinkcap.chat.events import Event, Finish, Reasoning, Sampled
 from thinkcap.core import Delta, FinishReason, ParseState, Phase, Report, State, Token, ToolCallError, Transcript
@@ -24,10 +25,13 @@ class Output:
         self._machine, self._vocabulary = plan.machine, plan.model.format.files.vocabulary
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._settled = 0, start  # The number of tokens that no take-back can reach, and the state after them.
-        self._streamed = 0
+        self._streamed = self._events_taken = 0
+        # If the model stopped at a call inside its thought: what was settled then, and how many events there had been.
+        self._before_call: tuple[tuple[int, State], int] | None = None
         self._streams_tokens = plan.request.stream and plan.request.wants_tokens
         can_rewrite = schemas and not self._streams_tokens  # A rewrite takes tokens back.
-        self.answer = Answer(plan.request, plan.model.calls, choice, self.events.append, can_rewrite)
+        self._new_answer = partial(Answer, plan.request, plan.model.calls, choice, self.events.append, can_rewrite)
+        self.answer = self._new_answer()
 
     @property
     def state(self) -> State:
@@ -72,6 +76,8 @@ class Output:
         self._say(self.transcript.record_verbatim(token))
 
     def keep_eos(self, token: Token, known_as: int) -> None:
+        if self._machine.parse_state(self.state).in_thought_call and not self._call_began_in_prompt:
+            self._before_call = self._settled, self._events_taken + len(self.events)
         delta = self.transcript.append(known_as)
         self.add(token)
         self._say(delta)
@@ -119,14 +125,23 @@ class Output:
         """Whether a call inside the thought must be taken back. One that the prompt itself began cannot be."""
         if not (after.in_thought_call or self._machine.parse_state(before).in_thought_call):
             return False
-        in_prompt = self._machine.parse_state(self._settled[1]).in_thought_call
-        return not in_prompt and self._machine.call_reaches_ceiling(before, token.id)
+        return not self._call_began_in_prompt and self._machine.call_reaches_ceiling(before, token.id)
 
     def take_back(self) -> None:
         """Drop the call that has begun. The client has seen neither its text nor its tokens."""
         kept, state = self._settled
         self.transcript = Transcript(self._machine, state)
         del self.tokens[kept:]
+
+    def take_back_broken_call(self) -> bool:
+        """Drop the call that ended the thought, unless the client has seen any of it. Returns whether it did."""
+        if not self._before_call or self._before_call[1] < self._events_taken:
+            return False
+        (self._settled, events), self._before_call = self._before_call, None
+        del self.events[events - self._events_taken :]
+        self.answer, self._streamed = self._new_answer(), self._settled[0]
+        self.take_back()
+        return True
 
     def report(self, closes: list[EarlyClose]) -> Report:
         report = replace(self._machine.report(self.state), mode="steer", resumes=self.resumes)
@@ -159,7 +174,12 @@ class Output:
     def take_events(self) -> list[Event]:
         events = self.events.copy()
         self.events.clear()
+        self._events_taken += len(events)
         return events
+
+    @property
+    def _call_began_in_prompt(self) -> bool:
+        return self._machine.parse_state(self._settled[1]).in_thought_call
 
     def _settle(self) -> None:
         if self._machine.is_settled(state := self.transcript.state):

@@ -26,7 +26,14 @@ class Plan:
         return room
 
     def start(self, prompt: Prompt) -> State:
-        return self.machine.start(prompt.last_ids, self.max_tokens(prompt.tokens))
+        state = self.machine.start(prompt.last_ids, self.max_tokens(prompt.tokens))
+        has_ceiling = self.request.thinking.names_a_limit or self.machine.policy.max_budget not in (None, -1)
+        if has_ceiling and self.machine.parse_state(state).in_thought_call:
+            raise BudgetError(
+                "the prompt ends in a tool call inside a thought, where no budget can be kept; "
+                f"end it before the call, or close the thought with {self.machine.markers.end} first"
+            )
+        return state
 
     @property
     def delegated_budget(self) -> int | None:
