@@ -112,7 +112,7 @@ def budgets_around(cost: float, lengths: list[int], step: int) -> list[Setting]:
 
 
 async def scores_of(sweep: Sweep, settings: list[Setting], questions: list, grade: Grader, slots: int) -> list[Score]:
-    await replace(sweep, settings=settings).run(questions, slots, lambda: print(end=".", flush=True))
+    await replace(sweep, settings=settings).run(questions, slots)
     return [Score.of(each.name, questions, sweep.outcomes(questions, each), grade) for each in settings]
 
 

@@ -53,7 +53,7 @@ async def native_cap(sweep: Sweep, results: Results, questions: list) -> list[Ou
 
 
 async def scores_of(sweep: Sweep, settings: list[Setting], questions: list) -> list[Score]:
-    await replace(sweep, settings=settings).run(questions, SLOTS, lambda: print(end=".", flush=True))
+    await replace(sweep, settings=settings).run(questions, SLOTS)
     return [Score.of(each.name, questions, sweep.outcomes(questions, each), by_number) for each in settings]
 
 

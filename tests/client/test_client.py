@@ -104,8 +104,8 @@ def test_a_batch_keeps_its_order_and_loses_no_reply_to_an_error(client, server, 
         *("one", UpstreamError, "two", ContextError, RequestError, "three")
     ]
     assert replies[1].status == 429
-    assert "6/6" in capsys.readouterr().err
-    assert client.batch([], progress=False) == []
+    assert capsys.readouterr().err.endswith("6/6 prompts, 3 failed\n")
+    assert client.batch([]) == []
 
 
 def test_an_error_of_any_type_stays_with_its_prompt(client):

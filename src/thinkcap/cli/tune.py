@@ -116,7 +116,7 @@ def tune(
             sweep = Sweep(upstream, found, setup, settings, results)
             if not questions[0].answer:
                 _tell(f"{file} has no answers, so each is compared with the model's own.")
-            await _run_with_progress(sweep, questions, parallel if upstream else 1)
+            await sweep.run(questions, parallel if upstream else 1)
             return sweep
 
     where = ["--upstream", str(base_url(upstream).with_user(None))] if upstream else ["--model", source]
@@ -183,25 +183,6 @@ def _numbers(flag: str, text: str, kind: Callable[[str], Number]) -> list[Number
     if not all(0 < number < 1e9 for number in numbers):
         raise BadParameter(f"give numbers above 0 with commas between; got {text!r}", param_hint=flag)
     return numbers
-
-
-async def _run_with_progress(sweep: "Sweep", questions: Sequence["Question"], parallel: int) -> None:
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    different = {question.key: question for question in questions}.values()
-    total, left = len(different) * len(sweep.settings), sum(len(sweep.missing(each)) for each in different)
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, speed_estimate_period=1800, disable=not console.is_terminal) as progress:
-        task = progress.add_task("answers", total=total, completed=total - left)
-
-        def advance() -> None:
-            progress.advance(task)
-            if not console.is_terminal and (done := progress.tasks[0].completed) % len(sweep.settings) == 0:
-                print(f"{done:g} of {total} answers", file=sys.stderr, flush=True)
-
-        await sweep.run(questions, parallel, advance)
 
 
 def _conclude(

@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Iterable
-from itertools import count
 
 from thinkcap.chat.request import Request
 from thinkcap.client.driver import together
 from thinkcap.client.keywords import ChatKeywords, Messages, Question
+from thinkcap.client.progress import progress_bar
 from thinkcap.client.reply import Reply
 from thinkcap.core import ThinkcapError, refusal, whole_number
 
@@ -22,9 +22,7 @@ class Batch:
         self._done: dict[int, Reply | ThinkcapError] = {}
 
     async def run(self, ask: Callable[[Request], Awaitable[Reply]]) -> None:
-        from tqdm import tqdm
-
-        waiting, failures = enumerate(self._prompts), count(1)
+        waiting = enumerate(self._prompts)
 
         async def work() -> None:
             for number, prompt in waiting:
@@ -32,14 +30,13 @@ class Batch:
                     self._done[number] = await ask(self._question.request(prompt))
                 except Exception as error:
                     self._done[number] = _as_thinkcap_error(error)
-                    bar.set_postfix(failed=next(failures))
-                bar.update()
+                advance(failed=isinstance(self._done[number], ThinkcapError))
 
-        with tqdm(total=len(self._prompts), unit="prompt", disable=not self._progress) as bar:
+        with progress_bar("prompts", len(self._prompts), shown=self._progress) as advance:
             await together(work() for _ in range(self._workers))
 
     def results(self) -> list[Reply | ThinkcapError]:
-        """One for each prompt, even if the run was interrupted."""
+        """Returns a reply or an error for each prompt, even if the run was interrupted."""
         if len(self._done) < len(self._prompts):
             log.warning("the batch was interrupted with %d of %d prompts done", len(self._done), len(self._prompts))
         why = "the batch was interrupted before this prompt had its reply; ask it again"

@@ -15,6 +15,7 @@ from thinkcap.chat.request import Request, Thinking
 from thinkcap.client.driver import Driver, together
 from thinkcap.client.endpoint import Endpoint
 from thinkcap.client.handle import RequestHandle
+from thinkcap.client.progress import progress_bar
 from thinkcap.client.reply import collect_reply
 from thinkcap.core import (
     BudgetError,
@@ -60,9 +61,11 @@ class Sweep:
     def outcomes(self, questions: Sequence[Question], setting: Setting) -> list[Outcome]:
         return [self.results.outcomes[question.key, setting] for question in questions]
 
-    async def run(self, questions: Sequence[Question], parallel: int, advance: Callable[[], object]) -> None:
-        """`advance` is called after each new outcome."""
-        waiting = iter({question.key: question for question in questions if self.missing(question)}.values())
+    async def run(self, questions: Sequence[Question], parallel: int) -> None:
+        """Gets every outcome that is missing. Questions that are the same are asked once."""
+        different = {question.key: question for question in questions}.values()
+        total, left = len(different) * len(self.settings), sum(len(self.missing(each)) for each in different)
+        waiting = filter(self.missing, different)
 
         async def work() -> None:
             for question in waiting:
@@ -71,7 +74,8 @@ class Sweep:
                 except (BudgetError, RequestError, UpstreamError) as error:
                     raise TuneError(f"the question on line {question.line} failed: {error}") from None
 
-        await together(work() for _ in range(parallel))
+        with progress_bar("answers", total, done=total - left) as advance:
+            await together(work() for _ in range(parallel))
 
     def request(self, question: Question, setting: Setting) -> Request:
         sampling = {"temperature": self.setup.temperature, "seed": self.setup.seed}
