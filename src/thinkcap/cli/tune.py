@@ -99,21 +99,21 @@ def tune(
 
     async def swept(until_done: ExitStack) -> Sweep:
         async with AsyncClient(source, **keywords) as client:
-            upstream = await client.connect()
-            found = await upstream.model(model)
+            connected = await client.connect()
+            found = await connected.model(model)
             if not found.reasons:
                 raise FormatError(f"{found.name} shows no reasoning markers; if it does reason, give --start and --end")
             for each in (None, *messages):
                 Machine(found.format.table, Policy(message=each)).check(max_tokens)
-            can_try = upstream.capabilities(found).logprobs
+            can_try = connected.capabilities(found).logprobs
             if not can_try and (thresholds or trial_every or trial_text):
-                raise BadParameter(f"trials need log-probabilities, which {upstream.name} does not stream")
+                raise BadParameter(f"trials need log-probabilities, which {connected.name} does not stream")
             settings = ladder(rungs, messages, confident, trials if can_try else [])
             setup = Setup(found.name, max_tokens, system, temperature, seed)
             until_done.enter_context(locked(folder))
             results = Results(folder / "results.jsonl", setup)
-            results.claim_for(await identify(upstream, found))
-            sweep = Sweep(upstream, found, setup, settings, results)
+            results.claim_for(await identify(connected, found))
+            sweep = Sweep(connected, found, setup, settings, results)
             if not questions[0].answer:
                 _tell(f"{file} has no answers, so each is compared with the model's own.")
             await sweep.run(questions, parallel if upstream else 1)
