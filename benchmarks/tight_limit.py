@@ -18,9 +18,10 @@ from thinkcap.tuning import chart, table
 from thinkcap.tuning.grading import by_number
 from thinkcap.tuning.questions import read_questions
 from thinkcap.tuning.results import Outcome, Results, Setup
-from thinkcap.tuning.scores import Score, advise
+from thinkcap.tuning.scores import Score
 from thinkcap.tuning.settings import MESSAGE, Setting
 from thinkcap.tuning.sweep import Sweep, has_stray_marker
+from thinkcap.tuning.verdict import by_accuracy
 
 # SmolLM3's default system prompt is long, and it skips its thought under one that does not ask for any.
 SYSTEM = (
@@ -73,8 +74,7 @@ async def main(file: Path, url: str, folder: Path) -> None:
         candidates = [Setting(-1), *(Setting(-1, margin=margin) for margin in MARGINS)]
         trial = await scores_of(sweep, candidates, questions[HELD_OUT])
         report(trial, folder / "margins.csv")
-        advice = advise(trial[1:], tolerance=0.02)
-        confident = (advice.chosen if advice else trial[1]).setting
+        confident = (by_accuracy(trial[1:], tolerance=0.02).chosen or trial[1]).setting
 
         capped = [Setting(BUDGET), Setting(BUDGET, MESSAGE)]
         scores = await scores_of(sweep, [Setting(), Setting(-1), confident, *capped, Setting(0)], questions[SCORED])

@@ -7,8 +7,9 @@ from thinkcap.tuning import grading
 from thinkcap.tuning.errors import TuneError
 from thinkcap.tuning.grading import choose_grader
 from thinkcap.tuning.questions import Question
-from thinkcap.tuning.scores import Score, advise
+from thinkcap.tuning.scores import Score
 from thinkcap.tuning.settings import Setting
+from thinkcap.tuning.verdict import by_accuracy
 
 from support.shared import shared_path
 
@@ -163,7 +164,7 @@ def test_wilsons_interval():
 def test_the_cheapest_within_the_tolerance_is_chosen_and_a_small_sample_is_said_to_be():
     def advice(scale):
         rights = {None: 100, 400: 180, 200: 178, 100: 170}
-        return advise([score(budget, right * scale, 200 * scale) for budget, right in rights.items()], tolerance=0.02)
+        return by_accuracy([score(budget, right * scale, 200 * scale) for budget, right in rights.items()], 0.02)
 
-    assert (advice(1).chosen.name, advice(1).best.name, advice(1).is_settled) == ("200", "400", False)
-    assert advice(10).is_settled
+    assert (advice(1).chosen.name, advice(1).settled) == ("200", False)
+    assert advice(10).settled

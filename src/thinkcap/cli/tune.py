@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -12,18 +12,14 @@ from typer import Argument, BadParameter, Option
 from thinkcap.cli import flags
 from thinkcap.cli.source import client_arguments
 from thinkcap.cli.terminal import printable, printable_json
-from thinkcap.core import OPTIONS, FormatError, amount
+from thinkcap.core import OPTIONS, FormatError, Machine, Policy, amount
 
 if TYPE_CHECKING:
-    from thinkcap.tuning.grading import Grader
-    from thinkcap.tuning.questions import Question
     from thinkcap.tuning.scores import Score
     from thinkcap.tuning.settings import Setting
-    from thinkcap.tuning.sweep import Sweep
     from thinkcap.tuning.verdict import Verdict
 
 _STALL_SECONDS = 1800
-_ACCURACY_TOLERANCE = 0.02
 
 Number = TypeVar("Number", int, float)
 
@@ -76,13 +72,13 @@ def tune(
     import asyncio
 
     from thinkcap.client.async_client import AsyncClient
-    from thinkcap.core import Machine, Policy
     from thinkcap.tuning.grading import choose_grader
     from thinkcap.tuning.identity import identify
     from thinkcap.tuning.questions import read_questions
     from thinkcap.tuning.results import Results, Setup, locked
     from thinkcap.tuning.settings import MESSAGE, default_budgets, ladder
     from thinkcap.tuning.sweep import Sweep
+    from thinkcap.tuning.verdict import judge
     from thinkcap.upstreams.http import base_url
 
     amount("--tolerance", tolerance, most=100)
@@ -124,7 +120,7 @@ def tune(
     kept = [word for flag, value in given.items() if value is not None for word in (flag, value)]
     with ExitStack() as until_done:
         sweep = asyncio.run(swept(until_done))
-        scores, verdict = _judge(sweep, questions, grader, ":" in grade, tolerance)
+        scores, verdict = judge(sweep, questions, grader, ":" in grade, tolerance)
         chosen = verdict.chosen
         command = shlex.join(["thinkcap", "serve", *where, *kept, *chosen.setting.flags]) if chosen else None
         title = f"{Path(sweep.model.name).name} on {len(questions)} questions of {file.name}, max tokens {max_tokens}"
@@ -137,42 +133,14 @@ def _tell(note: str) -> None:
 
 def _trial_settings(thresholds: str | None, every: int | None, text: str | None) -> list["Setting"]:
     from thinkcap.tuning.calibration import THRESHOLDS
-    from thinkcap.tuning.settings import with_trials
+    from thinkcap.tuning.settings import Setting
 
     numbers = THRESHOLDS if thresholds is None else _numbers("--thresholds", thresholds, float)
     amount("--thresholds", max(numbers, default=0), most=1)
     if not numbers and (every or text):
         raise BadParameter("--trial-every and --trial-text do nothing without one", param_hint="--thresholds")
-    return with_trials(numbers, every, text or None)
-
-
-def _judge(
-    sweep: "Sweep", questions: Sequence["Question"], grader: "Grader", is_users_grader: bool, percent: float | None
-) -> tuple[list["Score"], "Verdict"]:
-    from thinkcap.tuning.agreement import agreement_scores, count_unfinished
-    from thinkcap.tuning.calibration import DEFAULT_TOLERANCE
-    from thinkcap.tuning.scores import Score
-    from thinkcap.tuning.verdict import by_accuracy, by_agreement
-
-    notes = []
-    if questions[0].answer:
-        scores = [Score.of(each.name, questions, sweep.outcomes(questions, each), grader) for each in sweep.settings]
-        judge, tolerance = by_accuracy, _ACCURACY_TOLERANCE
-    else:
-        scores = agreement_scores(sweep, questions, grader, whole=is_users_grader)
-        judge, tolerance = by_agreement, DEFAULT_TOLERANCE
-        if unfinished := count_unfinished(sweep, questions):
-            notes.append(
-                f"On {unfinished} prompts the model ran out of tokens, so its answer under the answer reserve stood "
-                "for its own. Raise --max-tokens to compare with finished thoughts."
-            )
-    if idle := [score for score in scores if score.setting.threshold and not score.mean_trial_tokens]:
-        scores = [score for score in scores if score not in idle]
-        notes.append("No thought was long enough for a trial. To try them sooner, lower --trial-every.")
-    if broken := sum(each.broken_call for score in scores for each in sweep.outcomes(questions, score.setting)):
-        notes.append(f"Over all settings, {broken} answers held a broken tool call, and count as wrong.")
-    verdict = judge(scores, tolerance if percent is None else percent / 100)
-    return scores, verdict._replace(notes=[*verdict.notes, *notes])
+    strictest_first = sorted(numbers, reverse=True)
+    return [Setting(-1, threshold=each, trial_every=every, trial_text=text or None) for each in strictest_first]
 
 
 def _numbers(flag: str, text: str, kind: Callable[[str], Number]) -> list[Number]:

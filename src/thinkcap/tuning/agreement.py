@@ -28,10 +28,6 @@ def agreement_scores(sweep: Sweep, questions: Sequence[Question], grade: Grader,
     return [replace(score, has_gold=False) for score in scores]
 
 
-def count_unfinished(sweep: Sweep, questions: Sequence[Question]) -> int:
-    return sum(sweep.results.thoughts[key].end == "length" for key in {question.key for question in questions})
-
-
 def _own_answer(sweep: Sweep, question: Question) -> str:
     """Where the model ran out of tokens or gave no answer, the nearest thing is its answer after the latest cut."""
     unlimited, reserve = (sweep.results.outcomes[question.key, each].content.strip() for each in (UNLIMITED, RESERVE))
@@ -43,11 +39,10 @@ def result_of(answer: str) -> str:
     value = final_json(answer)
     if value is not None and answer.startswith(("{", "[", "```")):
         return json.dumps(value, ensure_ascii=False)
+    number = as_number(final_formula(answer) or "")
     if box := boxed(answer):
-        number = as_number(final_formula(answer) or "")
         return box if number is None else str(number)
     part = conclusions(answer)[0]
     if letter := re.match(r"\W*([A-Z])(?:[.):*]|\s*$)", part):
         return letter[1]
-    number = as_number(final_formula(answer) or "")
     return part if number is None else str(number)

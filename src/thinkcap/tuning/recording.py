@@ -34,19 +34,25 @@ def _points(machine: Machine, state: State, forks: Forks, tokens: list[int]) -> 
         state = machine.advance(state, token)
 
 
-async def _ask(upstream: Upstream, job: Job, machine: Machine, call: GenerateRequest) -> list[TrialToken]:
+async def read_to_end(upstream: Upstream, job: Job, call: GenerateRequest) -> list[Chunk]:
+    """Returns all the chunks of a call. The last one says how it ended."""
     chunks: list[Chunk] = []
 
     async def receive(chunk: Chunk) -> bool:
         chunks.append(chunk)
         return True
 
+    await upstream.generate(job, call, receive)
+    if not chunks or not chunks[-1].end:
+        raise UpstreamError("the upstream's reply broke off")
+    return chunks
+
+
+async def _ask(upstream: Upstream, job: Job, machine: Machine, call: GenerateRequest) -> list[TrialToken]:
     try:
-        await upstream.generate(job, call, receive)
+        chunks = await read_to_end(upstream, job, call)
     except UpstreamError as error:
         raise UpstreamError(f"a trial failed: {error}; {_CURE}") from None
-    if not chunks or not chunks[-1].end:
-        raise UpstreamError("the upstream's reply to a trial broke off")
     logprobs = {token.logprob for chunk in chunks for token in chunk.tokens}
     if logprobs == {None}:
         raise UpstreamError(f"the upstream gave no log-probabilities; {_CURE}")

@@ -1,4 +1,4 @@
-"""Each setting's figures, and which setting to choose."""
+"""Each setting's figures."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -59,29 +59,3 @@ class Score:
         wins, losses, count = pairs.count((True, False)) + 0.5, pairs.count((False, True)) + 0.5, len(pairs) + 2
         half = _Z * sqrt(wins + losses - (wins - losses) ** 2 / count) / count
         return max((wins - losses) / count - half, -1), min((wins - losses) / count + half, 1)
-
-
-@dataclass(frozen=True)
-class Advice:
-    good: Sequence[Score]  # Those within the tolerance, cheapest first.
-    best: Score
-    tolerance: float
-    worst_loss: float  # The most by which another setting may truly be more accurate.
-
-    @property
-    def chosen(self) -> Score:
-        return self.good[0]
-
-    @property
-    def is_settled(self) -> bool:
-        return self.worst_loss <= self.tolerance
-
-
-def advise(scores: Sequence[Score], tolerance: float) -> Advice | None:
-    """The cheapest setting that thinkcap can serve, within `tolerance` of the most accurate such. None if all fail."""
-    served = sorted((score for score in scores if score.setting.budget is not None), key=lambda each: each.mean_tokens)
-    best = max(served, key=lambda score: score.accuracy)
-    if not best.accuracy:
-        return None
-    good = [score for score in served if score.accuracy >= best.accuracy - tolerance - 1e-9]
-    return Advice(good, best, tolerance, max(score.lead_over(good[0])[1] for score in scores if score is not good[0]))

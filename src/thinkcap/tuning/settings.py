@@ -44,12 +44,6 @@ class Setting(Struct, frozen=True, omit_defaults=True):
 UNLIMITED, RESERVE, THINKING_OFF = Setting(), Setting(-1), Setting(0)
 
 
-def with_trials(thresholds: Sequence[float], every: int | None, text: str | None) -> list[Setting]:
-    return [
-        Setting(-1, threshold=each, trial_every=every, trial_text=text) for each in sorted(thresholds, reverse=True)
-    ]
-
-
 def ladder(
     budgets: Sequence[int], messages: Sequence[str], margins: Sequence[float], trials: Sequence[Setting] = ()
 ) -> list[Setting]:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import isfinite
+from typing import Literal
 
 from msgspec.structs import replace
 
 from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.form import schema_constraint
-from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt
+from thinkcap.chat.generation import GenerateRequest, Prompt
 from thinkcap.chat.history import fit_history
 from thinkcap.chat.request import Request, Thinking
 from thinkcap.client.driver import Driver, together
@@ -22,6 +23,7 @@ from thinkcap.core import (
     Machine,
     Markers,
     Policy,
+    Report,
     RequestError,
     ToolCallError,
     Transcript,
@@ -39,7 +41,7 @@ from thinkcap.tuning.calibration import replay
 from thinkcap.tuning.chat_rows import calls_as_text
 from thinkcap.tuning.errors import TuneError
 from thinkcap.tuning.questions import Question
-from thinkcap.tuning.recording import record_trials
+from thinkcap.tuning.recording import read_to_end, record_trials
 from thinkcap.tuning.results import Outcome, Recording, Results, Setup, Thought
 from thinkcap.tuning.settings import RESERVE, UNLIMITED, Setting
 from thinkcap.upstreams.base import Job, Upstream
@@ -138,22 +140,15 @@ class Sweep:
         return replace(written, setting=setting, tokens=written.tokens + spent, closed_by=closed_by, trial_tokens=spent)
 
     async def _think(self, question: Question, request: Request, prompt: Prompt) -> Thought:
-        machine, chunks = self._reader(), []
+        machine = self._reader()
         max_tokens = fit_context(self.setup.max_tokens, prompt.tokens, self.model.context_tokens)
         watched = any(setting.margin for setting in self.settings)
         call = GenerateRequest(
             prompt, [], max_tokens or self.setup.max_tokens, logprobs=TOP_LOGPROBS if watched else None
         )
-
-        async def receive(chunk: Chunk) -> bool:
-            chunks.append(chunk)
-            return True
-
-        await self.upstream.generate(Job(self.model, request, 0, question.key), call, receive)
-        if not chunks or not (end := chunks[-1].end):
-            raise UpstreamError("the upstream's reply broke off")
+        chunks = await read_to_end(self.upstream, Job(self.model, request, 0, question.key), call)
         tokens, eos = [token for chunk in chunks for token in chunk.tokens], chunks[-1].eos
-        end = "length" if end == "loop" else end
+        end: Literal["stop", "length"] = "stop" if chunks[-1].end == "stop" else "length"
         gaps = [gap if isfinite(gap := end_marker_gap(machine, token)) else None for token in tokens]
         return Thought(
             question.key, [token.id for token in tokens], end, eos.id if eos else None, gaps if watched else None
@@ -166,10 +161,7 @@ class Sweep:
             transcript.append(token)
         transcript.finish()
         response, tokens = transcript.response(), len(thought.tokens) + (thought.eos is not None)
-        report, stray = response.report, has_stray_marker(machine.table.markers, response.content)
-        return Outcome(
-            thought.question, UNLIMITED, response.content, tokens, report.reasoning_tokens, report.closed_by, stray
-        )
+        return self._new_outcome(thought.question, UNLIMITED, response.content, tokens, response.report)
 
     async def _steer(self, branching: Branching, question: Question, setting: Setting) -> Outcome:
         handle, endpoint = RequestHandle(question.key), Endpoint.around(branching)
@@ -177,27 +169,15 @@ class Sweep:
         try:
             reply = await collect_reply(partial(driver.run, self.request(question, setting)))
         except ToolCallError:
-            report = handle.sessions[0].report()
-            return Outcome(
-                question.key,
-                setting,
-                "",
-                branching.written,
-                report.reasoning_tokens,
-                report.closed_by,
-                stray_marker=False,
-                broken_call=True,
-            )
-        report, stray = reply.report, has_stray_marker(self.model.format.table.markers, reply.content)
-        return Outcome(
-            question.key,
-            setting,
-            calls_as_text((call.name, call.arguments) for call in reply.tool_calls) or reply.content,
-            reply.completion_tokens,
-            report.reasoning_tokens,
-            report.closed_by,
-            stray,
-        )
+            outcome = self._new_outcome(question.key, setting, "", branching.written, handle.sessions[0].report())
+            return replace(outcome, broken_call=True)
+        outcome = self._new_outcome(question.key, setting, reply.content, reply.completion_tokens, reply.report)
+        calls = calls_as_text((call.name, call.arguments) for call in reply.tool_calls)
+        return replace(outcome, content=calls or reply.content)
+
+    def _new_outcome(self, key: str, setting: Setting, content: str, tokens: int, report: Report) -> Outcome:
+        stray = has_stray_marker(self.model.format.table.markers, content)
+        return Outcome(key, setting, content, tokens, report.reasoning_tokens, report.closed_by, stray)
 
     def _reader(self) -> Machine:
         return Machine(self.model.format.table, Policy(loop_rescue=False))

@@ -5,8 +5,14 @@ from collections.abc import Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
-from thinkcap.tuning.calibration import CONFIDENCE, choose_threshold, count_certified, prompts_needed
-from thinkcap.tuning.scores import Score, advise
+from thinkcap.tuning.agreement import agreement_scores
+from thinkcap.tuning.calibration import CONFIDENCE, DEFAULT_TOLERANCE, choose_threshold, count_certified, prompts_needed
+from thinkcap.tuning.grading import Grader
+from thinkcap.tuning.questions import Question
+from thinkcap.tuning.scores import Score
+from thinkcap.tuning.sweep import Sweep
+
+_ACCURACY_TOLERANCE = 0.02
 
 
 class Verdict(NamedTuple):
@@ -18,21 +24,51 @@ class Verdict(NamedTuple):
     certified: Sequence[Score] = ()
 
 
+def judge(
+    sweep: Sweep, questions: Sequence[Question], grader: Grader, is_users_grader: bool, percent: float | None
+) -> tuple[list[Score], Verdict]:
+    """Scores every setting, against the gold answers if there are any, and recommends one."""
+    notes = []
+    if questions[0].answer:
+        scores = [Score.of(each.name, questions, sweep.outcomes(questions, each), grader) for each in sweep.settings]
+        decide, tolerance = by_accuracy, _ACCURACY_TOLERANCE
+    else:
+        scores = agreement_scores(sweep, questions, grader, whole=is_users_grader)
+        decide, tolerance = by_agreement, DEFAULT_TOLERANCE
+        thoughts = [sweep.results.thoughts[key] for key in {question.key for question in questions}]
+        if unfinished := sum(thought.end == "length" for thought in thoughts):
+            notes.append(
+                f"On {unfinished} prompts the model ran out of tokens, so its answer under the answer reserve stood "
+                "for its own. Raise --max-tokens to compare with finished thoughts."
+            )
+    if idle := [score for score in scores if score.setting.threshold and not score.mean_trial_tokens]:
+        scores = [score for score in scores if score not in idle]
+        notes.append("No thought was long enough for a trial. To try them sooner, lower --trial-every.")
+    if broken := sum(each.broken_call for score in scores for each in sweep.outcomes(questions, score.setting)):
+        notes.append(f"Over all settings, {broken} answers held a broken tool call, and count as wrong.")
+    verdict = decide(scores, tolerance if percent is None else percent / 100)
+    return scores, verdict._replace(notes=[*verdict.notes, *notes])
+
+
 def by_accuracy(scores: Sequence[Score], tolerance: float) -> Verdict:
-    if (advice := advise(scores, tolerance)) is None:
+    """Chooses the cheapest setting that thinkcap can serve, within `tolerance` of the most accurate such setting."""
+    served = sorted((score for score in scores if score.setting.budget is not None), key=lambda each: each.mean_tokens)
+    if not (best := max(score.accuracy for score in served)):
         return Verdict(
             None,
             "No setting that thinkcap can serve got an answer right, so none is recommended. Grading may be at fault: "
             "compare the answers in results.jsonl with yours, and try another --grade.",
         )
-    chosen, notes = advice.chosen, [*_about_trials(scores, advice.good)]
-    if not advice.is_settled:
+    good = [score for score in served if score.accuracy >= best - tolerance - 1e-9]
+    chosen, notes = good[0], [*_about_trials(scores, good)]
+    worst_loss = max(score.lead_over(chosen)[1] for score in scores if score is not chosen)
+    if worst_loss > tolerance:
         notes.append(
             f"The sample of {len(chosen.right)} is too small to tell: another setting may be up to "
-            f"{advice.worst_loss * 100:.0f} points more accurate. Add questions and run this again."
+            f"{worst_loss * 100:.0f} points more accurate. Add questions and run this again."
         )
     headline = f"The cheapest setting within {tolerance * 100:g} points of the best is {chosen.name}:"
-    return Verdict(chosen, headline, notes, advice.is_settled)
+    return Verdict(chosen, headline, notes, settled=worst_loss <= tolerance)
 
 
 def by_agreement(scores: Sequence[Score], tolerance: float) -> Verdict:
