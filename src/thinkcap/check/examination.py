@@ -6,8 +6,8 @@ from typing import Literal
 
 from thinkcap.chat.request import Json
 from thinkcap.check import verdicts
-from thinkcap.check.replies import ChatReply, leave_markers_in
-from thinkcap.check.verdicts import TINY_BUDGET, FieldVerdict, Finding
+from thinkcap.check.replies import MARKER, ChatReply, leave_markers_in
+from thinkcap.check.verdicts import TINY_BUDGET, TURN_START, FieldVerdict, Finding
 from thinkcap.client.async_client import AsyncClient
 from thinkcap.core import Fault, ModelError, ThinkcapError, UpstreamError
 from thinkcap.upstreams.http import Http
@@ -121,8 +121,8 @@ class _Examination:
         stopped = await self._try({"stop": [stop]})
         findings = (
             verdicts.judge_room(uncapped, cramped and self._read(cramped), self._cuts),
-            verdicts.judge_markers(self._cuts),
-            verdicts.judge_turns(self._cuts),
+            verdicts.judge_answers(self._cuts, MARKER),
+            verdicts.judge_answers(self._cuts, TURN_START),
             verdicts.judge_stop(stop, stopped and self._read(stopped)),
         )
         return dict(zip(PROMISES, findings, strict=True))

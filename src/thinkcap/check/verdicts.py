@@ -4,14 +4,14 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from thinkcap.check.replies import MARKER, ChatReply
+from thinkcap.check.replies import ChatReply
 
 TINY_BUDGET = 4
 _LONGEST_CUT = 8 * TINY_BUDGET  # Characters. English has about four to a token.
 _SHORTEST_UNCUT = 12 * TINY_BUDGET
 _EXCERPT = 48
 # Servers hide the special token that begins a turn, which leaves the role on a line of its own.
-_TURN = re.compile(
+TURN_START = re.compile(
     r"^(?:user|assistant|system|model)$|<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>", re.MULTILINE
 )
 
@@ -55,14 +55,6 @@ def judge_room(uncapped: ChatReply, cramped: ChatReply | None, cuts: list[ChatRe
     return Finding("kept", "the thought was cut in time for an answer")
 
 
-def judge_markers(cuts: list[ChatReply]) -> Finding:
-    return _judge_answers(cuts, MARKER)
-
-
-def judge_turns(cuts: list[ChatReply]) -> Finding:
-    return _judge_answers(cuts, _TURN)
-
-
 def stop_string(uncapped: ChatReply) -> str:
     """A word that the model will write again, early in its thought."""
     return max(uncapped.thought[:_LONGEST_CUT].split(), key=len)
@@ -78,7 +70,8 @@ def judge_stop(stop: str, stopped: ChatReply | None) -> Finding:
     return Finding("kept", f"the thought went on past stop={stop!r}")
 
 
-def _judge_answers(cuts: list[ChatReply], fault: re.Pattern[str]) -> Finding:
+def judge_answers(cuts: list[ChatReply], fault: re.Pattern[str]) -> Finding:
+    """The promise is broken if `fault` is found in any answer that followed a cut."""
     answers = [cut.answer for cut in cuts if cut.answer]
     if not answers:
         return Finding("unknown", "no answer followed a cut" if cuts else "no field cuts the thought")

@@ -44,16 +44,13 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         return app(arguments, prog_name="thinkcap", standalone_mode=False) or 0
     except ThinkcapError as error:
-        return _fail(error.with_flags(), status=1)
+        complain(error.with_flags())
+        return 1
     except (KeyboardInterrupt, typer.Abort):
         return 130
     except Exception as error:
         # typer has no public name for the base of its usage errors.
         if not hasattr(error, "format_message"):
             raise
-        return _fail(error.format_message(), status=2)
-
-
-def _fail(message: str, status: int) -> int:
-    complain(message)
-    return status
+        complain(error.format_message())
+        return 2

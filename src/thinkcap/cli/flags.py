@@ -1,12 +1,17 @@
-"""Flags that several commands share."""
+"""Flags that several commands share, and the client's arguments that they stand for."""
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from thinkcap.core import OPTIONS
+
+if TYPE_CHECKING:
+    from thinkcap.client.endpoint import EndpointKeywords
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Start = Annotated[str | None, Option(help="The marker that opens a thought, instead of the detected one.")]
@@ -34,3 +39,13 @@ def with_budget_flags(command: Callable[..., None]) -> Callable[..., None]:
     command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     command.__annotations__ |= hints
     return command
+
+
+def client_arguments(
+    upstream: str | None, model: str | None, key: str | None, tokenizer: str | None
+) -> tuple[str, "EndpointKeywords"]:
+    """A key in the environment is passed over when the model runs here."""
+    if upstream is None:
+        return model or DEFAULT_MODEL, {}
+    url = upstream if "://" in upstream else f"http://{upstream}"
+    return url, {"model": model, "api_key": key, "tokenizer": tokenizer}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from thinkcap.cli import flags
-from thinkcap.cli.source import DEFAULT_MODEL, client_arguments
+from thinkcap.cli.flags import DEFAULT_MODEL, client_arguments
 from thinkcap.cli.terminal import complain
 from thinkcap.core import ThinkcapError, amount, whole_number
 

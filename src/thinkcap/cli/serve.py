@@ -9,7 +9,7 @@ from typer import BadParameter, Exit, Option
 
 from thinkcap.chat.defaults import lowest_ceiling
 from thinkcap.cli import flags
-from thinkcap.cli.source import client_arguments
+from thinkcap.cli.flags import client_arguments
 
 
 class ModeFlag(str, Enum):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 from typer import Argument, BadParameter, Option
 
 from thinkcap.cli import flags
-from thinkcap.cli.source import client_arguments
+from thinkcap.cli.flags import client_arguments
 from thinkcap.cli.terminal import printable, printable_json
 from thinkcap.core import OPTIONS, FormatError, Machine, Policy, amount
 
