@@ -8,9 +8,6 @@ from thinkcap.core import MissingExtraError
 def require(extra: str, *modules: str) -> None:
     for module in modules:
         if find_spec(module) is None:
-            raise MissingExtraError(f"{module} is not installed; {how_to_install(extra)}")
-
-
-def how_to_install(extra: str) -> str:
-    """thinkcap is not on PyPI, so an extra is never asked for by the package's name."""
-    return f"in your clone of thinkcap, run: pip install '.[{extra}]'"
+            # thinkcap is not on PyPI, so an extra is never asked for by the package's name.
+            cure = f"in your clone of thinkcap, run: pip install '.[{extra}]'"
+            raise MissingExtraError(f"{module} is not installed; {cure}")

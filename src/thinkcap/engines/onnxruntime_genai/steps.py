@@ -22,7 +22,7 @@ def prepare_to_append(generator: Any) -> None:
 
 
 def _speculates(generator: Any) -> bool:
-    return hasattr(generator, "get_speculative_stats") and generator.get_speculative_stats()["effective_k"] > 0
+    return bool(generator.get_speculative_stats()["effective_k"] > 0)
 
 
 def _masked_step(generator: Any, directives: Sequence[Directive]) -> Sampled:

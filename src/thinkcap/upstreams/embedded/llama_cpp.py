@@ -1,17 +1,17 @@
 """A GGUF model, run in this process."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from math import ceil
 from pathlib import Path
 from typing import Any
 
-from thinkcap.core import NO_HINT, Directive, ModelError
+from thinkcap.core import NO_HINT, ModelError
 from thinkcap.engines._shared.extras import require
 from thinkcap.engines._shared.numpy_rows import steer
 from thinkcap.formats.hub import first_line
-from thinkcap.upstreams.embedded.runner import Sampling
+from thinkcap.upstreams.embedded.runner import Accept, NextDirective, Sampling
 
 # llama.cpp allocates its whole context at once, and the length that a model was trained on can take tens of gigabytes.
 _CONTEXT_STEP = 8192
@@ -30,12 +30,7 @@ class LlamaCppRunner:
         return list(self._llm.tokenize(prompt.encode(), add_bos=False, special=True))
 
     def generate(
-        self,
-        prompt_ids: Sequence[int],
-        max_tokens: int,
-        sampling: Sampling,
-        directive: Callable[[], Directive],
-        accept: Callable[[int, int], bool],
+        self, prompt_ids: Sequence[int], max_tokens: int, sampling: Sampling, directive: NextDirective, accept: Accept
     ) -> None:
         from llama_cpp import llama_perf_context, llama_perf_context_reset
 

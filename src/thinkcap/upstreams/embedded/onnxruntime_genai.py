@@ -1,7 +1,7 @@
 """An ONNX Runtime GenAI model, run in this process."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from thinkcap.engines._shared.extras import require
 from thinkcap.engines._shared.numpy_rows import steer
 from thinkcap.engines.onnxruntime_genai.steps import step_for
 from thinkcap.formats.hub import first_line, load_tokenizer
-from thinkcap.upstreams.embedded.runner import Sampling, reusable
+from thinkcap.upstreams.embedded.runner import Accept, NextDirective, Sampling, reusable
 
 _SEEDS = 2**31
 
@@ -43,12 +43,7 @@ class OnnxRunner:
         return list(self._tokenizer.encode(prompt, add_special_tokens=False, verbose=False))
 
     def generate(
-        self,
-        prompt_ids: Sequence[int],
-        max_tokens: int,
-        sampling: Sampling,
-        directive: Callable[[], Directive],
-        accept: Callable[[int, int], bool],
+        self, prompt_ids: Sequence[int], max_tokens: int, sampling: Sampling, directive: NextDirective, accept: Accept
     ) -> None:
         options, max_length = _search_options(sampling), len(prompt_ids) + max_tokens
         self.cached_tokens = self._rewind(prompt_ids, options, max_length) if sampling.resume else 0

@@ -9,6 +9,9 @@ from typing import Any, Protocol
 
 from thinkcap.core import Directive
 
+NextDirective = Callable[[], Directive]  # It says what the next token may be.
+Accept = Callable[[int, int], bool]  # It takes a sampled token and its hint, and says whether to go on.
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -32,12 +35,7 @@ class Runner(Protocol):
         """The ids of a rendered prompt, with special tokens recognised and none added."""
 
     def generate(
-        self,
-        prompt_ids: Sequence[int],
-        max_tokens: int,
-        sampling: Sampling,
-        directive: Callable[[], Directive],
-        accept: Callable[[int, int], bool],
+        self, prompt_ids: Sequence[int], max_tokens: int, sampling: Sampling, directive: NextDirective, accept: Accept
     ) -> None:
         """Sample each token under `directive()`, and go on while `accept(token, hint)` returns True."""
 

@@ -1,6 +1,6 @@
 """A transformers model, run in this process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,11 @@ from transformers import AutoModelForCausalLM
 from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.utils.logging import disable_progress_bar
 
-from thinkcap.core import NO_HINT, Directive, ModelError
+from thinkcap.core import NO_HINT, ModelError
 from thinkcap.engines._shared.extras import require
 from thinkcap.engines._shared.torch_rows import steer
 from thinkcap.formats.hub import first_line, load_tokenizer
-from thinkcap.upstreams.embedded.runner import Sampling, reusable
+from thinkcap.upstreams.embedded.runner import Accept, NextDirective, Sampling, reusable
 
 _SAMPLERS = {"temperature", "top_p", "top_k", "min_p"}
 
@@ -45,12 +45,7 @@ class TransformersRunner:
         return list(self._tokenizer.encode(prompt, add_special_tokens=False, verbose=False))
 
     def generate(
-        self,
-        prompt_ids: Sequence[int],
-        max_tokens: int,
-        sampling: Sampling,
-        directive: Callable[[], Directive],
-        accept: Callable[[int, int], bool],
+        self, prompt_ids: Sequence[int], max_tokens: int, sampling: Sampling, directive: NextDirective, accept: Accept
     ) -> None:
         hints = [NO_HINT]
 

@@ -32,7 +32,7 @@ class Embedded(Upstream):
     """The weights are loaded at the first need, so that a request can be refused before they are fetched."""
 
     name = "the embedded engine"
-    _can = Capabilities(chat=False, slots=1, schemas=find_spec("llguidance") is not None)
+    _capabilities = Capabilities(chat=False, slots=1, schemas=find_spec("llguidance") is not None)
 
     def __init__(self, name: str, markers: Block | None) -> None:
         files = read_model(name)
@@ -54,7 +54,7 @@ class Embedded(Upstream):
         return self._model
 
     def capabilities(self, model: Model) -> Capabilities:
-        return self._can
+        return self._capabilities
 
     async def chat_prompt(self, model: Model, request: Request) -> Prompt:
         with prompt_limit(model.context_tokens):

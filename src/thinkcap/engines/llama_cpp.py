@@ -1,4 +1,7 @@
-"""The logits processor. llama.cpp calls it from C, which drops exceptions, so all refusals come on construction."""
+"""The budget as a logits processor for llama-cpp-python.
+
+llama.cpp calls it from C, which drops exceptions, so all refusals come on construction.
+"""
 
 import json
 from collections.abc import Iterable
@@ -20,6 +23,8 @@ from thinkcap.formats.hub import eos_set
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+__all__ = ["ThinkingBudget"]
 
 # Compiling takes a second or two, so each model's formats are kept for as long as the model is.
 _formats: WeakKeyDictionary[Any, dict[tuple[object, ...], Format]] = WeakKeyDictionary()
