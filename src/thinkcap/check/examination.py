@@ -76,7 +76,7 @@ async def _recognise(http: Http) -> tuple[Kind, Listing]:
 
 
 async def _why_no_cut(url: str, model: str, key: str | None, tokenizer: str | None) -> str | None:
-    """Does what the gateway would do."""
+    """Tries a cut as the gateway would make it. Returns why it failed, or None if it worked."""
     source = url if "://" in url else f"http://{url}"
     try:
         async with AsyncClient(source, model=model, api_key=key, tokenizer=tokenizer) as client:
@@ -128,7 +128,7 @@ class _Examination:
         return dict(zip(PROMISES, findings, strict=True))
 
     async def _try(self, fields: Json, max_tokens: int = _MAX_TOKENS) -> ChatReply | None:
-        """None if the server refuses."""
+        """Asks the usual question with these fields, and returns None if the server refuses."""
         try:
             return await self._ask(fields, _QUESTION, max_tokens)
         except UpstreamError as error:

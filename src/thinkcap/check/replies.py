@@ -38,7 +38,7 @@ class _Completion(Struct):
 class ChatReply:
     thought: str
     answer: str
-    ran_out: bool  # Of max_tokens.
+    ran_out: bool  # The reply reached max_tokens.
     from_gateway: bool
 
     @classmethod
@@ -57,7 +57,7 @@ class ChatReply:
         return not self.thought and self.answer.startswith(tuple(block.start for block in BLOCKS))
 
     def split_at_markers(self) -> "ChatReply":
-        """For a server with no reasoning parser. The template may have opened the thought, so it needs no start."""
+        """Splits what a server with no reasoning parser sent. The start marker may have been in the prompt."""
         parts = _RAW.fullmatch(self.answer)
         assert parts  # Every part of the pattern is optional.
         return replace(self, thought=parts["thought"].strip(), answer=(parts["answer"] or "").strip())

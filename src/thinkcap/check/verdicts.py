@@ -7,7 +7,7 @@ from typing import Literal
 from thinkcap.check.replies import ChatReply
 
 TINY_BUDGET = 4
-_LONGEST_CUT = 8 * TINY_BUDGET  # Characters. English has about four to a token.
+_LONGEST_CUT = 8 * TINY_BUDGET  # It is in characters, and English has about four to a token.
 _SHORTEST_UNCUT = 12 * TINY_BUDGET
 _EXCERPT = 48
 # Servers hide the special token that begins a turn, which leaves the role on a line of its own.
@@ -56,7 +56,7 @@ def judge_room(uncapped: ChatReply, cramped: ChatReply | None, cuts: list[ChatRe
 
 
 def stop_string(uncapped: ChatReply) -> str:
-    """A word that the model will write again, early in its thought."""
+    """Picks a word that the model will write again, early in its thought."""
     return max(uncapped.thought[:_LONGEST_CUT].split(), key=len)
 
 

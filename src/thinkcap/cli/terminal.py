@@ -17,12 +17,12 @@ def printable_json(value: object) -> str:
 
 
 def complain(message: str) -> None:
-    """One line on stderr."""
+    """Prints the message on stderr, as one line."""
     print("thinkcap:", *map(printable, message.splitlines()), file=sys.stderr)
 
 
 class Complaints(logging.Handler):
-    """For warnings, which may quote a server's error."""
+    """Prints warnings safely, since they may quote a server's error."""
 
     def emit(self, record: logging.LogRecord) -> None:
         complain(self.format(record))

@@ -51,7 +51,7 @@ class Format:
 
 
 def override(start: str | None, end: str | None, close: str | None = None) -> Block | None:
-    """The user's own markers, if any were given."""
+    """Returns the user's own markers, or None if none were given."""
     if start is None and end is None and close is None:
         return None
     if not isinstance(start, str) or not isinstance(end, str) or not isinstance(close, str | None):
@@ -83,7 +83,7 @@ def detect(
         markers = _markers(block, probe, declared, added)
 
     eos_token_ids = set(files.eos_token_ids)
-    # Only the first line: some templates go on to end the whole document.
+    # Only the first line is read, since some templates go on to end the whole document.
     ending = [tag for tag in splitter.tags(probe.turn_end.partition("\n")[0]) if tag in added]
     if ending and not (markers and ending[-1] == markers.end):
         eos_token_ids.add(added[ending[-1]])

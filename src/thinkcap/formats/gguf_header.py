@@ -16,7 +16,7 @@ _DEFAULT_ALIGNMENT = 32
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
-    """Also checks that the file is long enough to hold its tensors."""
+    """Reads the metadata, and checks that the file is long enough to hold its tensors."""
     try:
         with path.open("rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:

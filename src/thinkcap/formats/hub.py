@@ -22,7 +22,7 @@ _IMPORTING = Lock()  # transformers replaces its own module as it loads, and a s
 
 
 def load_tokenizer(name: str) -> Any:
-    """A model's tokenizer, with none of the model's own code run."""
+    """Loads a model's tokenizer, and runs none of the model's own code."""
     with _IMPORTING:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 

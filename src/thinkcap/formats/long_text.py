@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from thinkcap.formats.prompt_limit import check_progress
 
-_SLICE = 1 << 16  # Characters.
-_OVERLAP = 1 << 12  # Characters, far more than a cut has an effect on.
+_SLICE = 1 << 16  # Both sizes are in characters.
+_OVERLAP = 1 << 12  # This is far more than a cut has an effect on.
 _LONGEST_TOKEN = 256
 
 

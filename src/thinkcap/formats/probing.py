@@ -53,7 +53,7 @@ class Probe:
         return Block(start, end, close) if start and end else None
 
     def _block_in_prompt(self) -> Block | None:
-        """An empty block in the prompt with thinking off, or a lone opener with it on."""
+        """Looks for an empty block in the prompt with thinking off, or for a lone opener with it on."""
         for prompt in (self._off_prompt, self._prompt):
             for tag in self._text.tags(self._text.beyond(prompt, *self._openings))[:1]:
                 if opener := next((other for other in self._text.tags(prompt) if tag in mirrors(other)), None):
@@ -100,7 +100,7 @@ class Probe:
         return self._earlier_turn.partition(ANSWER)[2].strip()
 
     def tool_close(self, close: str) -> str:
-        """As much of the close as a tool call can follow."""
+        """Returns as much of the close as the template writes before a tool call."""
         tool_turn = self._tool_turn
         if THOUGHT in tool_turn:
             return self._text.common_start(close, tool_turn.partition(THOUGHT)[2])
@@ -121,7 +121,7 @@ class Probe:
         return next((tag for tag in closers if tag in self._whole_call or tag in added_tokens), None)
 
     def call_lead(self, opener: str) -> str | None:
-        """What lies between the opener and the tool's name."""
+        """Returns what lies between the opener and the tool's name."""
         _, found, lead = self._tool_turn.partition(opener)
         return lead if found else None
 
@@ -149,7 +149,7 @@ class Probe:
 
     @property
     def _tool_turn(self) -> str:
-        """As far as the tool's name."""
+        """This is a turn that calls a tool, up to the tool's name."""
         return self._whole_call.partition(TOOL)[0]
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from thinkcap.core import ContextError, ThinkcapError
 
 MOST_TOKENS_IF_UNKNOWN = 1 << 20
-_CHARACTERS_PER_TOKEN = 32  # Eight times what prose takes.
+_CHARACTERS_PER_TOKEN = 32  # This is eight times what prose takes.
 
 
 @dataclass
@@ -26,7 +26,7 @@ _limit: ContextVar[_Limit | None] = ContextVar("prompt_limit", default=None)
 
 @contextmanager
 def prompt_limit(context_tokens: int | None) -> Iterator[None]:
-    """Holds for the threads that are started inside it. Any that still runs when it is left stops at its next check."""
+    """Limits the threads that are started inside the block. After the block, they stop at their next check."""
     token = _limit.set(limit := _Limit(context_tokens))
     try:
         yield

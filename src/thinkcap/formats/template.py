@@ -11,7 +11,7 @@ from thinkcap.formats.prompt_limit import check_progress
 from thinkcap.formats.text import is_about_thought
 
 Message = Mapping[str, Any]
-Renderer = Callable[[Sequence[Message], Mapping[str, Any]], str]  # For a template that is not Jinja.
+Renderer = Callable[[Sequence[Message], Mapping[str, Any]], str]  # It renders a template that is not Jinja.
 
 QUESTION, FOLLOW_UP, THOUGHT, ANSWER, TOOL, RESULT = (f"zq{name}qz" for name in "ABCDEF")
 CALL_ID = "call00001"  # Mistral's templates insist on nine characters.
@@ -115,7 +115,7 @@ class Template:
 
     @cached_property
     def thought_shape(self) -> str | None:
-        """Which of THOUGHT_SHAPES it renders."""
+        """This names the entry of THOUGHT_SHAPES that the template renders, if any."""
         for shape in THOUGHT_SHAPES:
             text = self._thought_turn(shape)
             # A template that does not know a shape may print it as a Python or JSON literal.
@@ -142,12 +142,12 @@ class Template:
         return next((text for chat in chats if sentinel in (text := self.probe(chat, prompt, **options))), "")
 
     def probe(self, turns: list[Message], prompt: bool, **options: Any) -> str:
-        """What follows the question when these turns do, with thinking on."""
+        """Renders a question and then these turns, with thinking on, and returns what follows the question."""
         options = {**self.switch.on, **options}
         return self.attempt([_USER, *turns], prompt, **options).rpartition(QUESTION)[2]
 
     def attempt(self, messages: list[Message], prompt: bool, **options: Any) -> str:
-        """The rendering, or "" if the template refuses."""
+        """Renders the messages, or returns "" if the template refuses."""
         try:
             return self.render(messages, prompt, **options)
         except FormatError:
@@ -177,7 +177,7 @@ def _checked_concat(parts: Iterable[str]) -> str:
 
 
 def _said(thought: dict[str, str], kind: str, answer: str) -> list[dict[str, str]]:
-    """A thought's part and an answer's, less any that is empty."""
+    """Returns the content parts for a thought and an answer, and leaves out an empty one."""
     return [part for part in (thought, {"type": kind, "text": answer}) if all(part.values())]
 
 

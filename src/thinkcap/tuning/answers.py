@@ -99,7 +99,7 @@ def final_json(answer: str) -> Any:
 
 
 def bare(text: str) -> str:
-    """Without case, extra spacing, LaTeX's sizes and the marks around it."""
+    """Strips a text of its case, extra spacing, LaTeX's sizes and the marks around it."""
     text = re.sub(r"(?<=\\)[dt](?=frac)|\\(?:left|right|displaystyle)(?![a-z])|(?<=,) +", "", text)
     words = " ".join(_TEXT_COMMAND.sub(r"\1", unicodedata.normalize("NFKC", text)).casefold().split())
     return words.strip(" .。!*_`\"'“”()$") or words

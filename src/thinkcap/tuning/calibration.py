@@ -20,7 +20,7 @@ _SAVING_KEPT = 0.9
 class Trial(Struct):
     """A trial that was read to its end."""
 
-    at: int  # Tokens of thought before it.
+    at: int  # This many tokens of thought came before it.
     tokens: list[TrialToken]
 
 

@@ -18,19 +18,19 @@ class Cells(dict[str, Any]):
         self._names = row.names
 
     def find(self, keys: Iterable[str]) -> str | None:
-        """The first of these that is unused and holds something."""
+        """Returns the first of these columns that is unused and holds something."""
         return next((key for key in keys if not is_blank(self.get(key))), None)
 
     def unused(self) -> list[str]:
         return [key for key, cell in self.items() if not is_blank(cell)]
 
     def named(self, keys: Iterable[str]) -> str:
-        """These columns as the file spells them."""
+        """Lists these columns as the file spells them."""
         return ", ".join(repr(self._names[key][:80]) for key in keys)
 
 
 def as_text(cell: Any) -> str:
-    """As the model is shown it. A list of texts becomes paragraphs."""
+    """Writes a cell as the model is shown it. A list of texts becomes paragraphs."""
     if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
         return "\n\n".join(cell).strip()
     return json.dumps(cell, ensure_ascii=False) if isinstance(cell, dict | list) else str(cell).strip()

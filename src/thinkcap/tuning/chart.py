@@ -55,7 +55,7 @@ def draw(scores: Sequence[Score], chosen: Score | None, title: str, path: Path) 
 
 
 def _draw_families(axes: "Axes", scores: Sequence[Score], chosen: Score | None) -> list[_Point]:
-    """A curve through each family, in the order of its levels, and each setting's interval."""
+    """Draws a curve through each family, in the order of its levels, and each setting's interval."""
     families: dict[str, list[tuple[float, Score]]] = defaultdict(list)
     for score in scores:
         level = _LEVEL.search(score.name)

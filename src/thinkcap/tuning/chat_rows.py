@@ -30,7 +30,7 @@ def messages_in(cell: Any, column: str) -> list[Json]:
 
 
 def with_system(prompt: str | list[Json], system: str | None) -> list[Json]:
-    """The prompt as messages. One that has a system message keeps it."""
+    """Returns the prompt as messages, and adds `system` unless it has a system message already."""
     own = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if system and own[0]["role"] not in ("system", "developer"):
         return [{"role": "system", "content": system}, *own]
@@ -55,7 +55,7 @@ def take_schema(cells: Cells) -> Json | None:
 
 
 def take_tools(cells: Cells) -> list[Json]:
-    """A bare function is taken too."""
+    """Takes the row's tools, which may be in OpenAI's form or bare functions."""
     if tools := _objects(_json_in(cells.get("tools"), "tools")):
         cells.pop("tools")
     return form.read_tools([tool if "function" in tool else {"function": tool} for tool in tools])
@@ -86,7 +86,7 @@ def _from_sharegpt(message: Json) -> Json:
 
 
 def _objects(cell: Any) -> list[Json]:
-    """A copy in JSON's own types, if the cell is a list of objects."""
+    """Copies a list of objects into JSON's own types. Any other cell gives an empty list."""
     is_objects = isinstance(cell, list) and all(isinstance(item, dict) for item in cell)
     return list(json.loads(json.dumps(cell))) if is_objects else []
 

@@ -16,8 +16,8 @@ _LABEL_SERIES = [*ascii_uppercase.lower()], [*map(str, range(99))], [*map(str, r
 
 
 class Choices(NamedTuple):
-    listed: str = ""  # As the model is shown them.
-    labels: Sequence[str] = ()  # The file's own, in capitals, or else letters.
+    listed: str = ""  # This is the text that the model is shown.
+    labels: Sequence[str] = ()  # They are the file's own labels in capitals, or else letters.
     texts: Sequence[str] = ()
 
     def readings(self, answer: str) -> dict[str, str]:
@@ -77,7 +77,7 @@ def _labelled(listed: dict[str, Any] | list[Any]) -> list[tuple[Any, Any]]:
 
 
 def _take_columns(cells: Cells, tell: Callable[[str], object]) -> list[tuple[Any, Any]]:
-    """Columns such as A, B and C, or option_1 and option_2, for as long as their labels run on."""
+    """Takes columns such as A, B and C, or option_1 and option_2, for as long as their labels run on."""
     for prefix in dict.fromkeys(found[1] for key in cells.unused() if (found := _COLUMN.fullmatch(key))):
         for series in _LABEL_SERIES:
             labels = series[: next((at for at, label in enumerate(series) if prefix + label not in cells), None)]

@@ -23,7 +23,7 @@ from thinkcap.tuning.answers import (
 from thinkcap.tuning.errors import TuneError
 from thinkcap.tuning.questions import Question
 
-Grader = Callable[[str, str], bool]  # Given the model's answer and the expected one.
+Grader = Callable[[str, str], bool]  # It is given the model's answer and the expected one.
 
 _LETTER = re.compile(r"(?<![\w'])(?!I [a-z]|I'|A (?!is\b)[a-z])[A-Z](?![\w'])")
 # To math-verify, a date is a subtraction, a word is a product and a list has no order. So it judges only these.
@@ -40,7 +40,7 @@ _PLAIN_ROOT = re.compile(r"(?:√|(?<!\\)sqrt)\(([^()]*)\)|√(\w+)")
 
 
 def by_number(given: str, expected: str) -> bool:
-    """The boxed or announced number, or else the last one. A number inside an expression is no answer."""
+    """Grades the boxed or announced number, or else the last one. A number inside an expression is no answer."""
     number, wanted = as_number(final_formula(given) or ""), as_number(expected)
     return number is not None and wanted is not None and isclose(number, wanted, rel_tol=1e-9)
 
@@ -87,17 +87,17 @@ def by_choice(given: str, expected: str, texts: Sequence[str] = ()) -> bool:
 
 
 def by_json(given: str, expected: str) -> bool:
-    """The answer's last JSON value, apart from layout and the order of keys."""
+    """Compares the answer's last JSON value, apart from layout and the order of keys."""
     return _same_json(final_json(given), final_json(expected))
 
 
 def by_text(given: str, expected: str) -> bool:
-    """The whole answer, or its boxed or announced part, apart from case, spacing and the marks around it."""
+    """Compares the whole answer, or its boxed or announced part, apart from case, spacing and the marks around it."""
     return bare(expected) in map(bare, conclusions(given))
 
 
 def by_form(given: str, expected: str) -> bool:
-    """By the grader that suits the expected answer. math-verify judges what is a formula."""
+    """Uses the grader that suits the expected answer. math-verify judges what is a formula."""
     if _is_number(expected):
         formula = final_formula(given)
         if formula is None or as_number(formula) is not None:
@@ -119,7 +119,7 @@ def is_right(given: str, question: Question, grade: Grader) -> bool:
 
 
 def _same_json(left: Any, right: Any) -> bool:
-    """As ==, to which true is 1."""
+    """Compares like ==, except that true does not equal 1."""
     if isinstance(left, dict) and isinstance(right, dict):
         return left.keys() == right.keys() and all(_same_json(left[key], right[key]) for key in left)
     if isinstance(left, list) and isinstance(right, list):
@@ -128,7 +128,7 @@ def _same_json(left: Any, right: Any) -> bool:
 
 
 def _is_number(expected: str) -> bool:
-    """Digits alone: an equation, or a number with a letter beside it, may be meant as it is."""
+    """Only digits count, since an equation, or a number with a letter beside it, may be meant as it is."""
     return (
         not re.search(r"=|(?<![\\a-z])(?!e[-+]?\d)[a-z]", expected, re.IGNORECASE) and as_number(expected) is not None
     )

@@ -28,7 +28,7 @@ async def identify(upstream: Upstream, model: Model) -> dict[str, str]:
 
 
 def _samples(path: Path) -> Iterator[bytes]:
-    """Evenly spaced blocks, since training changes weights throughout, and to read them all takes minutes."""
+    """Reads evenly spaced blocks, since training changes weights throughout, and to read them all takes minutes."""
     size = path.stat().st_size
     with path.open("rb") as file:
         for at in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):

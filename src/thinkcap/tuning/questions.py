@@ -41,7 +41,7 @@ class Question:
     schema: Json | None = None
     tools: list[Json] = field(default_factory=list)
     also_right: Sequence[str] = ()
-    choices: Sequence[str] = ()  # Their texts, if the answer is the letter of one.
+    choices: Sequence[str] = ()  # These are the choices' texts, if the answer is the letter of one.
 
     @property
     def is_plain(self) -> bool:
@@ -143,7 +143,7 @@ def _question(
 
 
 def _whole_question(text: str, column: str, cells: Cells, choices: Choices) -> str:
-    """The instruction, the context, the question, its input and its choices, each as a paragraph."""
+    """Joins the instruction, the context, the question, its input and its choices, each as a paragraph."""
 
     def take(keys: Sequence[str]) -> list[str]:
         return [as_text(cells.pop(key)) for key in keys if cells.find([key])]

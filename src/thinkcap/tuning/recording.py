@@ -25,7 +25,7 @@ async def record_trials(
 
 
 def _points(machine: Machine, state: State, forks: Forks, tokens: list[int]) -> Iterator[tuple[int, int]]:
-    """The tokens in all, and those of thought, before each point. There are none after a cut."""
+    """Yields how many tokens in all, and how many of thought, precede each point. There is no point after a cut."""
     for length, token in enumerate(tokens):
         if not machine.directive(state).permits(token) or machine.close_forced(state):
             return

@@ -54,17 +54,17 @@ class Recording(Struct, tag="trials"):
     question: str
     every: int | None
     text: str | None
-    suffix_tokens: int  # The length of the text, as it is appended.
+    suffix_tokens: int  # This is the length of `text`, as it is appended.
     trials: list[Trial]
 
 
 class Outcome(Struct, tag="outcome"):
-    """It is graded when read, so that another grader needs no new answers."""
+    """A question's answer under one setting. It is graded when read, so that another grader needs no new answers."""
 
     question: str
     setting: Setting
     content: str
-    tokens: int  # With those of its trials.
+    tokens: int  # This includes the tokens of its trials.
     reasoning_tokens: int
     closed_by: str | None
     stray_marker: bool

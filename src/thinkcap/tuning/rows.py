@@ -22,8 +22,8 @@ _TABLE_HEADER = re.compile(r'[\w "-]*(?:[,;|](?! )[\w "-]*)+|.*\S\t.*')
 
 class Row(NamedTuple):
     line: int | str  # Inside a larger object it has the path too, as in "1, data[3]".
-    cells: dict[str, Any]  # By `column_key`.
-    names: dict[str, str]  # Each column as the file spells it.
+    cells: dict[str, Any]  # The keys are made by `column_key`.
+    names: dict[str, str]  # This maps each key to the column's name as the file spells it.
     decimal_comma: bool = False
 
     @classmethod

@@ -17,7 +17,7 @@ _Z = NormalDist().inv_cdf(0.975)
 class Score:
     name: str
     setting: Setting
-    right: Sequence[bool]  # For each question.
+    right: Sequence[bool]  # It has an entry for each question.
     empty_answers: int
     stray_markers: int
     mean_tokens: float
@@ -47,7 +47,7 @@ class Score:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Wilson's, at 95%."""
+        """This is Wilson's 95% interval of the accuracy."""
         count, right = len(self.right), sum(self.right)
         middle = (right + _Z**2 / 2) / (count + _Z**2)
         half = _Z * sqrt(right * (count - right) / count + _Z**2 / 4) / (count + _Z**2)

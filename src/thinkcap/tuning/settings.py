@@ -31,13 +31,13 @@ class Setting(Struct, frozen=True, omit_defaults=True):
 
     @property
     def options(self) -> dict[str, Any]:
-        """By their names in `Policy`."""
+        """These are the setting's values under their names in `Policy`."""
         names = {"margin": "confidence_margin", "threshold": "trial_threshold"}
         return {names.get(name, name): value for name, value in asdict(self).items() if value is not None}
 
     @property
     def flags(self) -> list[str]:
-        """For `thinkcap serve`."""
+        """These are the flags that give `thinkcap serve` this setting."""
         return [word for name, value in self.options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
 
 
@@ -47,7 +47,7 @@ UNLIMITED, RESERVE, THINKING_OFF = Setting(), Setting(-1), Setting(0)
 def ladder(
     budgets: Sequence[int], messages: Sequence[str], margins: Sequence[float], trials: Sequence[Setting] = ()
 ) -> list[Setting]:
-    """Longest first, so that each branch finds its prefix still in the server's cache."""
+    """Orders the settings longest first, so that each branch finds its prefix still in the server's cache."""
     capped = (Setting(budget, message) for budget in sorted(budgets, reverse=True) for message in (None, *messages))
     confident = (Setting(-1, margin=margin) for margin in sorted(margins))
     return list(dict.fromkeys((UNLIMITED, RESERVE, *trials, *confident, *capped, THINKING_OFF)))

@@ -20,7 +20,7 @@ class Verdict(NamedTuple):
     headline: str
     notes: Sequence[str] = ()
     settled: bool = False
-    more_prompts: int | None = None  # To certify a setting that is cheaper than any so far.
+    more_prompts: int | None = None  # This many more would certify a setting that is cheaper than any so far.
     certified: Sequence[Score] = ()
 
 
@@ -95,7 +95,7 @@ def by_agreement(scores: Sequence[Score], tolerance: float) -> Verdict:
 
 
 def _shortlist(certified: Sequence[Score], unlimited_tokens: float) -> tuple[list[Score], list[str]]:
-    """The fixed settings and one threshold, cheapest first; and a word on any looser threshold."""
+    """Returns the fixed settings and one threshold, cheapest first, and a note on any looser threshold."""
     trials = [score for score in certified if score.setting.threshold]
     good, notes = [score for score in certified if not score.setting.threshold], []
     if trials:

@@ -42,7 +42,7 @@ class Lineage:
         self._machines = machines
         self._start = start
         self._steps: deque[_Step] = deque(maxlen=_DEEPEST_ROLLBACK)
-        self._hints: list[tuple[int, int, list[int], Key]] = []  # Those that closed a block, by position.
+        self._hints: list[tuple[int, int, list[int], Key]] = []  # Only hints that closed a block are kept.
 
     def rows(self, ids: Ids) -> list[Row]:
         """Each row as it stands before its next token. Equal rows share one object."""
@@ -81,7 +81,7 @@ class Lineage:
         return self._remember(ids, _telling_columns(ids), rows)
 
     def _advance(self, ids: Ids, last: _Step) -> list[Row] | None:
-        """None if some row continues none of the last step's."""
+        """Advances each row by its last token. Returns None if some row continues none of the last step's."""
         seen = self._keys(ids, [*last.columns, last.length])
         rows = []
         for key in seen:

@@ -86,7 +86,7 @@ class ThinkingBudget:
         return [replace(each.response(), prompt_ids=history + row) for each, row in zip(transcripts, rows, strict=True)]
 
     def _rows(self, input_ids: Any) -> list[list[int]]:
-        """The prompts, without their padding."""
+        """Returns the prompts without their padding."""
         input_ids = input_ids.as_numpy() if hasattr(input_ids, "as_numpy") else input_ids
         if isinstance(input_ids, str) or any(isinstance(row, str) for row in input_ids):
             raise BudgetError("input_ids must be token ids; encode the text first")

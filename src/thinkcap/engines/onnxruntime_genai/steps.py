@@ -28,7 +28,7 @@ def _speculates(generator: Any) -> bool:
 def _masked_step(generator: Any, directives: Sequence[Directive]) -> Sampled:
     hints = [NO_HINT] * len(directives)
     if any(directive is not LEAVE_ALONE for directive in directives):
-        logits = generator.get_logits()  # A copy.
+        logits = generator.get_logits()  # This is a copy.
         hints = [int(steer(row[-1], directive)) for row, directive in zip(logits, directives, strict=True)]
         generator.set_logits(logits)
     generator.generate_next_token()

@@ -36,8 +36,8 @@ def install() -> None:
 class _Hooks:
     """Each takes the function that it wraps, then that function's arguments."""
 
-    _machine: Machine  # In the HTTP process.
-    _processor: Processor  # In a scheduler's.
+    _machine: Machine  # It is set in the HTTP process.
+    _processor: Processor  # It is set in a scheduler's process.
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

@@ -18,19 +18,19 @@ class Step(NamedTuple):
 
     token: int | None = None
     hint: int = NO_HINT
-    forced: bool = False  # By the rule.
-    pinned: bool = False  # The model's own favourite, made certain.
+    forced: bool = False  # The rule forced the token.
+    pinned: bool = False  # The token was the model's own favourite, and was made certain.
 
 
 @dataclass(slots=True)
 class Beam:
-    state: State  # After the tokens that were shown.
+    state: State  # This is the state after the tokens that were shown.
     length: int
     tail: tuple[int, ...]
     position: int  # The one being sampled: `length`, or a later one if tokens are hidden.
     has_lagged: bool = False
     is_new: bool = False
-    calls: int = 1  # How many have shown this same history.
+    calls: int = 1  # This many calls have shown the same history.
     steps: dict[int, Step] = field(default_factory=dict)
 
     def believed_state(self, machine: Machine) -> State:

@@ -9,12 +9,12 @@ _PREFIX = b"thinkcap:"
 
 
 def encode_thought(thought: str) -> str:
-    """Never empty, since clients drop a thought whose field is."""
+    """The result is never empty, since clients drop a thought whose field is empty."""
     return b64encode(_PREFIX + thought.encode()).decode()
 
 
 def decode_thought(encoded: str) -> str:
-    """Nothing, if another server wrote it."""
+    """Returns "" if another server wrote the field."""
     try:
         data = b64decode(encoded)
         return data.removeprefix(_PREFIX).decode() if data.startswith(_PREFIX) else ""

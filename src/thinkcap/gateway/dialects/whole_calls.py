@@ -26,7 +26,7 @@ class HeldCalls:
 
 
 def parsed_arguments(text: str, finish: Finish) -> Json | None:
-    """None for a call that `max_tokens` cut short."""
+    """Parses a call's arguments. Returns None for a call that `max_tokens` cut short."""
     try:
         return msgspec.json.decode(text or "{}", type=dict)
     except (msgspec.DecodeError, RecursionError):  # An upstream's own parser hands over whatever the model wrote.

@@ -23,8 +23,10 @@ class Sampling:
     min_p: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
-    bias: Callable[[int], Any] | None = None  # Given their width, a NumPy vector to add to the next scores.
-    observe: Callable[[Any], object] | None = None  # Given a NumPy copy of each step's scores, before they are steered.
+    bias: Callable[[int], Any] | None = None  # It takes the scores' width, and returns a NumPy vector to add to them.
+    observe: Callable[[Any], object] | None = (
+        None  # It gets a NumPy copy of each step's scores before they are steered.
+    )
     resume: bool = False  # The prompt goes on from an earlier call, whose cache may serve it.
 
 
@@ -32,7 +34,7 @@ class Runner(Protocol):
     cached_tokens: int  # How much of the latest prompt was not computed again. It is known by the first token.
 
     def encode(self, prompt: str) -> list[int]:
-        """The ids of a rendered prompt, with special tokens recognised and none added."""
+        """Returns the ids of a rendered prompt, with special tokens recognised and none added."""
 
     def generate(
         self, prompt_ids: Sequence[int], max_tokens: int, sampling: Sampling, directive: NextDirective, accept: Accept

@@ -23,7 +23,7 @@ _NO_TIME = re.compile(r"0+(?:\.0*)?[a-zµ]*")  # As a number, or as a duration o
 
 
 class OllamaDialect(Dialect):
-    """`request` suits any server. `gateway.ollama_routes` fits it to Ollama itself."""
+    """`request` suits any server. `gateway.routes.ollama` fits it to Ollama itself."""
 
     id_prefix = "ollama-"
     content_type = "application/x-ndjson"
@@ -95,7 +95,7 @@ class OllamaDialect(Dialect):
         self._writer = LogprobsWriter(begin.vocabulary, self.request.logprobs or 0)
 
     def _without_eos(self, tokens: list[Token]) -> list[Token]:
-        """Ollama lists it nowhere."""
+        """Ollama lists the EOS token nowhere in a reply."""
         return [token for token in tokens if token.id not in self.eos_token_ids]
 
     def _object(self, fields: Json) -> Json:
@@ -165,7 +165,7 @@ def _folded(body: Json) -> Json:
 
 
 def _nanoseconds(seconds: float) -> int:
-    """Never 0, since clients divide by it."""
+    """The result is never 0, since clients divide by it."""
     return max(int(seconds * 1e9), 1)
 
 

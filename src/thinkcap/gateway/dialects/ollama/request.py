@@ -16,7 +16,7 @@ _SAMPLING = {
 }
 _DEFAULTS = {"typical_p": 1, "repeat_last_n": 64, "seed": -1}  # Clients fill these in, and few servers take them.
 _RUNNER_FIELDS = ("keep_alive", "truncate", "shift", "runner")
-_MEDIA_TYPES = {"/9j/": "jpeg", "UklG": "webp", "R0lG": "gif"}  # By how their base64 begins.
+_MEDIA_TYPES = {"/9j/": "jpeg", "UklG": "webp", "R0lG": "gif"}  # The key is how an image's base64 begins.
 
 
 class _Options(Struct):
@@ -77,7 +77,7 @@ def read_common(thinking: Thinking, fields: Fields, **own: Any) -> Request:
 
 
 def passed_to_ollama(fields: Fields, body: Json) -> Json:
-    """What takes the place of `Request.passed` before Ollama itself, which gets every option."""
+    """These replace `Request.upstream_fields` when the upstream is Ollama itself, which gets every option."""
     read_here = {*_SAMPLING, *_Options.__struct_fields__}
     options = {name: value for name, value in fields.options.items() if name not in read_here}
     return _sampling(fields) | {"options": options} | {name: body[name] for name in _RUNNER_FIELDS if name in body}
@@ -114,7 +114,7 @@ def _history(given: list[_Message]) -> list[Json]:
         if each.thinking:
             message["reasoning_content"] = each.thinking
         if each.tool_calls:
-            # Nine characters, which Mistral's templates insist on.
+            # An id has nine characters, which Mistral's templates insist on.
             calls = [
                 call | {"id": call.get("id") or f"call{n:05}"} for n, call in enumerate(each.tool_calls, calls_made)
             ]

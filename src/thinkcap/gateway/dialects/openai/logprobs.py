@@ -23,7 +23,7 @@ class LogprobsWriter:
         ]
 
     def scored(self, tokens: Sequence[Token]) -> list[Json]:
-        """For APIs that allow no null. llama.cpp scores only the last token of a character."""
+        """Drops unscored tokens, for APIs that allow no null. llama.cpp scores only a character's last token."""
         return [entry for entry in self.chat(tokens) if entry["logprob"] is not None]
 
     def completions(self, tokens: Sequence[Token], offset: int) -> Json:
@@ -56,7 +56,7 @@ class AnswerTokens:
             self._waiting.append(token)
 
     def spelling(self, text: str) -> list[Token]:
-        """The tokens that this much more of the text completes."""
+        """Returns the tokens that this much more of the text completes."""
         self._text += text.encode()
         tokens = []
         while self._waiting and self._text:

@@ -44,7 +44,7 @@ class Responses(BlockDialect):
             **{name: usual if body.get(name) is None else body[name] for name, usual in _ECHOED.items()},
         }
         self._sequence = count()
-        self._logprobs: dict[int, list[Json]] = defaultdict(list)  # Of each block of text.
+        self._logprobs: dict[int, list[Json]] = defaultdict(list)  # The key is a text block's number.
 
     def stream(self, event: Event) -> bytes:
         if isinstance(event, Sampled):

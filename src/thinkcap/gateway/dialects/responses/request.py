@@ -44,7 +44,7 @@ class _Call(Struct):
     call_id: str
     name: str | None = None
     arguments: Any = None
-    input: Any = None  # Of a custom tool.
+    input: Any = None  # Only a call to a custom tool has it.
     namespace: str | None = None
 
 
