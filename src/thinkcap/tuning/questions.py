@@ -15,8 +15,7 @@ from thinkcap.tuning.cells import Cells, as_text, structure_in
 from thinkcap.tuning.chat_rows import CONVERSATION_NAMES, answer_in, messages_in, take_schema, take_tools, with_system
 from thinkcap.tuning.choices import Choices, letters_meant, take_choices
 from thinkcap.tuning.errors import TuneError
-from thinkcap.tuning.nesting import unnested
-from thinkcap.tuning.rows import LARGEST_FILE, Row, column_key, is_blank, read_rows, read_text
+from thinkcap.tuning.rows import LARGEST_FILE, Row, column_key, is_blank, read_rows, read_text, unnested
 
 _QUESTION_NAMES = (
     *("question", "questions", "problem", "prompt", "query", "input", "q", *CONVERSATION_NAMES),
