@@ -81,9 +81,9 @@ def test_an_interrupted_sweep_resumes_with_nothing_lost(thinkcap, server):
 
     server.interfere = None
     assert thinkcap(*server.command, "--json").out == whole
-    assert len(server.calls) == 2 * calls + 1  # Only the call that failed was made again.
+    assert len(server.calls) == 2 * calls + 2  # Only the call that failed, and its one retry, were extra.
     assert "too small to tell" in thinkcap(*server.command).out
-    assert len(server.calls) == 2 * calls + 1
+    assert len(server.calls) == 2 * calls + 2
 
 
 @pytest.mark.parametrize(
