@@ -17,11 +17,11 @@ from thinkcap.client.prompts import chat_prompt
 from thinkcap.client.route import Route, check_delegated, check_steered, choose_route, native_budget
 from thinkcap.core import refusal
 from thinkcap.models.model import Model
+from thinkcap.models.tool_choice import as_prompted
 from thinkcap.session.closes.early import AnswerWithin, EarlyClose
 from thinkcap.session.delegation import Delegation
 from thinkcap.session.plan import Plan, make_plan
 from thinkcap.session.session import Session
-from thinkcap.session.tool_choice import as_prompted
 from thinkcap.upstreams.base import Job
 
 _LONG_PROMPT = 2048  # Tokens. Reading one that is all prefill takes a few milliseconds.

@@ -6,9 +6,9 @@ from itertools import dropwhile
 from thinkcap.chat.generation import Prompt, TextPrompt
 from thinkcap.formats.long_text import encode_in_slices
 from thinkcap.formats.prompt_limit import prompt_limit
+from thinkcap.models.tool_choice import as_prompted
 from thinkcap.session.open_thought import before_thought, open_thought, thought_text
 from thinkcap.session.plan import Plan
-from thinkcap.session.tool_choice import as_prompted
 from thinkcap.upstreams.base import Upstream
 
 

@@ -8,9 +8,9 @@ from thinkcap.chat.generation import NativeBudget
 from thinkcap.chat.request import Request
 from thinkcap.core import OPTIONS, UNLIMITED, BudgetError, Feature, FormatError, Mode, refusal, unsupported
 from thinkcap.models.model import Model
+from thinkcap.models.tool_choice import why_not_steered
 from thinkcap.session.open_thought import open_thought
 from thinkcap.session.plan import Plan, make_plan
-from thinkcap.session.tool_choice import why_not_steered
 from thinkcap.upstreams.base import Capabilities, Upstream
 
 # Events have no place for what these return, or they would undo the session's own stops and counts.

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from thinkcap.chat.events import Event
 from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt, Steering
 from thinkcap.core import MAX_CHAR_TOKENS, Fault, Phase, Report, State, Token, UpstreamError
+from thinkcap.models.tool_choice import banned_openers
 from thinkcap.session.closes.early import EarlyClose, early_closes
 from thinkcap.session.closes.trials import trials_for
 from thinkcap.session.judge import Judge
 from thinkcap.session.output import Output
 from thinkcap.session.plan import Plan
 from thinkcap.session.states import UNSTEERED, Stage, Status
-from thinkcap.session.tool_choice import banned_openers
 
 
 class Session:

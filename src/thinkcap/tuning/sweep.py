@@ -33,9 +33,9 @@ from thinkcap.core import (
     pick_options,
 )
 from thinkcap.models.model import Model
+from thinkcap.models.tool_choice import why_not_steered
 from thinkcap.session.closes.early import TOP_LOGPROBS, end_marker_gap
 from thinkcap.session.plan import make_plan
-from thinkcap.session.tool_choice import why_not_steered
 from thinkcap.tuning.branching import Branching
 from thinkcap.tuning.calibration import replay
 from thinkcap.tuning.chat_rows import calls_as_text

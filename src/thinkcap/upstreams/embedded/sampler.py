@@ -13,7 +13,7 @@ from thinkcap.chat.request import Json
 from thinkcap.core import RequestError, refusal
 from thinkcap.engines._shared.extras import require
 from thinkcap.formats.detect import Format
-from thinkcap.session.tool_choice import banned_openers
+from thinkcap.models.tool_choice import banned_openers
 from thinkcap.upstreams.base import LABELS, Job, refuse_unknown
 from thinkcap.upstreams.embedded.runner import Sampling
 
