@@ -33,7 +33,9 @@ def test_events_are_the_same_however_the_bytes_are_split(framing):
     )
     for seed in range(100):
         lines = JsonLines()
-        assert [each for piece in pieces(data, random.Random(seed)) for each in lines.feed(piece)] == objects
+        assert [
+            each for piece in pieces(data, random.Random(seed)) for each in json.loads(lines.feed(piece))
+        ] == objects
 
 
 def test_stop_strings_are_found_however_the_text_is_split():

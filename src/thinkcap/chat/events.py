@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from thinkcap.chat.generation import Prompt, Timings, TokenPrompt
 from thinkcap.core import FinishReason, Report, Token, Vocabulary
 
@@ -25,22 +27,19 @@ class Begin:
         return [*prompt.ids] if isinstance(prompt, TokenPrompt) else []
 
 
-@dataclass(slots=True)
-class Sampled:
+class Sampled(Struct):
     """A token, just before its text. Only a stream that asks for tokens gets these."""
 
     choice: int
     token: Token
 
 
-@dataclass(slots=True)
-class Reasoning:
+class Reasoning(Struct):
     choice: int
     text: str
 
 
-@dataclass(slots=True)
-class Content:
+class Content(Struct):
     choice: int
     text: str
 

@@ -170,7 +170,7 @@ class Machine:
         return not (state.cursor.held and parsed.phase is Phase.THINKING)
 
     def phase(self, state: State) -> Phase:
-        return self.parse_state(state).phase
+        return self.table.parse_states[int(state.cursor.parse_state)].phase
 
     def in_block(self, state: State) -> bool:
         return self.phase(state) in IN_BLOCK

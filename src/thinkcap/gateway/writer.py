@@ -34,7 +34,7 @@ def error_response(dialect: type[Dialect], error: HttpError) -> web.Response:
 
 async def write_to(http: web.Request, stream: web.StreamResponse, data: bytes, handle: RequestHandle) -> None:
     """Waits while the client is slow, which holds back the upstream in turn. Its slot then goes to another."""
-    if http.transport and http.transport.get_write_buffer_size():
+    if (transport := http.transport) and transport.get_write_buffer_size():
         handle.release_slots()  # Even the system's buffers are full.
     try:
         await stream.write(data)
@@ -61,7 +61,7 @@ class ResponseWriter:
             if isinstance(event, Reasoning):
                 if not self._shows_reasoning:
                     continue
-            elif isinstance(event, Content | ToolCallDelta):
+            elif isinstance(event, (Content, ToolCallDelta)):
                 self.answered.add(event.choice)
             elif isinstance(event, Begin):
                 self._begin, self.began, self._events = event, time.monotonic(), []

@@ -69,19 +69,18 @@ class Judge:
     def receive(self, call: GenerateRequest, chunk: Chunk, tokens: list[Token], now: float) -> None:
         """`tokens` are those of the chunk that are new."""
         try:
-            self._on_chunk(call, chunk, tokens, now)
+            for token in tokens:
+                if self.wants_more:
+                    self._on_token(token, chunk.hint, now, chunk.unsteered)
+            if self.wants_more and chunk.end:
+                self._on_end(call, chunk)
         except ToolCallError:
             if not self._out.take_back_broken_call():
                 raise
             self._enter(Stage.STEER)
             self._close("eos")
 
-    def _on_chunk(self, call: GenerateRequest, chunk: Chunk, tokens: list[Token], now: float) -> None:
-        for token in tokens:
-            if self.wants_more:
-                self._on_token(token, chunk.hint, now, chunk.unsteered)
-        if not self.wants_more or not chunk.end:
-            return
+    def _on_end(self, call: GenerateRequest, chunk: Chunk) -> None:
         if chunk.end == "stop":
             self._on_eos(chunk.eos)
         elif chunk.end == "length":
@@ -270,9 +269,9 @@ class Judge:
         self._follow_answer()
 
     def _follow_answer(self) -> None:
-        if self._out.answer.over:
+        if (answer := self._out.answer).over:
             self._finish("stop")
-        elif self._repair.is_due:
+        elif answer.repair.is_due:
             self._end_call()
 
     def _finish_if_full(self) -> None:

@@ -89,7 +89,7 @@ class Session:
             return
         self._out.usage.add(chunk)
         if self.status is Status.RECEIVING:
-            self._judge.receive(self._call, chunk, self._new_tokens(chunk), now)
+            self._judge.receive(self._call, chunk, self._new_tokens(chunk) if self._to_repeat else chunk.tokens, now)
             self._follow_judge()
 
     def end_call(self) -> None:
@@ -139,8 +139,7 @@ class Session:
 
         The client may have seen the tokens that came before the fault, so the call must repeat them.
         """
-        if not (expected := self._to_repeat):
-            return chunk.tokens
+        expected = self._to_repeat
         repeated = min(len(expected), len(chunk.tokens))
         if any(token.id != expected.popleft() for token in chunk.tokens[:repeated]) or (chunk.end and expected):
             raise UpstreamError(

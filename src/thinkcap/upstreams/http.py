@@ -25,7 +25,6 @@ _LONGEST_MESSAGE = 2000
 _READ_SIZE = 1 << 14
 _WRITE_SIZE = 1 << 20
 _OBJECT_LINE = re.compile(rb"^(?:data:[^{\n]*|(error:)[^{\n]*|)(\{.*)", re.MULTILINE)
-_ANYTHING, _OBJECTS = msgspec.json.Decoder(), msgspec.json.Decoder(list[Json])
 
 T = TypeVar("T")
 Headers = Mapping[str, str] | None
@@ -124,7 +123,7 @@ class Http:
 
     async def json(self, path: str, body: Json | None = None, shape: Any = Any, headers: Headers = None) -> Any:
         """GET, or POST `body`."""
-        return shaped(_decode(await self.fetch(path, body, headers), _ANYTHING), shape, path)
+        return _decode(await self.fetch(path, body, headers), _decoder(shape), path)
 
     async def if_served(self, path: str, body: Json | None, shape: type[T]) -> T | None:
         """None if the server has no such route, or another one by that name. Being down or busy is still an error."""
@@ -141,20 +140,25 @@ class Http:
         self, path: str, body: Json, shape: Any, headers: Headers, receive: Callable[[list[Any]], Awaitable[bool]]
     ) -> bool:
         """Hand on the objects of each read, from server-sent events or JSON lines. Returns False if told to stop."""
-        async with self.open("POST", path, msgspec.json.encode(body), headers) as response:
-            await self._check(response)
+
+        async def read(content: aiohttp.StreamReader) -> bool:
             lines = JsonLines()
-            while data := await response.content.read(_READ_SIZE):
+            while data := await content.read(_READ_SIZE):
                 if len(data) == _READ_SIZE:
                     await asyncio.sleep(0)  # More is waiting, and a burst must not hold up other requests.
-                objects = lines.feed(data)
-                failure = next((each for each in objects if each.get("error") or each.get("object") == "error"), None)
-                sound = objects if failure is None else objects[: objects.index(failure)]
-                if sound and not await receive(shaped([sound], _batch_of(shape), path).events):
+                events, failure = _events(lines.feed(data), shape, path)
+                if events and not await receive(events):
                     return False
                 if failure:
                     raise self._failure(_status_in(failure), failure)
-        return True
+            return True
+
+        async with self.open("POST", path, msgspec.json.encode(body), headers) as response:
+            await self._check(response)
+            if response.content.is_eof():
+                return await read(response.content)
+            # In a task of its own, or each token would wake every coroutine between the route and this one.
+            return await asyncio.create_task(read(response.content))
 
     def redact(self, text: str) -> str:
         for secret in self._secrets:
@@ -189,16 +193,25 @@ class JsonLines:
     def __init__(self) -> None:
         self._rest = bytearray()
 
-    def feed(self, data: bytes) -> list[Json]:
+    def feed(self, data: bytes) -> bytes:
+        """A JSON array of the objects whose lines have ended."""
         head, newline, tail = data.rpartition(b"\n")
         if not newline:
             self._rest += data
             if len(self._rest) > _LONGEST_LINE:
                 raise ShapeError("the upstream sent an endless line")
-            return []
+            return b"[]"
         lines, self._rest = _OBJECT_LINE.findall(self._rest + head if self._rest else head), bytearray(tail)
-        texts = [b'{"error":%s}' % text if is_error else text for is_error, text in lines]
-        return _decode(b"[%s]" % b",".join(texts), _OBJECTS) if texts else []
+        return b"[%s]" % b",".join([b'{"error":%s}' % text if is_error else text for is_error, text in lines])
+
+
+def _events(array: bytes, shape: Any, path: str) -> tuple[list[Any], Json | None]:
+    """Those before the first that tells of a failure, and that one."""
+    if b'"error"' not in array:
+        return _decode(array, _decoder(shape, many=True), path), None
+    objects = _decode(array, _decoder(Json, many=True), path)
+    failure = next((each for each in objects if each.get("error") or each.get("object") == "error"), None)
+    return shaped(objects if failure is None else objects[: objects.index(failure)], list[shape], path), failure
 
 
 def _payload(data: bytes | None) -> bytes | AsyncIterator[bytes] | None:
@@ -223,24 +236,29 @@ def base_url(url: str) -> URL:
     return parsed.with_path(parsed.path.rstrip("/").removesuffix("/v1"))
 
 
-def _decode(data: bytes, decoder: "msgspec.json.Decoder[T]") -> T:
+def _decode(data: bytes, decoder: "msgspec.json.Decoder[T]", path: str) -> T:
     try:
         return decoder.decode(data)
+    except msgspec.ValidationError as error:
+        raise _malformed(path, error) from None
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise ShapeError("the upstream's reply is not JSON") from None
 
 
 @cache
-def _batch_of(shape: Any) -> Any:
-    """msgspec remembers how to read a Struct, and works out any other type anew at each call."""
-    return msgspec.defstruct("Batch", [("events", list[shape])], array_like=True)
+def _decoder(shape: Any, many: bool = False) -> "msgspec.json.Decoder[Any]":
+    return msgspec.json.Decoder(list[shape] if many else shape)
 
 
 def shaped(value: object, shape: Any, path: str) -> Any:
     try:
         return msgspec.convert(value, shape)
     except msgspec.ValidationError as error:
-        raise ShapeError(f"the upstream's reply to {path} is malformed: {error}") from None
+        raise _malformed(path, error) from None
+
+
+def _malformed(path: str, error: msgspec.ValidationError) -> ShapeError:
+    return ShapeError(f"the upstream's reply to {path} is malformed: {error}")
 
 
 def _status_in(failure: Json) -> int:

@@ -3,10 +3,12 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from typing import Any, ClassVar
+
+from msgspec import structs
 
 from thinkcap.chat.generation import (
     Call,
@@ -244,7 +246,7 @@ class Backend(ABC):
 
         async def receive_together(events: list[Any]) -> bool:
             nonlocal last
-            chunk = _joined([last, *map(read, events)] if last else map(read, events))
+            chunk = _joined([last, *map(read, events)] if last else [*map(read, events)])
             last = chunk if chunk.end else None  # The usage follows it, so it waits for the end of the stream.
             return last is not None or await receive(chunk)
 
@@ -303,8 +305,10 @@ class Backend(ABC):
         return fields | {name: value for name, value in optional.items() if value}
 
 
-def _joined(chunks: Iterable[Chunk]) -> Chunk:
+def _joined(chunks: list[Chunk]) -> Chunk:
     """After the first that ends the call, only counts are taken."""
+    if len(chunks) == 1:
+        return structs.replace(chunks[0], unsteered=True)
     tokens: list[Token] = []
     text, end, eos, prompt_tokens, cached_tokens, timings = "", None, None, None, None, None
     for chunk in chunks:

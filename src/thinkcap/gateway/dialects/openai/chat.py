@@ -28,8 +28,9 @@ class Chat(OpenAIDialect):
                 self._held[event.choice].add(event)
                 return b""
             return self._call_chunk(event)
-        held = self._held[event.choice].whole() if isinstance(event, Finish) else []
-        return b"".join(map(self._call_chunk, held)) + super().stream(event)
+        if isinstance(event, Finish):
+            return b"".join(map(self._call_chunk, self._held[event.choice].whole())) + super().stream(event)
+        return super().stream(event)
 
     def _call_chunk(self, call: ToolCallDelta) -> bytes:
         return self._chunk(call.choice, self._delta({"tool_calls": [{"index": call.index, **self._call(call)}]}))
