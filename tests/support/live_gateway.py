@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
 import openai
@@ -42,9 +43,21 @@ def direct(url, messages=STORY, **fields):
     return json.loads(text)
 
 
-def gateway_before_server(url, **settings):
-    fetch(f"{url}/v1/models")  # Raises if the server has died, for which the gateway would wait without end.
-    return gateway(upstream=url, **{"model_name": MODEL_NAME, **settings})
+def gateway_before_server(*urls, **settings):
+    for url in urls:
+        fetch(f"{url}/v1/models")  # Raises if the server has died, for which the gateway would wait without end.
+    return gateway(upstream=[*urls], **{"model_name": MODEL_NAME, **settings})
+
+
+def readiness(running):
+    """The status of `/ready`, and what it says of each upstream."""
+    reply = running.send("/ready")
+    return reply.status, json.loads(reply.text)["upstreams"]
+
+
+def chat_at_once(running, clients, **fields):
+    with ThreadPoolExecutor(clients) as threads:
+        return list(threads.map(lambda _: running.chat(STORY, **fields, **GREEDY), range(clients)))
 
 
 def check(capsys, url):

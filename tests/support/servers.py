@@ -41,6 +41,7 @@ PARAMETER repeat_penalty 1
 _FLOAT32 = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
 _SETUP = Path(__file__).resolve().parents[1] / "engines" / "setup"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_PROCESSES = {}  # By URL.
 
 
 class ServerError(RuntimeError):
@@ -75,7 +76,7 @@ def serve(command, port, env=None, health="/health"):
     """Run `command` until the block ends, and yield its URL once `health` answers."""
     url = f"http://127.0.0.1:{port}"
     with tempfile.NamedTemporaryFile(prefix="thinkcap-server-", suffix=".log") as log:
-        process = subprocess.Popen(
+        process = _PROCESSES[url] = subprocess.Popen(
             [*map(str, command)],
             env={**os.environ, **(env or {})},
             stdin=subprocess.DEVNULL,
@@ -93,6 +94,12 @@ def serve(command, port, env=None, health="/health"):
         finally:
             print(_tail(log))  # pytest shows it if a test has failed.
             _stop(process)
+
+
+def kill(url):
+    """End a server that `serve` started as a crash would, with no time to finish its replies."""
+    _PROCESSES[url].kill()
+    _PROCESSES[url].wait()
 
 
 def llama_server(*flags, model=FLOAT32_THINKER, build="compiled", port=None):

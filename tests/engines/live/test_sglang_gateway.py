@@ -4,7 +4,8 @@ from typing import ClassVar
 
 import pytest
 
-from support.live_gateway import Checking, Delegating, Steering, metric
+from support.live_gateway import GREEDY, Checking, Delegating, Steering, metric, readiness
+from support.served import STORY
 from support.servers import sglang_server
 
 
@@ -27,6 +28,11 @@ class TestSteering(Unseeded, Steering):
 
     def generated(self, url):
         return metric(url, "sglang:generation_tokens_total")
+
+    def test_the_slots_are_read_from_the_server(self, running):
+        running.chat(STORY, thinking_budget=2, max_tokens=12, **GREEDY)
+        _, [upstream] = readiness(running)
+        assert upstream["slots"] == 4  # It has never been full.
 
 
 class TestTheServersOwnCap(Unseeded, Delegating):

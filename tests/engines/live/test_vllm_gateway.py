@@ -1,8 +1,11 @@
 """The gateway in front of a real vLLM that has a reasoning parser and no plug-in."""
 
+import json
+
 import pytest
 
-from support.live_gateway import Delegating, Steering, metric
+from support.live_gateway import GREEDY, Delegating, Steering, chat_at_once, gateway_before_server, metric, readiness
+from support.served import STORY
 from support.servers import vllm_server
 
 
@@ -22,3 +25,27 @@ class TestSteering(Steering):
 
 class TestTheServersOwnCap(Delegating):
     pass
+
+
+class TestTheOperatorsLimits:
+    """No route of vLLM states either of them."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def url(cls):
+        cap = json.dumps({"max_new_tokens": 20})
+        with vllm_server("--max-num-seqs", 2, "--override-generation-config", cap) as url:
+            yield url
+
+    def test_the_first_answer_has_room_within_max_new_tokens(self, url):
+        with gateway_before_server(url) as running:
+            reply = running.chat(STORY, max_tokens=200, **GREEDY)
+        assert (reply.thinkcap["closed_by"], bool(reply.choices[0].message.content.strip())) == ("answer_reserve", True)
+        assert reply.usage.completion_tokens <= 20
+
+    def test_the_slots_are_found_from_its_metrics(self, url):
+        with gateway_before_server(url) as running:
+            replies = chat_at_once(running, 5, thinking_budget=6, max_tokens=18, answer_tokens=2)
+            _, [upstream] = readiness(running)
+        assert upstream["slots"] == 2
+        assert [reply.thinkcap["reasoning_tokens"] for reply in replies] == [6] * 5
