@@ -1,14 +1,17 @@
-"""Two workers under load, while workers are killed and the upstream is killed and comes back with another vocabulary.
+"""Two workers under load, while workers are killed, and the upstream is killed and comes back.
 
     python benchmarks/gateway/faults.py
 
-Each request must end in the right text or in an error that its client can see. It exits with 1 if one does not.
+The upstream comes back once as it was, when the replies that it broke off must go on, and once with another vocabulary,
+when they cannot. Each request must end in the right text or in an error that its client can see. It exits with 1 if
+one does not, or if no reply went on.
 """
 
 import argparse
 import asyncio
 import json
 import random
+import re
 import sys
 import time
 from collections import Counter
@@ -20,7 +23,8 @@ from upstream import PROSE
 
 OTHER_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLIENTS = 16
-RIGHT, SOUND = "the right text", {"the right text", "an error", "a broken connection", "the client left"}
+RIGHT, RESUMED = "the right text", "the right text, resumed after a fault"
+SOUND = {RIGHT, RESUMED, "an error", "a broken connection", "the client left"}
 
 
 async def ask(harness: Harness, gateway: Server, chance: random.Random) -> str:
@@ -37,7 +41,8 @@ async def ask(harness: Harness, gateway: Server, chance: random.Random) -> str:
         return "a broken connection"
     if reply.status != 200:
         return "A 500" if reply.status == 500 else "an error"
-    return judge_stream(text) if streams else judge([json.loads(text)["choices"][0]["message"]], whole=True)
+    verdict = judge_stream(text) if streams else judge([json.loads(text)["choices"][0]["message"]], whole=True)
+    return RESUMED if verdict == RIGHT and re.search('"resumes":[1-9]', text) else verdict
 
 
 def judge_stream(text: str) -> str:
@@ -49,7 +54,7 @@ def judge_stream(text: str) -> str:
 
 
 def judge(deltas: list[dict], whole: bool) -> str:
-    """The stand-in begins each call with the same sentence. Ids read with the wrong vocabulary spell something else."""
+    """A thought and an answer each begin the same sentence. Ids read with the wrong vocabulary spell something else."""
     texts = ["".join(each.get(name) or "" for each in deltas).strip() for name in ("reasoning_content", "content")]
     if not all((PROSE * 2).lstrip().startswith(text) for text in texts) or (whole and not all(texts)):
         return "WRONG TEXT"
@@ -63,7 +68,7 @@ def workers_of(gateway: Server) -> list[psutil.Process]:
 async def main(harness: Harness, options: argparse.Namespace) -> None:
     chance, outcomes, port, started = random.Random(0), Counter(), free_port(), 2
     upstream = await harness.stand_in({MODEL: port})
-    gateway = await harness.gateway(port, flags=("--workers", 2, "--start", "<think>", "--end", "</think>"))
+    gateway = await harness.gateway(port, workers=2, flags=("--start", "<think>", "--end", "</think>"))
 
     async def client() -> None:
         while not over.is_set():
@@ -86,10 +91,11 @@ async def main(harness: Harness, options: argparse.Namespace) -> None:
         await until_well_again()
         chance.choice(workers_of(gateway)).kill()
         started += 1
-        await until_well_again()
-        upstream.process.kill()
-        upstream.stop()
-        upstream = await harness.stand_in({MODEL: port}, TOKENIZER if number % 2 else OTHER_TOKENIZER)
+        for tokenizer in (TOKENIZER, OTHER_TOKENIZER)[:: -1 if number % 2 else 1]:
+            await until_well_again()
+            upstream.process.kill()
+            upstream.stop()
+            upstream = await harness.stand_in({MODEL: port}, tokenizer)
     await until_well_again()
     over.set()
     await clients
@@ -99,15 +105,19 @@ async def main(harness: Harness, options: argparse.Namespace) -> None:
         still_open = float((await page.text()).partition("\nthinkcap_open_requests ")[2].split()[0])
     lines = [*map(json.loads, gateway.log.read_text().splitlines())]
     replaced, workers = sum("starting another" in line.get("message", "") for line in lines), len(workers_of(gateway))
-    print(f"{outcomes.total()} requests, {options.rounds} workers killed and {options.rounds} swaps")
+    print(
+        f"{outcomes.total()} requests, {options.rounds} workers killed, and as many restarts and swaps of the upstream"
+    )
     for outcome, count in outcomes.most_common():
         print(f"  {count:6} {outcome}")
     print(f"{replaced} workers replaced, {workers} running, {still_open:g} requests open, {len(lines)} lines of JSON")
-    if not (outcomes.keys() <= SOUND and (replaced, workers, still_open) == (options.rounds, 2, 0)):
+    if not (
+        outcomes.keys() <= SOUND and outcomes[RESUMED] and (replaced, workers, still_open) == (options.rounds, 2, 0)
+    ):
         sys.exit(1)
 
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
-    parser.add_argument("--rounds", type=int, default=2, help="Each kills one worker and swaps the upstream once.")
+    parser.add_argument("--rounds", type=int, default=2, help="Each kills one worker, and the upstream twice.")
     run(main, parser)

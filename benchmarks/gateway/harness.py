@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import json
 import os
 import resource
 import secrets
@@ -15,6 +16,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import aiohttp
 import psutil
@@ -52,6 +54,12 @@ class Server:
             self.process.wait()
 
 
+class Streamed(NamedTuple):
+    to_answer: float  # Seconds from sending the request to the answer's first token.
+    pause: float  # Those of them that came after the thought's last token.
+    last: dict  # The event with the usage, and the gateway's report.
+
+
 class Harness:
     def __init__(self, stack: ExitStack, session: aiohttp.ClientSession) -> None:
         self.session, self._stack = session, stack
@@ -76,22 +84,44 @@ class Harness:
             await asyncio.sleep(0.2)
         sys.exit(f"{name} did not start:\n{log.read_text()[-2000:]}")
 
-    async def stand_in(self, ports: dict[str, int], tokenizer: str = TOKENIZER) -> Server:
+    async def stand_in(self, ports: dict[str, int], tokenizer: str = TOKENIZER, script: str = "upstream.py") -> Server:
         """One process, which serves each name on its own port."""
-        command = (sys.executable, Path(__file__).with_name("upstream.py"), tokenizer)
+        command = (sys.executable, Path(__file__).with_name(script), tokenizer)
         served = [f"{name}={port}" for name, port in ports.items()]
         return await self.start("direct", *command, *served, port=next(iter(ports.values())))
 
-    async def gateway(self, *ports: int, name: str = "thinkcap", flags: tuple = (), **variables: str) -> Server:
-        """Before the upstreams on these ports."""
+    async def gateway(
+        self, *ports: int, name: str = "thinkcap", workers: int = 1, flags: tuple = (), **variables: str
+    ) -> Server:
+        """Returns once every worker has reached the upstreams on these ports."""
         upstreams, port = [f"--upstream=http://127.0.0.1:{each}" for each in ports], free_port()
-        command = (sys.executable, "-m", "thinkcap", "serve", *upstreams, "--port", port, *flags)
+        command = (sys.executable, "-m", "thinkcap", "serve", *upstreams, "--port", port, "--workers", workers, *flags)
         server = await self.start(name, *command, port=port, THINKCAP_API_KEY=KEY, **variables)
         for _ in range(START_SECONDS * 5):
-            if len(ports) == 1 or server.log.read_text().count('"serving ') >= len(ports):
+            if server.log.read_text().count('"serving ') >= len(ports) * workers:
                 return server
             await asyncio.sleep(0.2)
         sys.exit(f"{name} did not reach every upstream:\n{server.log.read_text()[-2000:]}")
+
+    async def stream(self, server: Server, question: str, fields: dict) -> Streamed:
+        """Fails unless the reply has an answer and comes to its end."""
+        body = {"messages": [{"role": "user", "content": question}], "stream_options": {"include_usage": True}}
+        url, headers = f"{server.url}/v1/chat/completions", {"Connection": "close"}  # llama-server hangs up anyway.
+        began = thought_at = time.perf_counter()
+        answered_at, event = None, {}
+        async with self.session.post(url, json=body | fields | {"stream": True}, headers=headers) as reply:
+            reply.raise_for_status()
+            async for line in reply.content:
+                if line.startswith(b"data: {"):
+                    event = json.loads(line.removeprefix(b"data: "))
+                    for delta in (choice["delta"] for choice in event.get("choices", [])):
+                        if delta.get("reasoning_content"):
+                            thought_at = time.perf_counter()
+                        if delta.get("content"):
+                            answered_at = answered_at or time.perf_counter()
+        if not answered_at or "usage" not in event:
+            raise RuntimeError(f"{server.name} gave no whole answer, and ended with {event}")
+        return Streamed(answered_at - began, answered_at - thought_at, event)
 
 
 def chat(tokens: int, stream: bool, pause: float = 0, prompt_bytes: int = 400, model: str = MODEL) -> dict:

@@ -2,7 +2,8 @@
 
     python benchmarks/gateway/load.py --litellm PATH/TO/bin/litellm --peer ANOTHER/CHECKOUT/src --models 20
 
-Every request through thinkcap is cut at its budget, so it makes three upstream calls where the others make one.
+Every request through thinkcap is cut at its budget. So it makes one upstream call to tokenise and two that generate,
+where the others make one in all.
 """
 
 import argparse

@@ -48,6 +48,7 @@ def main(source: str, *served: str) -> None:
     words = [tokenizer.decode([token]) for token in ids]
     opening = msgspec.json.encode(tokenizer.encode("<|im_start|>assistant\n<think>\n", add_special_tokens=False))[1:-1]
     spelled = [b"%d," % token for token in ids]
+    beginnings = [(count, b",%s]" % b"".join(spelled[:count])[:-1]) for count in range(len(ids), 0, -1)]
 
     def chat_events(field: str) -> list[bytes]:
         choices = ({"index": 0, "delta": {field: word}, "finish_reason": None} for word in words)
@@ -65,6 +66,11 @@ def main(source: str, *served: str) -> None:
         if body.messages and body.messages[-1].role == "assistant":
             return b"[%s,%s]" % (opening, text.rstrip(b","))
         return b"[%s%s]" % (text, opening)
+
+    def words_said(body: Body) -> int:
+        """How much of the sentence the prompt ends with. A call after a fault goes on from there."""
+        tail = bytes(memoryview(body.prompt)[-256:])
+        return next((count for count, ending in beginnings if tail.endswith(ending)), 0)
 
     async def stream(request: web.Request, pause: float, events: list[bytes]) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
@@ -85,7 +91,8 @@ def main(source: str, *served: str) -> None:
             return web.Response(body=b'{"tokens":%s}' % tokenize(body))
         count, pause = body.max_tokens, body.temperature
         if request.path == "/v1/completions":
-            return await stream(request, pause, list(islice(cycle(tokens), count)))
+            said = words_said(body)
+            return await stream(request, pause, list(islice(cycle(tokens), said, said + count)))
         if body.stream:
             return await stream(
                 request, pause, [*islice(cycle(thought), count // 2), *islice(cycle(answer), count // 2)]
