@@ -123,15 +123,14 @@ def test_workers_share_the_slots_and_one_that_dies_gives_its_own_back():
             eventually(lambda: server.order == ["a"])
             first.suspend()
             second.resume()
-            patient = ask("b", answer_within=3600)
+            waiting = ask("b")
             eventually(lambda: state() == (1, 1))
             first.kill()
             eventually(lambda: server.order == ["a", "b"])
-            hurried = ask("c", answer_within=0.001)
+            last = ask("c")
             eventually(lambda: state() == (1, 1))
             pause.end()
-            reports = [json.loads(reply.result().text)["thinkcap"] for reply in (patient, hurried)]
-    assert ([report["closed_by"] for report in reports], server.order) == (["deadline"] * 2, [*"abbc"])
+            assert (waiting.result().status, last.result().status, server.order) == (200, 200, [*"abbcc"])
 
 
 def test_workers_leave_when_their_supervisor_is_killed():

@@ -174,7 +174,7 @@ def test_the_pauses_grow_and_end(pauses):
     assert retries.PATIENCE / 2 < sum(pauses) < retries.PATIENCE + 1
 
 
-@pytest.mark.parametrize("retry_after", ["7", formatdate(1e9 + 7, usegmt=True)])
+@pytest.mark.parametrize("retry_after", ["7", formatdate(1e9 + 7, usegmt=True), formatdate(1e9 + 7)])
 def test_retry_after_is_respected(pauses, retry_after):
     assert ask(Flaky(fault=once(3, Fault.BUSY, retry_after))).report.resumes == 1
     assert 7 <= sum(pauses) < 9
@@ -187,10 +187,24 @@ def test_a_wait_that_is_too_long_is_left_to_the_client(pauses, step, retry_after
     assert (raised.value.retry_after, pauses) == (retry_after, [])
 
 
-@pytest.mark.parametrize("retry_after", ["soon", "nan", "-1", ""])
+@pytest.mark.parametrize("retry_after", ["soon", "nan", "-1", "", "1 Jan 2001 00:00 +99999999999999999999"])
 def test_a_retry_after_that_is_no_time_is_passed_over(pauses, retry_after):
     ask(Flaky(fault=once(3, Fault.BUSY, retry_after)))
     assert 0 < sum(pauses) < 1
+
+
+def test_one_servers_retry_after_holds_while_another_is_retried():
+    first = Flaky(fault=once(3, Fault.BUSY, "20"))
+    spare = Flaky(fault=lambda step: UpstreamError("planned", kind=Fault.BUSY) if step < 3 else None)
+    assert (ask(first, spare).content, first.calls) == ("42 兔", 1)
+
+
+def test_time_outside_the_pauses_uses_up_no_patience(pauses):
+    def after_a_long_queue(step):
+        pauses.append(100)
+        return once(0, Fault.BUSY)(step)
+
+    assert ask(Flaky(fault=once(0, Fault.BUSY)), Flaky(fault=after_a_long_queue)).content == "42 兔"
 
 
 def test_a_server_with_another_vocabulary_never_goes_on_from_the_tokens():

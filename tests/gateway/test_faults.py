@@ -7,6 +7,7 @@ import random
 import aiohttp
 import openai
 import pytest
+from aiohttp import web
 
 from thinkcap.client import retries
 
@@ -53,6 +54,18 @@ def test_a_refusal_keeps_its_status(before, stream):
     with pytest.raises(openai.RateLimitError, match="slow down") as refused:
         running.chat(stream=stream)
     assert refused.value.response.headers["Retry-After"] == "7"
+
+
+@pytest.mark.parametrize(("code", "status", "calls"), [("503", 200, 3), (400, 400, 1)])
+def test_an_error_inside_a_200_is_read_in_any_form(before, code, status, calls):
+    async def fail_once(request, sent):
+        return web.json_response({"error": {"code": code}}) if len(running.upstream.calls) == 1 else None
+
+    running = before()
+    running.upstream.say(ENDLESS)
+    running.upstream.interfere = fail_once
+    reply = running.send("/v1/chat/completions", {"messages": QUESTION, "thinking_budget": 4})
+    assert (reply.status, len(running.upstream.calls)) == (status, calls)
 
 
 def test_a_stall_times_out():

@@ -1,18 +1,25 @@
 """More requests than the server has slots. Each waits once, in the gateway, and the server is kept full."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
+from aiohttp import web
 
 from thinkcap import Client
-from thinkcap.client import capacity, stream
+from thinkcap.client import capacity, slots, stream
 from thinkcap.gateway import writer
+from thinkcap.gateway.ops.shared_slots import SharedQueues, SlotServer
+from thinkcap.gateway.policy.config import Source
+from thinkcap.upstreams.load import Load
 
-from support.faults import Pause
+from support.faults import Pause, at, stall
 from support.full import full_server
-from support.gateway import QUESTION, eventually, gateway
+from support.gateway import QUESTION, eventually, gateway, gateway_before
+from support.servers import free_port
 from support.toy import prompt_ids, toy_tokenizer
 
 CHAT = "/v1/chat/completions"
@@ -107,6 +114,14 @@ def test_a_server_that_runs_more_than_it_says_is_not_held_back(full, threads):
     assert answers(replies) == {"42"}
 
 
+def test_a_count_that_was_only_seen_is_probed_again_soon_however_long_the_server_was_full(monkeypatch):
+    monkeypatch.setattr(capacity, "time", SimpleNamespace(monotonic=lambda: 0))
+    seen = capacity.Capacity(None, None)
+    for running in range(20, 1, -1):
+        seen._observe(Load(running, waiting=1), others=0)
+    assert (seen.slots, seen._next_probe) == (3, 4)
+
+
 def test_others_traffic_takes_slots_from_ours_but_never_most(full, threads):
     server, running = full("vllm", 4, flags={"slots": 4})
     body = {"prompt": [1], "max_tokens": 9, "stream": True}
@@ -193,13 +208,82 @@ def test_a_request_whose_time_ran_out_in_the_queue_answers_in_one_call(full, thr
     assert (report["closed_by"], report["reasoning_tokens"]) == ("deadline", 0)
 
 
+@pytest.mark.parametrize(("seconds_left", "share"), [([90], 90), ([90, 90, 90], 30), ([-1, 90], 45)])
+def test_a_worker_learns_its_share_of_the_time_of_those_who_can_be_on_time(monkeypatch, seconds_left, share):
+    monkeypatch.setattr(slots, "time", SimpleNamespace(monotonic=lambda: 100))
+    queues = SharedQueues(SlotServer.start([Source(f"http://127.0.0.1:{free_port()}", {"slots": 1})]), 0)
+
+    async def main():
+        lease = await queues.acquire(slots.Ticket(0))
+        tickets = [slots.Ticket(place, closes_by=100 + seconds) for place, seconds in enumerate(seconds_left)]
+        waiting = [asyncio.create_task(queues.acquire(ticket)) for ticket in tickets]
+        await asyncio.to_thread(eventually, lambda: lease.think_seconds == share)
+        assert not any(each.done() for each in waiting)
+        for each in waiting:
+            each.cancel()
+        await asyncio.wait(waiting)
+        lease.release()
+
+    asyncio.run(main())
+
+
 @pytest.mark.parametrize(("fields", "closed_by"), [({"answer_within": 3600}, "deadline"), ({}, "budget")])
-def test_those_behind_shorten_only_a_thought_that_has_a_deadline_itself(full, threads, fields, closed_by):
+def test_those_behind_shorten_only_a_thought_that_has_a_deadline_itself(full, threads, monkeypatch, fields, closed_by):
+    monkeypatch.setattr(slots.Slots, "_equal_share", lambda _: 0)
     server, running = full("vllm", 1, flags={"slots": 1})
     [first] = send_in_order(threads, running, "a", **fields)
-    send_in_order(threads, running, "b", answer_within=0.001)
+    send_in_order(threads, running, "b", answer_within=3600)
     server.interfere.end()
     assert json.loads(first.result().text)["thinkcap"]["closed_by"] == closed_by
+
+
+def test_slow_cuts_in_the_past_leave_time_for_thought():
+    with full_server("vllm", 1) as server, gateway(upstream=server.url) as running:
+        [endpoint] = running.gateway.pool.all
+        endpoint.cut_seconds = 3600
+        assert running.chat(thinking_budget=4, answer_within=3600).thinkcap["closed_by"] == "budget"
+        assert endpoint.cut_seconds < 3000
+
+
+@pytest.mark.parametrize(("kind", "order"), [("vllm", "acb"), ("sglang", "abc"), ("llamacpp", "abc")])
+def test_the_queue_follows_the_servers_own_priorities(full, threads, kind, order):
+    server, running = full(kind, 1, flags={"slots": 1})
+    replies = send_in_order(threads, running, "ab") + send_in_order(threads, running, "c", priority=-1)
+    server.interfere.end()
+    assert (answers(replies), server.order[::2]) == ({"42"}, [*order])
+
+
+def test_a_queue_moves_to_the_spare_once_its_server_has_stalled(threads):
+    with (
+        full_server("vllm", 9) as first,
+        full_server("vllm", 9) as spare,
+        gateway(upstream=[first.url, spare.url], slots=1, stall_seconds=2) as running,
+    ):
+        first.interfere = at(0, stall)
+        body = {"model": "toy", "messages": QUESTION, "thinking_budget": 8}
+        assert answers([threads.submit(running.send, CHAT, body) for _ in range(3)]) == {"42"}
+        assert len(first.calls) == 1
+
+
+def test_a_server_that_lists_its_models_but_cannot_generate_is_not_ready():
+    async def fail(request, body):
+        return web.Response(status=500)
+
+    with gateway_before("vllm") as running:
+        running.upstream._completions = fail
+        assert running.send(CHAT, {"messages": QUESTION}).status == 502
+        eventually(lambda: running.send("/ready").status == 503)
+        del running.upstream._completions
+        eventually(lambda: running.send("/ready").status == 200)
+
+
+def test_a_llama_server_whose_slots_run_all_our_calls_is_not_probed(full, threads):
+    server, running = full("llamacpp", 2, declares=2, has_metrics=False, shows_slots=True)
+    replies, before = send_in_order(threads, running, "abc"), len(server.requests)
+    eventually(lambda: [path for path, _ in server.requests[before:]].count("/slots") > 3)
+    assert (server.waiting, "/v1/completions" in dict(server.requests)) == (0, False)
+    server.interfere.end()
+    assert answers(replies) == {"42"}
 
 
 def test_a_reader_may_ask_again_before_it_has_read_its_stream(monkeypatch):

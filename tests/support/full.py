@@ -14,16 +14,21 @@ from .toy import toy_tokenizer
 class Full(StandIn):
     """`order` has the session id of each call as it gets its slot, and `queued` of each that had to wait for one."""
 
-    def __init__(self, kind, slots, declares=None, has_metrics=True, ranks=1, tokenizer=None):
+    def __init__(self, kind, slots, declares=None, has_metrics=True, ranks=1, tokenizer=None, shows_slots=False):
         super().__init__(kind, tokenizer or toy_tokenizer("pre_opened"))
         self.say(ENDLESS)
         self.slots, self.declares, self.has_metrics, self.ranks = slots, declares, has_metrics, ranks
         self.order, self.queued, self.running, self.waiting = [], [], 0, 0
+        self.shows_slots = shows_slots
         self._free = asyncio.Semaphore(slots)
 
     def _routes(self):
         metrics = {"/metrics": self._metrics} if self.has_metrics else {}
-        return {"/v1/completions": self._completions} | super()._routes() | metrics
+        slots = {"/slots": self._slots} if self.shows_slots else {}
+        return {"/v1/completions": self._completions} | super()._routes() | metrics | slots
+
+    async def _slots(self, request, body):
+        return web.json_response([{"is_processing": number < self.running} for number in range(self.slots)])
 
     async def _completions(self, request, body):
         """A probe for room gets its tokens apart, and keeps its slot until it is cancelled."""

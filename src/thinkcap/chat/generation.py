@@ -1,9 +1,11 @@
 """What a session asks of an upstream, and what it gets back."""
 
+from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Raw, Struct, json
 
 from thinkcap.chat.request import Json
 from thinkcap.core import NO_HINT, Feature, Machine, State, Token
@@ -12,20 +14,18 @@ End = Literal["stop", "length", "loop"]  # With "loop", the upstream gave up on 
 Timings = dict[str, float]  # As llama.cpp writes them: prompt_n, prompt_ms, predicted_n and so on.
 
 
-@dataclass(frozen=True)
 class TokenPrompt:
-    ids: list[int]
+    """Its ids are packed, since a list of them takes ten times the memory for as long as the request is open."""
 
-    @property
-    def tokens(self) -> int:
-        return len(self.ids)
-
-    @property
-    def last_ids(self) -> list[int]:
-        return self.ids
+    def __init__(self, ids: Iterable[int]) -> None:
+        self.ids = self.last_ids = array("I", ids)
+        self.tokens = len(self.ids)
 
     def extended(self, ids: list[int], text: str) -> "TokenPrompt":
-        return TokenPrompt(self.ids + ids)
+        return TokenPrompt([*self.ids, *ids])
+
+    def json_with(self, generated: list[int]) -> Raw:
+        return Raw(json.encode(self.ids.tolist() + generated))
 
 
 @dataclass(frozen=True)

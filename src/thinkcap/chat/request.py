@@ -86,6 +86,12 @@ class Request:
         return self.logprobs is not None or self.token_ids
 
     @property
+    def priority(self) -> int:
+        """It is for the server to refuse one that makes no sense."""
+        given = self.upstream_fields.get("priority")
+        return given if isinstance(given, int) and abs(given) < 1 << 63 else 0
+
+    @property
     def has_media(self) -> bool:
         contents = (message.get("content") for message in self.messages)
         parts = (part for content in contents if isinstance(content, list) for part in content)

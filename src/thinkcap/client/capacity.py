@@ -12,7 +12,8 @@ from thinkcap.upstreams.load import Load, probe_room, read_load
 POLL_SECONDS = 0.25
 _READ_SECONDS = 2
 _WITHOUT_LOAD_SECONDS = 10  # Until a server that showed no load is asked again.
-_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 30.0  # Between probes that find no room.
+# Between probes that find no room. A count that was only seen may change at any time, as when the KV cache sets it.
+_FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_PAUSE_IF_DECLARED = 2.0, 4.0, 30.0
 
 
 class Capacity:
@@ -54,7 +55,9 @@ class Capacity:
             self._observe(load, others=max(load.running + load.waiting - max(held, held_now), 0))
         else:
             self.forget_others()
-        may_have_room = waiting and not (self._is_told or (self._last and self._last[0].waiting))
+        # A server that runs all our calls and states its slots has no more. A probe would only evict a cached prompt.
+        is_full = self._last and (self._last[0].waiting or self.slots == self._declared)
+        may_have_room = waiting and not (self._is_told or is_full)
         if may_have_room and self._model and time.monotonic() > self._next_probe:
             began = time.monotonic()
             await self._probe(self._http, self._model, lambda: calls_before(began))
@@ -75,9 +78,9 @@ class Capacity:
         if self._is_told:
             return
         if load.waiting and before.waiting and 0 < load.running <= before.running:
-            if before.running < (self.slots or inf):
+            is_lower, self.slots = before.running < (self.slots or inf), before.running
+            if is_lower:
                 self._probe_later()
-            self.slots = before.running
         elif self.slots:
             self.slots = max(self.slots, load.running)
 
@@ -91,5 +94,5 @@ class Capacity:
             self._probe_later()
 
     def _probe_later(self) -> None:
-        self._next_probe, self._probes = time.monotonic() + self._pause, 0
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        self._pause = min(self._pause, _LONGEST_PAUSE_IF_DECLARED if self.slots == self._declared else _LONGEST_PAUSE)
+        self._next_probe, self._probes, self._pause = time.monotonic() + self._pause, 0, 2 * self._pause

@@ -32,13 +32,13 @@ class ChoiceLoop:
     def __init__(
         self, endpoints: Sequence[Endpoint], endpoint: Endpoint, job: Job, handle: RequestHandle, emit: Emit
     ) -> None:
-        self.answer_by: float | None = None  # When the answer's first token is due.
+        self.answer_within: float | None = None
         self._endpoints, self._endpoint, self._job, self._handle, self._emit = endpoints, endpoint, job, handle, emit
         self._has_siblings = job.request.n * max(len(job.request.prompts), 1) > 1
         self._retries: Retries | None = None  # For the faults since the last new token.
         self._progress = 0
         self._last_chunk_at = self._chunk_seconds = 0.0
-        self._follows_cut = False
+        self._follows_cut = self._met_fault = False
 
     def closes_at(self) -> float:
         """When the thought must end, for this answer and those in the queue to be on time."""
@@ -67,8 +67,9 @@ class ChoiceLoop:
             try:
                 was_cancelled = not await self._generate(call)
                 session.end_call()
+                self._endpoint.may_not_generate = False
             except ThinkcapError as error:
-                was_cancelled = False
+                was_cancelled, self._met_fault = False, True
                 await self._recover(call, error)
             was_thinking = session.may_think
 
@@ -92,7 +93,8 @@ class ChoiceLoop:
         if self._follows_cut:
             self._follows_cut = False
             self._handle.pauses.append(self._chunk_seconds)
-            self._endpoint.cut_seconds += (self._chunk_seconds - self._endpoint.cut_seconds) / 4
+            if not self._met_fault:
+                self._endpoint.cut_seconds += (self._chunk_seconds - self._endpoint.cut_seconds) / 4
         if self._has_siblings:
             await self._handle.yield_to_others()
         self._handle.has_output = True
@@ -149,8 +151,13 @@ class ChoiceLoop:
         self._job = replace(self._job, rank=self._lease.rank if self._handle.rank is None else self._handle.rank)
 
     def _closes_by(self) -> float | None:
-        """A close waits for the next token, and then for the call after it."""
-        return self.answer_by and self.answer_by - 2 * self._endpoint.cut_seconds - _LEAST_LEAD
+        """A close waits for the next token, and then for the call after it.
+
+        That is given half the time at most. With no thought there would be no cut, to show that cuts are quick again.
+        """
+        if (seconds := self.answer_within) is None:
+            return None
+        return self._handle.arrived + seconds - min(2 * self._endpoint.cut_seconds + _LEAST_LEAD, seconds / 2)
 
 
 def _may_refuse_schema(error: ThinkcapError) -> bool:

@@ -40,7 +40,7 @@ class Driver:
     handle: RequestHandle
 
     async def run(self, request: Request, emit: Emit) -> None:
-        model, upstream = self.model, self.endpoint.upstream
+        model, upstream, self.handle.priority = self.model, self.endpoint.upstream, request.priority
         request = await _in_thread_if(self.handle.is_large, _fitted, model, request)
         route = choose_route(model, request, self.defaults, upstream.capabilities(model), self.endpoint.mode)
         plan = make_plan(model, self.defaults, request) if model.reasons or route is Route.STEER else None
@@ -96,7 +96,7 @@ class Driver:
         for choice, loop in enumerate(loops):
             closes: list[EarlyClose] = [self.handle.close]
             if seconds is not None:
-                loop.answer_by = self.handle.arrived + seconds
+                loop.answer_within = seconds
                 closes.append(AnswerWithin(loop.closes_at))
             number = choice // plan.request.n
             sessions.append(Session(plan, prompts[number], choice, closes, schemas, starts[number]))

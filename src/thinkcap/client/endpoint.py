@@ -57,6 +57,7 @@ class Endpoint:
 
         self.cards: list[Json] = []  # As it last listed them, so that a dead server's models still lead to it.
         self.fault: str | None = None  # Why it is taken to be down.
+        self.may_not_generate = False  # A hung or broken engine can still list its models.
         self.cut_seconds = 0.1  # A running mean of the pause at a cut.
         self.queues: Queues = LocalQueues(slots, lambda: self.http)  # Workers replace it, to share the slots.
         self._upstream: Upstream | None = None
@@ -98,18 +99,23 @@ class Endpoint:
             return self._upstream
 
     async def lease(self, handle: RequestHandle, model: Model | None, closes_by: float | None = None) -> Lease:
-        """Wait for a slot. The caller releases it."""
-        ticket, began = Ticket(handle.arrived), time.monotonic()
+        """Wait for a slot. The caller releases it. If the server has gone down meanwhile, another is tried first."""
+        ticket, began, was_answering = Ticket(handle.arrived), time.monotonic(), self.fault is None
         if model:
-            capabilities, apart = self.upstream.capabilities(model), self.upstream.loads_on_demand
-            ticket = Ticket(handle.arrived, model.id, apart, capabilities.slots, capabilities.ranks, closes_by)
+            known, apart = self.upstream.capabilities(model), self.upstream.loads_on_demand
+            order = known.priority_sign * handle.priority
+            ticket = Ticket(handle.arrived, model.id, apart, known.slots, known.ranks, closes_by, order)
         handle.leases.append(lease := await self.queues.acquire(ticket))
         handle.queued = max(handle.queued, lease.granted_at - began)
+        if self.fault and was_answering and not handle.has_output and handle.any_is_answering():
+            lease.release()
+            raise UpstreamError(self.fault, kind=Fault.UNREACHABLE)
         return lease
 
     def note_fault(self, error: UpstreamError) -> None:
         if error.kind in (Fault.UNREACHABLE, Fault.STALLED):
             self.fault = str(error).partition(":")[0]  # The rest is a router's words, which may quote the request.
+        self.may_not_generate |= error.kind in (Fault.STALLED, Fault.FAILED)
 
     async def aclose(self) -> None:
         http, upstream, self._http, self._upstream = self._http, self._upstream, None, None

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from thinkcap.client.slots import Lease
@@ -15,6 +16,7 @@ from thinkcap.session.session import Session
 class RequestHandle:
     affinity: str = field(default_factory=lambda: secrets.token_hex(8))  # All its calls carry this, for a router.
     rank: int | None = None  # The data-parallel rank, if its client names one.
+    priority: int = 0  # In the server's own terms.
     arrived: float = field(default_factory=time.monotonic)
     is_large: bool = False  # Its messages are so many or so long that work on them leaves the event loop.
 
@@ -25,6 +27,7 @@ class RequestHandle:
     has_output: bool = False  # Until then, a fault can make it begin again.
 
     endpoint: str | None = None  # The name of the last that it went to.
+    any_is_answering: Callable[[], bool] = lambda: False  # Of those that it may go to.
     faults: list[tuple[str, Fault]] = field(default_factory=list)  # With the name of the endpoint.
     calls: int = 0  # Generating calls made so far.
     queued: float = 0  # The longest wait for a slot, in seconds.

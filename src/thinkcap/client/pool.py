@@ -12,6 +12,7 @@ from thinkcap.chat.request import Json
 from thinkcap.client.endpoint import Endpoint
 from thinkcap.core import Fault, ThinkcapError, UnknownModelError, UpstreamError
 from thinkcap.models.names import ByName, names_on
+from thinkcap.upstreams.load import generate_a_token
 
 log = logging.getLogger("thinkcap")
 
@@ -136,7 +137,7 @@ class Pool:
         await asyncio.sleep(delay)
         try:
             endpoint.cards = await asyncio.wait_for(endpoint.upstream.cards(), PROBE_SECONDS)
-            self._note(endpoint, None)
+            self._note(endpoint, await _why_it_cannot_generate(endpoint))
         except asyncio.TimeoutError:
             self._note(endpoint, f"it did not list its models within {PROBE_SECONDS} seconds")
         except Exception as error:
@@ -155,6 +156,20 @@ class Pool:
             for name in {name for card in endpoint.cards for name in names_on(card)}:
                 by_name[name].append(endpoint)
         self._by_name = ByName(dict(by_name))
+
+
+async def _why_it_cannot_generate(endpoint: Endpoint) -> str | None:
+    """After a stall or a failure, it is asked for one token. Silence changes nothing, since it may only be full."""
+    if endpoint.may_not_generate and endpoint.http and endpoint.cards and not endpoint.upstream.loads_on_demand:
+        try:
+            await asyncio.wait_for(generate_a_token(endpoint.http, endpoint.cards[0]["id"]), PROBE_SECONDS)
+        except asyncio.TimeoutError:
+            return endpoint.fault
+        except UpstreamError as error:
+            if error.kind not in (*_LASTING, Fault.BUSY):
+                return "it lists its models, but fails to generate"
+    endpoint.may_not_generate = False
+    return None
 
 
 def _cause(error: Exception) -> str:

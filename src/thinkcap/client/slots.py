@@ -31,6 +31,7 @@ class Ticket(Struct, frozen=True):
     declared_slots: int | None = None
     ranks: int = 1
     closes_by: float | None = None  # When its thought must end, for its answer to be on time.
+    order: int = 0  # The lowest goes first, as it would at a server that schedules by priority.
 
 
 class Step(bytes, Enum):
@@ -90,7 +91,7 @@ class Slots:
     async def acquire(self, ticket: Ticket) -> Lease:
         place = _Place(ticket, asyncio.get_running_loop().create_future())
         self._capacity.note(ticket.model, ticket.declared_slots)
-        insort(self._waiting, place, key=lambda each: each.ticket.arrived)
+        insort(self._waiting, place, key=lambda each: (each.ticket.order, each.ticket.arrived))
         self._admit()
         if self._is_shared:
             self._start(self._watch_server)
@@ -174,7 +175,7 @@ class Slots:
         """
         now, share = time.monotonic(), inf
         for position, place in enumerate(self._waiting):
-            if (closes_by := place.ticket.closes_by) is not None:
+            if (closes_by := place.ticket.closes_by or 0) > now:  # One that is late already gains nothing.
                 rounds = position // self._capacity.limit + 1
                 share = min(share, (closes_by - now) / rounds - self._answer_seconds)
         return share

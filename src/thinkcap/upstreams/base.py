@@ -47,6 +47,7 @@ class Capabilities:
     unsteerable_reason: str | None = None  # Why it cannot be steered at all.
     slots: int | None = None  # The requests that it says it runs at once.
     ranks: int = 1  # Data-parallel ones, each with a cache of its own.
+    priority_sign: int = 0  # 1 if it takes the lowest `priority` first, and -1 if the highest.
 
 
 @dataclass(frozen=True)

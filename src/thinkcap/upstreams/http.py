@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from copy import copy
 from functools import cache, partial
@@ -151,6 +151,9 @@ class Http:
                     return False
                 if failure:
                     raise self._failure(_status_in(failure), failure)
+            with suppress(ShapeError):  # An error may come with no newline. Anything else there was cut short.
+                if failure := _events(lines.feed(b"\n"), shape, path)[1]:
+                    raise self._failure(_status_in(failure), failure)
             return True
 
         async with self.open("POST", path, msgspec.json.encode(body), headers) as response:
@@ -264,4 +267,4 @@ def _malformed(path: str, error: msgspec.ValidationError) -> ShapeError:
 def _status_in(failure: Json) -> int:
     inner = failure.get("error")
     code = (inner if isinstance(inner, dict) else failure).get("code")
-    return code if isinstance(code, int) else 500
+    return int(str(code)) if re.fullmatch("[1-5][0-9][0-9]", str(code)) else 500

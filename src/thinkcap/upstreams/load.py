@@ -33,6 +33,10 @@ class _Loads(TypedDict):
     loads: list[_Rank]
 
 
+class _Slot(TypedDict):
+    is_processing: bool
+
+
 async def read_load(http: Http) -> Load | None:
     """None if the server does not show it."""
     with suppress(UpstreamError):
@@ -44,7 +48,16 @@ async def read_load(http: Http) -> Load | None:
             counts = ((rank["num_running_reqs"], rank["num_waiting_reqs"]) for rank in ranks)
             running_in_all, waiting_in_all = map(sum, zip(*counts, strict=True))
             return Load(running_in_all, waiting_in_all, len(ranks))
+    with suppress(UpstreamError):  # llama-server has no metrics by default. This shows no queue.
+        return Load(sum(slot["is_processing"] for slot in await http.json("/slots", None, list[_Slot])), 0)
     return None
+
+
+async def generate_a_token(http: Http, model: str) -> None:
+    async def stop(_: object) -> bool:
+        return False
+
+    await http.stream("/v1/completions", _PROBE | {"model": model, "max_tokens": 1}, dict, PROBE_HEADERS, stop)
 
 
 async def probe_room(http: Http, model: str, calls: int, others: Callable[[], int]) -> int:

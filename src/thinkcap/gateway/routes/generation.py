@@ -35,7 +35,7 @@ async def generate(
     context: RequestContext, pool: Pool, bodies: Bodies, take_body: Callable[[], bytes]
 ) -> web.StreamResponse:
     dialect, size = await bodies.open(context.http, take_body(), partial(_read_request, context.dialect))
-    context.handle.is_large = size > LARGE
+    context.handle.is_large, context.handle.priority = size > LARGE, dialect.request.priority
     endpoints = await context.endpoints_for(dialect.request.model, pool)
     return await on_any(endpoints, context.handle, partial(_serve, context, dialect, size, endpoints))
 

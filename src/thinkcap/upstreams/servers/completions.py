@@ -10,6 +10,8 @@ from itertools import starmap
 from pathlib import Path
 from typing import Any, ClassVar
 
+from msgspec import Raw
+
 from thinkcap.chat.form import schema_constraint
 from thinkcap.chat.generation import Chunk, End, GenerateRequest, NativeBudget, Prompt, TextPrompt, TokenPrompt
 from thinkcap.chat.logprobs import best_first
@@ -224,9 +226,9 @@ class Completions(Backend):
         read = partial(self._read, job.model.format.files.vocabulary)
         return await self._stream(job, _ROUTE, combine(own, passed), CompletionEvent, read, receive)
 
-    def _continued(self, model: Model, prompt: Prompt, generated: list[int]) -> list[int] | str:
+    def _continued(self, model: Model, prompt: Prompt, generated: list[int]) -> Raw | str:
         if isinstance(prompt, TokenPrompt):
-            return prompt.ids + generated
+            return prompt.json_with(generated)
         bos = model.format.files.special_tokens.get("bos_token", "") if self.learned.adds_bos else ""
         return prompt.text.removeprefix(bos) + decode(model, generated)
 

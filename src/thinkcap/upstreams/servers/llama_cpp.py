@@ -136,7 +136,7 @@ class LlamaCpp(Backend):
             ]
         own = {
             "model": job.model.name,
-            "prompt": call.prompt.ids + call.generated,
+            "prompt": call.prompt.json_with(call.generated),
             "n_predict": call.max_tokens,
             "logit_bias": biases + [[token, False] for token in call.ban],
             "stream": True,

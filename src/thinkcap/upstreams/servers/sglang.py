@@ -22,6 +22,8 @@ class _Info(TypedDict, total=False):
     max_req_input_len: int | None
     max_running_requests: int | None
     dp_size: int | None
+    enable_priority_scheduling: bool | None
+    schedule_low_priority_values_first: bool | None
     internal_states: list[_Scheduler] | None  # One for each rank.
 
 
@@ -47,6 +49,8 @@ class Sglang(TokenServer):
         each = (rank.get("effective_max_running_requests_per_dp") for rank in self._info.get("internal_states") or ())
         slots = sum(filter(None, each)) or self._info.get("max_running_requests")
         self._learn(slots=slots, ranks=self._info.get("dp_size") or 1)
+        if self._info.get("enable_priority_scheduling"):
+            self._learn(priority_sign=1 if self._info.get("schedule_low_priority_values_first") else -1)
 
     def _tokenizer_name(self) -> str:
         return self._info.get("tokenizer_path") or super()._tokenizer_name()

@@ -4,7 +4,7 @@ from typing import Annotated, Any, TypedDict
 
 from msgspec import Meta
 
-Count = Annotated[int, Meta(ge=0)]  # A token's id, or a number of tokens.
+Count = Annotated[int, Meta(ge=0, lt=1 << 32)]  # A token's id, or a number of tokens.
 Byte = Annotated[int, Meta(ge=0, le=255)]
 Timings = dict[str, int | float | None]
 

@@ -22,7 +22,7 @@ _PROMPT_TAIL = 16  # Tokens in which a template's own empty thought is looked fo
 
 class Vllm(TokenServer):
     name, _tokenize_route, _plugin_section = "vLLM", "/tokenize", "vllm_xargs"
-    assumed = Learned(token_ids=False, chat_token_ids=True)
+    assumed = Learned(token_ids=False, chat_token_ids=True, priority_sign=1)
     _logprobs_fields: ClassVar[Json] = {"return_tokens_as_token_ids": True}
 
     async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
@@ -56,7 +56,7 @@ class Vllm(TokenServer):
     async def _after_a_thought(self, job: Job, call: GenerateRequest) -> GenerateRequest:
         """Under a reasoning parser a grammar waits for an end marker, which a turn with no thought may lack."""
         model, markers = job.model, job.model.format.table.markers
-        tail = decode(model, call.prompt.last_ids[-_PROMPT_TAIL:] + call.generated)
+        tail = decode(model, [*call.prompt.last_ids[-_PROMPT_TAIL:], *call.generated])
         if markers.end in tail or await self._applies_schemas():
             return call
         thought = markers.start + markers.close
