@@ -11,6 +11,7 @@ from thinkcap.upstreams.load import Load, probe_room, read_load
 
 POLL_SECONDS = 0.25
 _READ_SECONDS = 2
+_SHOWN_SECONDS = 10  # A reading can miss a call that has just begun or ended.
 _WITHOUT_LOAD_SECONDS = 10  # Until a server that showed no load is asked again.
 # Between probes that find no room. A count that was only seen may change at any time, as when the KV cache sets it.
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_PAUSE_IF_DECLARED = 2.0, 4.0, 30.0
@@ -26,6 +27,7 @@ class Capacity:
         self._declared: int | None = None
         self._others = 0  # Requests at the server that did not come through here.
         self._last: tuple[Load, int] | None = None  # The previous reading, and the others in it.
+        self._shown_at = -inf  # When a reading last held all our calls.
         self._next_read = self._next_probe = 0.0
         self._pause, self._probes = _FIRST_PAUSE, 0
 
@@ -53,10 +55,12 @@ class Capacity:
         # Behind a load balancer, the figures are those of one server among several.
         if load and 4 * (load.running + load.waiting) >= 3 * calls_before(time.monotonic() - POLL_SECONDS):
             self._observe(load, others=max(load.running + load.waiting - max(held, held_now), 0))
+            self._shown_at = time.monotonic()
         else:
             self.forget_others()
         # A server that runs all our calls and states its slots has no more. A probe would only evict a cached prompt.
-        is_full = self._last and (self._last[0].waiting or self.slots == self._declared)
+        runs_all = time.monotonic() < self._shown_at + _SHOWN_SECONDS
+        is_full = (self._last and self._last[0].waiting) or (runs_all and self.slots == self._declared)
         may_have_room = waiting and not (self._is_told or is_full)
         if may_have_room and self._model and time.monotonic() > self._next_probe:
             began = time.monotonic()
