@@ -10,6 +10,7 @@ import pytest
 from aiohttp import web
 
 from thinkcap.client import retries
+from thinkcap.upstreams.servers import server
 
 from support.cases import ENDLESS
 from support.faults import at, busy, die, refuse, report_a_full_queue, report_an_error, slowly, stall
@@ -66,6 +67,16 @@ def test_an_error_inside_a_200_is_read_in_any_form(before, code, status, calls):
     running.upstream.interfere = fail_once
     reply = running.send("/v1/chat/completions", {"messages": QUESTION, "thinking_budget": 4})
     assert (reply.status, len(running.upstream.calls)) == (status, calls)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_that_has_not_changed_is_not_loaded_again(before, monkeypatch, kind):
+    running = before(kind)
+    running.upstream.say(ENDLESS)
+    running.chat(thinking_budget=2)
+    monkeypatch.setattr(server, "TRUSTED_SECONDS", 0)
+    monkeypatch.setattr(server, "load_backend", None)
+    assert running.chat(thinking_budget=2).choices[0].message.content == "42"
 
 
 def test_a_stall_times_out():

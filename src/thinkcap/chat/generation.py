@@ -14,8 +14,9 @@ End = Literal["stop", "length", "loop"]  # With "loop", the upstream gave up on 
 Timings = dict[str, float]  # As llama.cpp writes them: prompt_n, prompt_ms, predicted_n and so on.
 
 
+@dataclass
 class TokenPrompt:
-    """Its ids are packed, since a list of them takes ten times the memory for as long as the request is open."""
+    ids: "array[int]"  # A list would take ten times the memory, for as long as the request is open.
 
     def __init__(self, ids: Iterable[int]) -> None:
         self.ids = self.last_ids = array("I", ids)
