@@ -39,6 +39,10 @@ TEMPLATES = [
 # Where we differ: the lines on which the pairs begin, and why.
 DIFFERENCES = {
     "Qwen3.5-4B": ([2621], "llama.cpp shows a repeated start marker as thought, and we drop it"),
+    "openai-gpt-oss-120b": (
+        [7617, 7626],
+        "with no tools offered, llama.cpp leaves the answer to a built-in call empty",
+    ),
     "Apriel-1.6-15b-Thinker-fixed": ([7128, 7136], "llama.cpp repeats the prompt's last sentence as thought"),
     "IFM-K2-Horizon": ([5361], "an option of the template adds a tag, so we ask for the call again"),
     "Kimi-K3": ([5555, 5569, 5581, 5607, 5620, 5638], "the answer begins in a thought that was never closed"),
