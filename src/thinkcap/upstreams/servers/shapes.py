@@ -4,13 +4,14 @@ from typing import Annotated, Any, TypedDict
 
 from msgspec import Meta
 
-Count = Annotated[int, Meta(ge=0, lt=1 << 32)]  # A token's id, or a number of tokens.
+Count = Annotated[int, Meta(ge=0)]  # A token's id, or a number of tokens.
+PromptId = Annotated[int, Meta(ge=0, lt=1 << 32)]  # A prompt packs its ids.
 Byte = Annotated[int, Meta(ge=0, le=255)]
 Timings = dict[str, int | float | None]
 
 
 class Tokenized(TypedDict):
-    tokens: list[Count]
+    tokens: list[PromptId]
 
 
 class _Scored(TypedDict):
@@ -99,7 +100,7 @@ class ChatEvent(TypedDict, total=False):
     choices: list[ChatChoice] | None
     usage: Usage | None
     timings: Timings | None
-    prompt_token_ids: list[Count] | None
+    prompt_token_ids: list[PromptId] | None
 
 
 class ChatReply(TypedDict):
