@@ -83,12 +83,7 @@ class Flaky(Upstream):
         if call.constrained:
             return encode(tokenizer, self.under_schema + EOS)
         script = Script(tokenizer, self.wants, self.after_close)
-        for token in call.generated:
-            script.accept(token)
-        while script.goes_on(len(call.generated) + call.max_tokens):
-            scores = script.scores()
-            scores[list(call.ban)] = -100
-            script.choose(scores)
+        script.serve(call)
         return script.output[len(call.generated) :]
 
 

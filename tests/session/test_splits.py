@@ -57,12 +57,7 @@ def steer(case, split):
     session = Session(make_plan(model, Config().rules("toy"), request), TokenPrompt(prompt), choice=0)
     while call := session.next_call():
         script = case.arguments()[2]
-        for token in call.generated:
-            script.accept(token)
-        while script.goes_on(len(call.generated) + call.max_tokens):
-            scores = script.scores()
-            scores[list(call.ban)] = -100
-            script.choose(scores)
+        script.serve(call)
         for tokens in split(script.output[len(call.generated) :]):
             session.receive(Chunk([*map(Token, tokens)]))
         session.receive(Chunk([], "length"))

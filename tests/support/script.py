@@ -31,6 +31,15 @@ class Script:
             "eos_token_id"
         ]
 
+    def serve(self, call):
+        """Goes on from a session's call, as an upstream would."""
+        for token in call.generated:
+            self.accept(token)
+        while self.goes_on(len(call.generated) + call.max_tokens):
+            scores = self.scores()
+            scores[list(call.ban)] = -100
+            self.choose(scores)
+
     def goes_on(self, max_tokens):
         ended = self.output and self.output[-1] in self._eos_token_ids
         return bool(self._wishes) and not ended and len(self.output) < max_tokens
