@@ -86,7 +86,8 @@ class Driver:
         return [await self.endpoint.upstream.raw_prompt(plan.model, prompt) for prompt in plan.request.prompts]
 
     def _loops(self, request: Request, prompts: int, emit: Emit) -> list[ChoiceLoop]:
-        jobs = (Job(self.model, request, sibling, self.handle.affinity) for sibling in [*range(request.n)] * prompts)
+        job = Job(self.model, request, 0, self.handle.affinity, carried_headers=self.handle.headers)
+        jobs = (replace(job, sibling=sibling) if sibling else job for sibling in [*range(request.n)] * prompts)
         return [ChoiceLoop(self.endpoints, self.endpoint, job, self.handle, emit) for job in jobs]
 
     def _sessions(self, plan: Plan, prompts: list[Prompt], loops: list[ChoiceLoop]) -> list[Session]:

@@ -32,6 +32,7 @@ class RequestHandle:
     calls: int = 0  # Generating calls made so far.
     queued: float = 0  # The longest wait for a slot, in seconds.
     pauses: list[float] = field(default_factory=list)  # Seconds from a thought's last chunk to the first after its cut.
+    headers: dict[str, str] = field(default_factory=dict)  # Those of its client that the upstream is to see.
     _next_step: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def yield_to_others(self) -> None:

@@ -50,7 +50,7 @@ def choose_route(
         if forwarding is not Forwarding.NONE:
             return Route.FORWARD
         return Route.DELEGATE if capabilities.chat else Route.STEER
-    why_not = "it has images" if request.has_media else why_not_steered(model, request)
+    why_not = "it has images" if request.has_media and not capabilities.images else why_not_steered(model, request)
     if forwarding in (Forwarding.OWN_API, Forwarding.OWN_PROMPT):
         if why_not and must_be_limited(request, defaults, forwarding, model):
             cure = "set think to false" if _obeys_switch(request, forwarding, model) else "leave those out"

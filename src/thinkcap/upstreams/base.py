@@ -2,8 +2,8 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 
 from thinkcap.chat.generation import Call, Chunk, NativeBudget, Prompt, TokenPrompt
 from thinkcap.chat.request import Json, Request
@@ -42,6 +42,7 @@ class Capabilities:
     token_ids: bool = True  # It takes and returns the model's own ids, and not only text.
     logprobs: bool = True  # With each step's best candidates.
     schemas: bool = True  # It can hold a reply to a JSON schema.
+    images: bool = False  # It can be steered with images beside the prompt.
     chat: bool = True  # It has a chat route, to delegate to.
     chat_token_ids: bool = False  # That route returns ids if asked.
     unsteerable_reason: str | None = None  # Why it cannot be steered at all.
@@ -59,12 +60,13 @@ class Job:
     sibling: int  # Its number among the `n` choices of its prompt.
     affinity: str
     rank: int | None = None
+    carried_headers: Mapping[str, str] = field(default_factory=dict)  # The client's own, for every call.
 
     @property
     def headers(self) -> dict[str, str]:
         """They ask a router and a server to keep the calls where the cache is."""
         rank = {} if self.rank is None else {"X-Data-Parallel-Rank": str(self.rank)}
-        return {"X-Session-Id": self.affinity, "X-SMG-Routing-Key": self.affinity} | rank
+        return {**self.carried_headers, "X-Session-Id": self.affinity, "X-SMG-Routing-Key": self.affinity} | rank
 
     def upstream_fields(self, greedy: bool = False) -> Json:
         """The request's fields that are the upstream's business, in a new dict."""
