@@ -134,3 +134,13 @@ def test_think_seconds(thinkcap):
     ask = ["run", "Why is the sky blue?", "--model", thinker_folder(), *SHORT, "--json", "--think-seconds"]
     assert json.loads(thinkcap(*ask, 0).out)["report"]["closed_by"] == "deadline"
     assert json.loads(thinkcap(*ask, 3600).out)["report"]["closed_by"] == "budget"
+
+
+@pytest.mark.parametrize("variable", ["{}", " {} http://127.0.0.1:1"], ids=["one", "the first of several"])
+def test_the_environment_names_the_server(thinkcap, monkeypatch, variable):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with stand_in("llamacpp") as server:
+        server.say(ENDLESS)
+        monkeypatch.setenv("THINKCAP_UPSTREAM", variable.format(server.url))
+        assert thinkcap("run", "Hi", "--budget", 3)[:2] == (0, "42\n")
+    assert "no file or folder" in thinkcap("run", "Hi", "--upstream", "", "--model", "./no/such/folder").err

@@ -19,6 +19,16 @@ End = Annotated[str | None, Option(help="The marker that ends a thought, instead
 Close = Annotated[str | None, Option(help="The whole text that a cut writes, the end marker included.")]
 UpstreamKey = Annotated[str | None, Option(envvar="THINKCAP_UPSTREAM_KEY", help="The key that the server wants.")]
 Tokenizer = Annotated[str | None, Option(help="The server's model, if it cannot be found.")]
+Upstream = Annotated[
+    str | None,
+    Option(
+        envvar="THINKCAP_UPSTREAM",
+        show_envvar=True,
+        help="The URL of the server to ask, or '' to run the model here.",
+        # `serve` reads several URLs from the same variable.
+        callback=lambda urls: next(iter((urls or "").split()), None),
+    ),
+]
 
 
 def _checker(name: str) -> Callable[[Any], Any]:

@@ -25,7 +25,7 @@ def run(
     prompt: Annotated[
         str | None, Argument(help="The question. Without one, it reads a pipe or holds a conversation.")
     ] = None,
-    upstream: Annotated[str | None, Option(help="The URL of the server to ask.")] = None,
+    upstream: flags.Upstream = None,
     model: Annotated[
         str | None,
         Option(help=f"A Hub id, folder or GGUF file to run here, or a name on the server.  [default: {DEFAULT_MODEL}]"),
