@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # llama-server and llama-cpp-python compiled for this CPU, conda-forge's llama-server, the test model as smollm2.gguf,
-# the thinker*.gguf files, and a real reasoning model as smollm3.gguf.
+# the thinker*.gguf files, a real reasoning model as smollm3.gguf, and one that sees images as smolvlm*.gguf.
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/common.sh"
 
@@ -69,6 +69,14 @@ file.data.flush()
 PYTHON
 }
 
+# The language model and its image encoder are two files.
+convert_vision_model() {
+    local folder convert=("$PY" "$SOURCE/vendor/llama.cpp/convert_hf_to_gguf.py")
+    folder=$(MODEL=$1 fetch_model)
+    "${convert[@]}" "$folder" --outtype q8_0 --outfile smolvlm.gguf
+    "${convert[@]}" "$folder" --outtype q8_0 --outfile smolvlm-mmproj.gguf --mmproj
+}
+
 install_packaged_server() {
     rm -rf conda
     micromamba create -y -q -p "$ROOT/conda" --override-channels -c conda-forge "llama.cpp=$1=cpu*" >/dev/null
@@ -91,4 +99,5 @@ step check_imports llama_cpp
 step make_float32_thinker "$(thinking_template)"
 step install_packaged_server 9222
 step make_reversed_thinker
+step convert_vision_model HuggingFaceTB/SmolVLM-256M-Instruct
 finish
