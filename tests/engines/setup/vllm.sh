@@ -6,7 +6,7 @@
 source "$(dirname "$0")/common.sh"
 
 install_vllm() {
-    install_packages --no-deps --reinstall "vllm==$1"
+    install_packages --no-deps --reinstall --exclude-newer-package vllm=false "vllm==$1"
     find "$(site_packages)/vllm" -name '*.so' -delete
 }
 
@@ -45,7 +45,7 @@ patch_triton() {
 need unzip "install unzip"
 step make_venv
 step install_torch
-step install_vllm 0.35.0
+step install_vllm 0.36.0
 step install_requirements "${TEST_PACKAGES[@]}" torch==2.13.0 transformers==5.25.1 triton==3.9.0 intel-openmp==2024.2.1
 step add_cpu_kernels 0.32.0
 step patch_triton
