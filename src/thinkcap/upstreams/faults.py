@@ -7,9 +7,16 @@ from thinkcap.core import Fault, UpstreamError
 OVERFLOW = re.compile(
     r"context (?:length|size|window)|maximum allowed length|max_model_len|max_seq_len|exceed_context", re.IGNORECASE
 )
+# Some servers report these as errors of their own, with a 500 or no status, and clients would try again in vain.
+_MISREPORTED = {
+    400: re.compile(
+        r"context length|(?:image|audio|video|vision) input|not support (?:images|vision|multimodal)", re.IGNORECASE
+    ),
+    404: re.compile("Unexpected endpoint"),
+}
 # A router answers 502 or 504 for a server that it cannot reach.
 _KINDS = {
-    **dict.fromkeys((404, 405), Fault.MISSING),
+    **dict.fromkeys((301, 302, 303, 307, 308, 404, 405), Fault.MISSING),
     **dict.fromkeys((408, 429, 503, 529), Fault.BUSY),
     **dict.fromkeys((502, 504), Fault.UNREACHABLE),
 }
@@ -20,11 +27,12 @@ def fault_from(status: int, words: str, retry_after: str | None = None) -> Upstr
     if status in (401, 403):  # Its words may quote the key.
         why = "the upstream wants a key, or refused the one given"
         return UpstreamError(why, kind=Fault.UNAUTHORISED, settings=("upstream_key",))
-    is_refusal = 400 <= status < 500
-    kind = _KINDS.get(status) or (Fault.REFUSED if is_refusal else Fault.FAILED)
+    meant = next((code for code, says in _MISREPORTED.items() if status in (500, 501) and says.search(words)), status)
+    is_refusal = 400 <= meant < 500
+    kind = _KINDS.get(meant) or (Fault.REFUSED if is_refusal else Fault.FAILED)
     if kind is Fault.REFUSED and OVERFLOW.search(words):
         kind = Fault.OVERFLOW
-    shown = status if is_refusal or status == 503 else 502
+    shown = meant if is_refusal or meant == 503 else 502
     return UpstreamError(f"the upstream answered {status}: {words}", shown, retry_after, kind=kind)
 
 

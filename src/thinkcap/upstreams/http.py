@@ -2,12 +2,14 @@
 
 import asyncio
 import re
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from copy import copy
 from functools import cache, partial
 from typing import Any, ClassVar, TypeVar, overload
+from urllib.request import getproxies, proxy_bypass
 from weakref import WeakSet
 
 import aiohttp
@@ -25,6 +27,8 @@ _LONGEST_MESSAGE = 2000
 _READ_SIZE = 1 << 14
 _WRITE_SIZE = 1 << 20
 _OBJECT_LINE = re.compile(rb"^(?:data:[^{\n]*|(error:)[^{\n]*|)(\{.*)", re.MULTILINE)
+_ERROR_OBJECT = re.compile(rb'\s*\{\s*"error":\s*["{]')
+_THIS_MACHINE = re.compile(r"localhost|127(\.\d+){3}|0\.0\.0\.0|::1?")
 
 T = TypeVar("T")
 Headers = Mapping[str, str] | None
@@ -56,6 +60,10 @@ class Http:
         if key and not (key.isascii() and key.isprintable()):
             raise ModelError("the server's key holds a character that no header can carry", settings=("upstream_key",))
         self.url = str(base.with_user(None)).rstrip("/")
+        # What stands for /v1 in a route. A host's base URL may be the root of its API, as https://host/beta is.
+        self.api_roots = ["/v1"] if url.rstrip("/").endswith("/v1") else ["/v1", ""]
+        self.api_root = "/v1"
+        self._proxy = _proxy_for(base)
         self._secrets = [secret for secret in (key, base.password) if secret]
         self._headers = {"Content-Type": "application/json"}
         if key:
@@ -74,7 +82,7 @@ class Http:
     def under(self, prefix: str) -> "Http":
         """The same connections, for a server that lies below this path."""
         inner = copy(self)
-        inner.url += prefix
+        inner.url, inner.api_root = self.url + prefix, "/v1"
         return inner
 
     async def close(self) -> None:
@@ -91,12 +99,13 @@ class Http:
         with_key: bool = True,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Leaving early closes the connection, which is how an upstream learns to stop."""
-        url, sent = URL(self.url + path, encoded=True), {**self._headers, **(headers or {})}
+        route = self.api_root + path.removeprefix("/v1") if path.startswith("/v1/") else path
+        url, sent = URL(self.url + route, encoded=True), {**self._headers, **(headers or {})}
         if not with_key:
             sent.pop("Authorization", None)
         if data and len(data) > _WRITE_SIZE:
             sent["Content-Length"] = str(len(data))
-        send: Json = {"method": method, "url": url, "headers": sent, "allow_redirects": False}
+        send: Json = {"method": method, "url": url, "headers": sent, "allow_redirects": False, "proxy": self._proxy}
         try:
             try:
                 response = await self._pooled.request(data=_payload(data), **send)
@@ -106,14 +115,20 @@ class Http:
                 response = await self._unpooled.request(data=_payload(data), **send)
             async with response:
                 yield response
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            why = "the upstream cannot be reached; check that it is running, and its URL"
-            raise UpstreamError(why, kind=Fault.UNREACHABLE) from None
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError) as error:
+            raise UpstreamError(self._why_unreachable(error), kind=Fault.UNREACHABLE) from None
         except asyncio.TimeoutError:
             why = f"the upstream sent nothing for {self.stall_seconds:g} seconds"
             raise UpstreamError(why, 504, kind=Fault.STALLED) from None
         except aiohttp.ClientError:
             raise broke_off() from None
+
+    def _why_unreachable(self, error: aiohttp.ClientError) -> str:
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            return "the upstream's certificate is not trusted; check its URL, or name its authority in SSL_CERT_FILE"
+        if self._proxy:
+            return "the upstream cannot be reached through the environment's proxy; check both, or list it in NO_PROXY"
+        return "the upstream cannot be reached; check that it is running, and its URL"
 
     @overload
     async def json(self, path: str, body: Json | None = None) -> Any: ...
@@ -142,7 +157,7 @@ class Http:
         """Hand on the objects of each read, from server-sent events or JSON lines. Returns False if told to stop."""
 
         async def read(content: aiohttp.StreamReader) -> bool:
-            lines = JsonLines()
+            lines, heard_at = JsonLines(), time.monotonic()
             while data := await content.read(_READ_SIZE):
                 if len(data) == _READ_SIZE:
                     await asyncio.sleep(0)  # More is waiting, and a burst must not hold up other requests.
@@ -151,6 +166,10 @@ class Http:
                     return False
                 if failure:
                     raise self._failure(_status_in(failure), failure)
+                if events:
+                    heard_at = time.monotonic()
+                elif time.monotonic() - heard_at > self.stall_seconds:  # Comments keep the socket from timing out.
+                    raise asyncio.TimeoutError
             with suppress(ShapeError):  # An error may come with no newline. Anything else there was cut short.
                 if failure := _events(lines.feed(b"\n"), shape, path)[1]:
                     raise self._failure(_status_in(failure), failure)
@@ -172,11 +191,17 @@ class Http:
         data = None if body is None else msgspec.json.encode(body)
         async with self.open("GET" if body is None else "POST", path, data, headers) as response:
             await self._check(response)
-            return await response.read()
+            reply = await asyncio.wait_for(response.read(), None if response.content.is_eof() else self.stall_seconds)
+        if _ERROR_OBJECT.match(reply):  # LM Studio and some hosts send an error with a 200.
+            failure = _decode(reply, _decoder(Json), path)
+            raise self._failure(_status_in(failure), failure)
+        return reply
 
     async def _check(self, response: aiohttp.ClientResponse) -> None:
         if response.status == 200:
             return
+        if 300 <= response.status < 400:  # To follow it would send the key and the prompts where nobody chose.
+            raise self._failure(response.status, f"it redirects to {response.headers.get('Location')}")
         text = await response.text(errors="replace")
         try:
             reply = msgspec.json.decode(text)
@@ -237,6 +262,14 @@ def base_url(url: str) -> URL:
     if parsed.scheme not in ("http", "https") or not parsed.host:
         raise ModelError("the server's URL must look like http://127.0.0.1:8080")
     return parsed.with_path(parsed.path.rstrip("/").removesuffix("/v1"))
+
+
+def _proxy_for(url: URL) -> str | None:
+    """aiohttp's `trust_env` would look anew for each request, and send a server on this machine to the proxy too."""
+    host, proxy = url.host or "", getproxies().get(url.scheme)
+    if not proxy or _THIS_MACHINE.fullmatch(host) or proxy_bypass(f"{host}:{url.port}"):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _decode(data: bytes, decoder: "msgspec.json.Decoder[T]", path: str) -> T:

@@ -3,7 +3,23 @@
 from thinkcap.chat.generation import CallPiece, Chunk, Parsed
 from thinkcap.chat.logprobs import read_step
 from thinkcap.chat.request import Json
-from thinkcap.core import Token, Vocabulary
+from thinkcap.core import Fault, Token, UpstreamError, Vocabulary
+
+_REASONS = {
+    **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded", "repetition"), "length"),
+    **dict.fromkeys(("tool_calls", "tool_use", "function_call"), "tool_calls"),
+    **dict.fromkeys(("content_filter", "sensitive"), "content_filter"),
+}
+_FAILURES = ("abort", "error", "cancelled", "timeout", "network_error", "insufficient_system_resource")
+
+
+def finish_reason(given: str | None) -> str | None:
+    """OpenAI's name for it. Servers have many for an ordinary end, such as `eos` and `eos_token`."""
+    if not given:
+        return None
+    if given in _FAILURES:
+        raise UpstreamError(f"the upstream gave up on the request: {given}", kind=Fault.FAILED)
+    return _REASONS.get(given, "stop")
 
 
 def read_chat_event(vocabulary: Vocabulary, event: Json) -> Chunk:
@@ -12,7 +28,7 @@ def read_chat_event(vocabulary: Vocabulary, event: Json) -> Chunk:
     parsed = Parsed(
         reasoning=delta.get("reasoning_content") or delta.get("reasoning") or "",
         calls=[*map(_call_piece, delta.get("tool_calls") or ())],
-        finish_reason=choice.get("finish_reason"),
+        finish_reason=finish_reason(choice.get("finish_reason")),
         completion_tokens=usage.get("completion_tokens"),
         reasoning_tokens=(usage.get("completion_tokens_details") or usage).get("reasoning_tokens"),
         prompt_ids=event.get("prompt_token_ids"),

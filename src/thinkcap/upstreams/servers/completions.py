@@ -25,6 +25,7 @@ from thinkcap.models.model import Model
 from thinkcap.upstreams.base import PROBE_HEADERS, PROBE_QUESTION, Job, Receive, combine
 from thinkcap.upstreams.local_prompt import render, server_rendered
 from thinkcap.upstreams.servers.backend import PROBE_TOKENS, SENTENCE, Backend
+from thinkcap.upstreams.servers.chat_stream import finish_reason
 from thinkcap.upstreams.servers.learned import Learned
 from thinkcap.upstreams.servers.shapes import CompletionEvent, CompletionLogprobs, Tokenized
 from thinkcap.upstreams.servers.text import decode, text_prompt
@@ -35,7 +36,6 @@ _MOST_BIASES = 1024  # More end vLLM's worker, and with it everyone's requests.
 _TOKEN_ID = re.compile(r"token_id:(\d+)")
 _SPECIAL_TOKENS_SHOWN = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
 _ROUTE = "/v1/completions"
-_ENDS: dict[str | None, End] = {"stop": "stop", "eos_token": "stop", "length": "length"}
 
 
 class Completions(Backend):
@@ -249,19 +249,22 @@ class Completions(Backend):
         tokens = [*map(Token, ids or ())]
         if logprobs := choice.get("logprobs"):
             _add_logprobs(tokens, logprobs, vocabulary)
-        if reason and reason not in _ENDS:
-            raise UpstreamError(f"the upstream gave up on the request: {reason}", kind=Fault.FAILED)
+        end = _end(reason) if reason else None
         stopped_at, eos = choice.get("stop_reason", choice.get("matched_stop")), None
-        if reason == "stop" and isinstance(stopped_at, int) and stopped_at >= 0:
+        if end == "stop" and isinstance(stopped_at, int) and stopped_at >= 0:
             eos = tokens.pop() if tokens and tokens[-1].id == stopped_at else Token(stopped_at)
-        return Chunk(
-            tokens, _ENDS.get(reason), eos, text=text, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens
-        )
+        return Chunk(tokens, end, eos, text=text, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)
 
     # Delegating.
 
     def _own_cap(self, budget: int, message: str | None) -> NativeBudget:
         return NativeBudget({"thinking_token_budget": budget}, holds=True)
+
+
+def _end(reason: str) -> End:
+    if (known := finish_reason(reason)) == "content_filter":  # To go on from here would be to evade the filter.
+        raise UpstreamError("the upstream's content filter stopped the reply", 400, kind=Fault.REFUSED)
+    return "loop" if reason == "repetition" else "length" if known == "length" else "stop"
 
 
 def _has_ids(sample: Chunk) -> bool:

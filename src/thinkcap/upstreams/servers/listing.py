@@ -22,7 +22,7 @@ class Entry:
 
 class Listing:
     def __init__(self, reply: Any) -> None:
-        listed = reply.get("data", ...) if isinstance(reply, dict) else ...
+        listed = reply.get("data", ...) if isinstance(reply, dict) else reply  # Together sends a bare list.
         if listed is not None and not isinstance(listed, list):  # An Ollama with no models says null.
             raise ShapeError("the upstream's /v1/models is not a list of models")
         self.cards: list[Json] = [

@@ -1,10 +1,10 @@
 """Finds out how to talk to a server. What it calls itself only says which routes to try first."""
 
 from dataclasses import dataclass
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from thinkcap.chat.request import Json
-from thinkcap.core import ModelError
+from thinkcap.core import Fault, ModelError, UpstreamError
 from thinkcap.upstreams.base import Hints
 from thinkcap.upstreams.faults import ShapeError
 from thinkcap.upstreams.http import Http
@@ -26,6 +26,7 @@ _OWNERS: dict[str, type[Backend]] = {
     "koboldcpp": Completions,  # It imitates Ollama's routes, without the raw mode that we need there.
 }
 _SWAP = "llama-swap"
+_NO_SUCH_ROUTE = (Fault.MISSING, Fault.REFUSED, Fault.UNAUTHORISED)
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,37 @@ class Kind:
 
 
 async def recognise(http: Http) -> tuple[Kind, Listing]:
-    try:
-        listing = Listing(await http.if_served("/v1/models", None, dict))
-    except ShapeError:
-        raise ModelError(f"{http.url} lists no models at /v1/models, as model servers do; check the URL") from None
+    listing = await _find_listing(http)
     first = listing.cards[0] if listing.cards else {}
     if (owner := str(first.get("owned_by"))) == _SWAP:
         return Kind(_SWAP, loads_on_demand=True), listing
     if backend := _OWNERS.get(owner):
         return Kind(backend.name, loads_on_demand="status" in first), listing  # llama.cpp's router gives a status.
-    if "version" in (await http.if_served("/api/version", None, dict) or {}):
-        return Kind(Ollama.name, loads_on_demand=True, is_ollama=True), listing
+    try:
+        if "version" in (await http.if_served("/api/version", None, dict) or {}):
+            return Kind(Ollama.name, loads_on_demand=True, is_ollama=True), listing
+    except UpstreamError as error:
+        if error.kind is not Fault.UNAUTHORISED:  # Some hosts answer so for any route outside their API.
+            raise
     return Kind(Completions.name), listing
+
+
+async def _find_listing(http: Http) -> Listing:
+    """Also settles the root of the API. If no root has a list, a path in the URL is taken for it."""
+    faults = []
+    for root in http.api_roots:
+        http.api_root = root
+        try:
+            return Listing(await http.json("/v1/models"))
+        except UpstreamError as error:
+            if not isinstance(error, ShapeError) and error.kind not in _NO_SUCH_ROUTE:
+                raise
+            faults.append(error)
+    if not urlsplit(http.url).path:
+        http.api_root = "/v1"
+    if unauthorised := next((each for each in faults if each.kind is Fault.UNAUTHORISED), None):
+        raise unauthorised
+    raise ModelError(f"{http.url} lists no models at /v1/models, as model servers do; check the URL ({faults[0]})")
 
 
 async def load_backend(kind: Kind, http: Http, hints: Hints, card: Json) -> Backend:

@@ -76,7 +76,8 @@ class Server(Upstream):
         entry, spelled = self._find(name)
         loaded = self._loaded.get(entry.card["id"])
         if loaded and loaded.backend:
-            age = time.monotonic() - loaded.checked_at
+            # A check fetches the whole list, so a host with thousands of models is checked seldom.
+            age = (time.monotonic() - loaded.checked_at) / max(len(self._listing.cards) // MOST_LOADED, 1)
             if age > TRUSTED_SECONDS:
                 await self._check(loaded)
                 entry, spelled = self._find(name)
