@@ -14,7 +14,14 @@ from thinkcap.client.choice import ChoiceLoop
 from thinkcap.client.endpoint import Endpoint
 from thinkcap.client.handle import RequestHandle
 from thinkcap.client.prompts import chat_prompt
-from thinkcap.client.route import Route, check_delegated, check_steered, choose_route, native_budget
+from thinkcap.client.route import (
+    Route,
+    check_delegated,
+    check_steered,
+    choose_route,
+    native_budget,
+    why_media_is_not_steered,
+)
 from thinkcap.core import refusal
 from thinkcap.models.model import Model
 from thinkcap.models.tool_choice import as_prompted
@@ -56,7 +63,7 @@ class Driver:
 
     async def count(self, request: Request) -> int:
         """The length of the prompt that `run` would send."""
-        if request.has_media:
+        if why_media_is_not_steered(request, self.endpoint.upstream.capabilities(self.model)):
             raise refusal("messages", "hold an image, whose tokens thinkcap cannot count; leave it out")
         request = await asyncio.to_thread(_fitted, self.model, request)
         if self.model.reasons:

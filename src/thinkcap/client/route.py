@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.generation import NativeBudget
+from thinkcap.chat.images import has_other_media
 from thinkcap.chat.request import Request
 from thinkcap.core import OPTIONS, UNLIMITED, BudgetError, Feature, FormatError, Mode, refusal, unsupported
 from thinkcap.models.model import Model
@@ -50,7 +51,7 @@ def choose_route(
         if forwarding is not Forwarding.NONE:
             return Route.FORWARD
         return Route.DELEGATE if capabilities.chat else Route.STEER
-    why_not = "it has images" if request.has_media and not capabilities.images else why_not_steered(model, request)
+    why_not = why_media_is_not_steered(request, capabilities) or why_not_steered(model, request)
     if forwarding in (Forwarding.OWN_API, Forwarding.OWN_PROMPT):
         if why_not and must_be_limited(request, defaults, forwarding, model):
             cure = "set think to false" if _obeys_switch(request, forwarding, model) else "leave those out"
@@ -63,6 +64,12 @@ def choose_route(
     prefers_own_cap = preferred == "delegate" and not open_thought(request)
     delegates = request.messages and (why_not or capabilities.unsteerable_reason or prefers_own_cap)
     return Route.DELEGATE if delegates else Route.STEER
+
+
+def why_media_is_not_steered(request: Request, capabilities: Capabilities) -> str | None:
+    if not capabilities.images:
+        return "it has images" if request.has_media else None
+    return "it has audio, video or an image's URL" if has_other_media(request.messages) else None
 
 
 def must_be_limited(request: Request, defaults: BudgetDefaults, forwarding: Forwarding, model: Model | None) -> bool:

@@ -27,6 +27,10 @@ class Model:
     calls: CallFormat | None = None
     why_no_calls: str = "it has no chat template"
     output_tokens: int | None = None  # Its server's cap on a response.
+    default_tokens: int | None = None  # Its server's `max_tokens` for a request that gives none.
+    default_stop: tuple[str, ...] = ()  # Its server's stop strings for a request that gives none.
+    turn_ends: tuple[str, ...] = ()  # An EOS that it may spell out in plain tokens.
+    is_recurrent: bool = False  # Its server cannot take tokens back out of its cache, but for checkpoints.
     default_budget: int | None = None  # Its server's, for its own chat route.
     id: str = ""  # What its server lists it as, however the request spelled it.
     aliases: tuple[str, ...] = ()  # Its other names there. An adapter's include those of its base.

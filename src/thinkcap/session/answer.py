@@ -1,7 +1,7 @@
 """One choice's answer text, as events: content up to any stop string, and tool calls. No I/O."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from thinkcap.chat.events import Content, ToolCallDelta
 from thinkcap.chat.request import Request
@@ -18,8 +18,10 @@ class Answer:
         choice: int,
         say: Callable[[Content | ToolCallDelta], None],
         can_rewrite: bool = False,
+        servers_stops: Sequence[str] = (),
     ) -> None:
-        self.stops, self.repair = Stops(request.stop), CallRepair(request, form, choice, can_rewrite)
+        self.stops = Stops([*request.stop, *servers_stops])
+        self.repair = CallRepair(request, form, choice, can_rewrite)
         self._choice, self._say = choice, say
 
     @property

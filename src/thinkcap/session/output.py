@@ -30,7 +30,9 @@ class Output:
         self._before_call: tuple[tuple[int, State], int] | None = None
         self._streams_tokens = plan.request.stream and plan.request.wants_tokens
         can_rewrite = schemas and not self._streams_tokens  # A rewrite takes tokens back.
-        self._new_answer = partial(Answer, plan.request, plan.model.calls, choice, self.events.append, can_rewrite)
+        request, model, self._requested_stops = plan.request, plan.model, plan.request.stop
+        stops = model.turn_ends + (() if request.stop else model.default_stop)
+        self._new_answer = partial(Answer, request, model.calls, choice, self.events.append, can_rewrite, stops)
         self.answer = self._new_answer()
 
     @property
@@ -160,7 +162,7 @@ class Output:
         finish = Finish(
             self.choice,
             reason=reason,
-            stop_sequence=self.answer.stops.matched,
+            stop_sequence=matched if (matched := self.answer.stops.matched) in self._requested_stops else None,
             prompt_tokens=self.usage.prompt_tokens or self._prompt_tokens,
             completion_tokens=len(self.tokens),
             report=replace(self.report(closes), eos_token_id=eos_token_id, forced_tokens=forced),

@@ -19,7 +19,8 @@ class Plan:
     machine: Machine
 
     def max_tokens(self, prompt_tokens: int) -> int:
-        asked = min(filter(None, (self.request.max_tokens, self.model.output_tokens)), default=None)
+        wanted = self.request.max_tokens or self.model.default_tokens
+        asked = min(filter(None, (wanted, self.model.output_tokens)), default=None)
         room = fit_context(asked, prompt_tokens, self.model.context_tokens) or _MAX_TOKENS_IF_UNKNOWN
         if self.request.thinking.names_a_limit or self.request.thinking.required:
             self.machine.check(room)

@@ -110,7 +110,7 @@ def _read_request(kind: type[Dialect], data: bytes) -> tuple[Dialect, int]:
 
 
 def _refuse_endless_prompt(model: Model, request: Request) -> None:
-    """Text that no context holds is not rendered or tokenised, here or upstream. Chats with images never are."""
+    """Text that no context holds is not rendered or tokenised, here or upstream. An image's size says nothing."""
     limit = max(_ALWAYS_TOKENISED, _BYTES_PER_TOKEN * (model.context_tokens or 0))
     parts = [request.messages, request.tools, request.prompts, request.template_options, request.prompt_fields]
     if not request.has_media and len(msgspec.json.encode(parts)) > limit:
