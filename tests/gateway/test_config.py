@@ -45,6 +45,18 @@ def test_format_1_as_editors_save_it(tmp_path, encoding):
         ("[efforts]\nhuge = 5", "'huge'"),
         ("version = 2", r"\$.version"),
         ("\nbudget 5", "line 2"),
+        ("\nbudget = [\n", "line 2"),
+        ("# budgte = 1\nbudget = 1\nbudgte = 5", "line 3: there is no option 'budgte'"),
+        ("[models.a]\nbudget = 1\n[models.'b.1']\nwindow = 1\nbudget = -2", "line 5: budget must be"),
+        ("[aliases.a]\nmodel = 'm'\n[aliases.b]\nbudget = 1", "line 3: .*missing required field `model`"),
+        ("[aliases.a]\nmodel = 'm'\ntemprature = 1", "line 3: .*did you mean 'temperature'"),
+        ("[aliases.a]\nmodel = 'm'\ntop_p = 2", r"line 3: .*\$.top_p"),
+        ("[aliases.a]\nmodel = 'm'\nschema = '[1]'", "line 3: schema must be a JSON object"),
+        ("[aliases.a]\nmodel = 'm'\nextra_body = {thinking_budget = 1}", "line 3: extra_body holds"),
+        ("[keys]\nsearch = 'sesame'", "line 2: Expected `object`, got `str`$"),
+        ("\n[keys.a]\nkey = ' '", "line 3: key is empty"),
+        ("[keys.a]\nkey_env = 'THINKCAP_UNSET'", "line 2: key_env names THINKCAP_UNSET"),
+        ("[[upstreams]]\nurl = 'a'\nslots = 1\n[[upstreams]]\nurl = 'b'\nslots = 0", "line 6: .*slots"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, text, cause):

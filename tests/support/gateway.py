@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from http.client import HTTPConnection
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from threading import Thread
 from types import SimpleNamespace
 
@@ -17,6 +19,7 @@ from aiohttp import web
 from thinkcap.gateway.app import Gateway
 from thinkcap.gateway.ops.worker import Ports, serving
 from thinkcap.gateway.policy.config import Config, Source
+from thinkcap.gateway.policy.keys import Key
 from thinkcap.gateway.policy.settings import Settings
 
 from .standin import MODEL, StandIn
@@ -41,6 +44,12 @@ def in_thread(manager):
         yield value
     finally:
         asyncio.run_coroutine_threadsafe(manager.__aexit__(None, None, None), loop()).result()
+
+
+def config_of(text):
+    with TemporaryDirectory() as folder:
+        (path := Path(folder, "thinkcap.toml")).write_text(text)
+        return Config(path)
 
 
 def listen():
@@ -97,7 +106,8 @@ def gateway(config=None, model_name=MODEL, upstream=None, model=None, own=None, 
     client = {keyword: flags.pop(flag) for flag, keyword in _CLIENT_FLAGS.items() if flag in flags}
     config, locations = config or Config(), upstream if isinstance(upstream, list) else [upstream or model]
     sources = [Source(str(each), client) for each in locations if each] + config.sources
-    settings = Settings(config, sources, **{"drain_seconds": 1, **flags})
+    keys = [Key(secret=flags.pop("api_key"))] if "api_key" in flags else []
+    settings = Settings(config, sources, keys, **{"drain_seconds": 1, **flags})
     with in_thread(serving(settings, Ports(listener, own, peers))) as started:
         asyncio.run_coroutine_threadsafe(started.pool.until_all_were_tried(20), loop()).result()
         running = Running(url, started, model=model_name)

@@ -17,6 +17,12 @@ class ModeFlag(str, Enum):
     delegate = "delegate"
 
 
+class ReasoningFlag(str, Enum):
+    reasoning_content = "reasoning_content"
+    reasoning = "reasoning"
+    both = "both"
+
+
 @flags.with_budget_flags
 def serve(
     upstream: Annotated[list[str] | None, Option(help="The URL of a server to stand in front of. Repeatable.")] = None,
@@ -28,7 +34,15 @@ def serve(
     config: Annotated[Path | None, Option(help="A TOML file with these rules, rules per model and upstreams.")] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The port to listen on.")] = 8484,
-    api_key: Annotated[str | None, Option(help="The key that clients must send.")] = None,
+    api_key: Annotated[
+        list[str] | None, Option(allow_from_autoenv=False, help="A key that clients may send. Repeatable.")
+    ] = None,
+    # A repeatable flag's variable would be split at spaces, and each word of a key would then be a key.
+    api_key_variable: Annotated[str | None, Option(envvar="THINKCAP_API_KEY", hidden=True)] = None,
+    metrics_key: Annotated[str | None, Option(help="A key that reads /metrics and can use no model.")] = None,
+    reasoning_field: Annotated[
+        ReasoningFlag | None, Option(help="The thought's name in OpenAI's replies.  [default: both]")
+    ] = None,
     upstream_key: flags.UpstreamKey = None,
     pass_through: Annotated[
         list[str] | None,
@@ -66,11 +80,15 @@ def serve(
         )
     if tokenizer and len(urls) > 1:
         raise BadParameter("it fits one upstream; give each its own in the --config file", param_hint="--tokenizer")
-    if api_key is not None and not api_key.strip():
-        raise BadParameter("it is empty; leave it out for a gateway without a key", param_hint="--api-key")
+    secrets = [each.strip() for each in api_key or ([] if api_key_variable is None else [api_key_variable])]
+    if "" in (*secrets, metrics_key and metrics_key.strip()):
+        raise BadParameter(
+            "it is empty; leave it out for a gateway without a key", param_hint="--api-key or --metrics-key"
+        )
 
     from thinkcap.gateway.ops import supervisor
     from thinkcap.gateway.policy.config import Config, Source
+    from thinkcap.gateway.policy.keys import Key
     from thinkcap.gateway.policy.settings import Settings
 
     rules = Config(config, max_budget=lowest_ceiling((max_budget, max_budget_variable)), **options)
@@ -81,14 +99,18 @@ def serve(
     flagged = [Source(*client_arguments(url, model, upstream_key, tokenizer)) for url in ([None] if model else urls)]
     shared: Any = {"start": start, "end": end, "close": close, "mode": mode.value, "timeout": stall_seconds}
     shared["slots"] = slots
+    keys = [Key(f"key-{number}" if len(secrets) > 1 else "", each) for number, each in enumerate(secrets, 1)]
+    if metrics_key and not (keys or rules.keys):
+        raise BadParameter("without other keys, /metrics needs none", param_hint="--metrics-key")
     settings = Settings(
         rules,
         [replace(source, keywords=shared | source.keywords) for source in (*flagged, *rules.sources)],
-        api_key and api_key.strip(),
+        [*keys, Key("metrics", metrics_key.strip(), models=())] if metrics_key else keys,
         max_concurrency,
         drain_seconds,
         client_seconds,
         pass_through or (),
         allow_origin or (),
+        reasoning_field.value if reasoning_field else None,
     )
     raise Exit(supervisor.serve(settings, host, port, workers))

@@ -1,6 +1,7 @@
 """A handle on one request while it runs."""
 
 import asyncio
+import re
 import secrets
 import time
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from thinkcap.client.slots import Lease
 from thinkcap.core import BudgetError, Fault
 from thinkcap.session.closes.early import AnswerNow
 from thinkcap.session.session import Session
+
+PRIORITY_HEADER = "X-Vllm-Priority"
 
 
 @dataclass
@@ -34,6 +37,12 @@ class RequestHandle:
     pauses: list[float] = field(default_factory=list)  # Seconds from a thought's last chunk to the first after its cut.
     headers: dict[str, str] = field(default_factory=dict)  # Those of its client that the upstream is to see.
     _next_step: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def priority_in_force(self) -> int:
+        """As at vLLM, the header outranks the field."""
+        header = self.headers.get(PRIORITY_HEADER, "")
+        return int(header) if re.fullmatch(r"[-+]?\d{1,18}", header) else self.priority
 
     async def yield_to_others(self) -> None:
         """Choices become ready together. They take one step to a pass of the event loop, as a lone choice would."""

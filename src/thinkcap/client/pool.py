@@ -73,6 +73,13 @@ class Pool:
             cards.setdefault(card["id"], card)
         return [*cards.values()]
 
+    async def lists(self, model: str) -> bool:
+        """Whether any endpoint does. An old list is fetched again first, unless one that is down would hold that up."""
+        refreshing = not self._by_name.get(model) and self._start_refresh(older_than=_LISTING_SECONDS)
+        if refreshing and not any(endpoint.fault for endpoint in self.all):
+            await asyncio.shield(refreshing)
+        return bool(self._by_name.get(model))
+
     async def serving(self, model: str | None) -> Sequence[Endpoint]:
         """Those that list this name, in order. A lone endpoint gets every name, and no name means the first's model."""
         first = self.all[0]

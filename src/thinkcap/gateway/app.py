@@ -1,6 +1,7 @@
 """What every request goes through: its key, the limits, an honest ending, and the log."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -18,8 +19,8 @@ from thinkcap.gateway.limits.connections import Connections
 from thinkcap.gateway.limits.json_size import decode
 from thinkcap.gateway.ops.logs import cause_of, describe, log_request
 from thinkcap.gateway.ops.metrics import Metrics
-from thinkcap.gateway.policy.access import check_key
 from thinkcap.gateway.policy.cors import Cors, is_preflight
+from thinkcap.gateway.policy.keys import find_key
 from thinkcap.gateway.policy.settings import Settings
 from thinkcap.gateway.routes.control import CONTROL_ROUTE, Control
 from thinkcap.gateway.routes.generation import generate
@@ -34,13 +35,13 @@ class Gateway:
         self.pool = Pool([Endpoint(source.location, source.keywords) for source in settings.sources])
         self.connections = Connections(settings.client_seconds)
         self.open_requests = 0  # Those that count against `max_concurrency`.
-        self._settings = settings
+        self.settings = settings  # A reload replaces it.
         self._bodies = Bodies(settings.client_seconds)
         self._cors = Cors(settings.allow_origins, self.pool)
         self._metrics = Metrics()
         self._draining = False
         self._contexts: dict[int, RequestContext] = {}  # By the id of aiohttp's request, which may not be hashable.
-        self._control = Control(self._contexts.values(), own, peers, settings.api_key)
+        self._control = Control(self._contexts.values(), own, peers)
 
     def application(self) -> web.Application:
         app = web.Application()
@@ -52,7 +53,7 @@ class Gateway:
         """Refuses new requests, waits for the open ones, and fails those that take too long."""
         self._draining = True
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + self._settings.drain_seconds
+        deadline = loop.time() + self.settings.drain_seconds
         while self._contexts and loop.time() < deadline:
             await asyncio.sleep(0.02)
         for context in self._contexts.values():
@@ -60,7 +61,7 @@ class Gateway:
 
     async def _handle(self, http: web.Request) -> web.StreamResponse:
         self.connections.saw_request(http)
-        context = self._contexts[id(http)] = RequestContext(http, self._settings)
+        context = self._contexts[id(http)] = RequestContext(http, self.settings)
         try:
             response = await self._respond(context)
             if not response.prepared:
@@ -72,6 +73,7 @@ class Gateway:
             raise asyncio.CancelledError from None
         finally:
             del self._contexts[id(http)]
+            context.ended = time.monotonic()
             if context.reply:
                 context.reply.close()
             if not _is_probe(http):
@@ -111,19 +113,21 @@ class Gateway:
             raise HttpError("the gateway is shutting down; ask again", 503, retry_after="1")
         if _is_probe(http):
             return await self._ready(http) if http.path == "/ready" else self._health()
-        check_key(http, context.settings.api_key)
+        context.key = find_key(http, context.settings.keys)
         if context.route == "/metrics":
+            if not context.key.may_monitor:
+                raise HttpError("the metrics name every model, so a key that is held to some may not read them", 403)
             await self.pool.refresh()
             page = await asyncio.to_thread(self._metrics.page, [await _status(each) for each in self.pool.all])
             return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_LATEST})
         if context.route == CONTROL_ROUTE and http.method == "POST":  # It must get through when every place is taken.
             body = await self._bodies.open(http, await self._bodies.read(http), decode)
-            return json_response(await self._control.answer(http, body))
+            return json_response(await self._control.answer(context, body))
         if not self.pool.connected:
             raise HttpError("the gateway is waiting for its upstream", 503, retry_after="1")
         # A body that is slow to arrive holds no place. It is handed on in a list, so that it is freed once decoded.
         data = [await self._bodies.read(http)]
-        if self.open_requests >= (limit := self._settings.max_concurrency):
+        if self.open_requests >= (limit := self.settings.max_concurrency):
             raise HttpError(f"the gateway is at its limit of {limit} requests", 429, retry_after="1")
         self.open_requests += 1
         self._metrics.open_requests.inc()
@@ -141,8 +145,8 @@ class Gateway:
         await self.pool.refresh()
         upstreams = [{"ready": endpoint.fault is None} for endpoint in self.pool.all]
         with suppress(HttpError):
-            check_key(http, self._settings.api_key)
-            upstreams = [await _status(endpoint) for endpoint in self.pool.all]
+            if find_key(http, self.settings.keys).may_monitor:
+                upstreams = [await _status(endpoint) for endpoint in self.pool.all]
         ready = [each["ready"] for each in upstreams]
         status = "ok" if all(ready) else "degraded" if any(ready) else "down"
         return json_response({"status": status, "upstreams": upstreams}, 200 if any(ready) else 503)

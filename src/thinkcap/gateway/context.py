@@ -3,15 +3,15 @@
 import asyncio
 import re
 import secrets
-import time
 from collections.abc import Sequence
 
 from aiohttp import web
 
+from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.events import Finish
-from thinkcap.chat.request import Json
+from thinkcap.chat.request import EFFORTS, Json
 from thinkcap.client.endpoint import Endpoint
-from thinkcap.client.handle import RequestHandle
+from thinkcap.client.handle import PRIORITY_HEADER, RequestHandle
 from thinkcap.client.pool import Pool
 from thinkcap.core import refusal
 from thinkcap.gateway.dialects import ROUTES
@@ -20,6 +20,8 @@ from thinkcap.gateway.dialects.ollama.reply import OllamaChat
 from thinkcap.gateway.dialects.openai.chat import Chat
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.policy.access import route_of
+from thinkcap.gateway.policy.aliases import Alias
+from thinkcap.gateway.policy.keys import NO_KEY
 from thinkcap.gateway.policy.settings import Settings
 from thinkcap.gateway.writer import ResponseWriter
 
@@ -27,6 +29,7 @@ LONGEST_NAME = 1024
 CLIENT_LEFT = 499  # nginx's number for it.
 _LABEL = re.compile(r"[\w.:=/+@-]{1,128}", re.ASCII)
 _LONGEST_TEXT = 500
+_CARRIED_HEADERS = ("Traceparent", "Tracestate", PRIORITY_HEADER)
 
 
 class RequestContext:
@@ -39,14 +42,35 @@ class RequestContext:
         self.dialect: type[Dialect] = ROUTES[self.route] if self.generates else for_errors
         self.id = _label(http, "X-Request-Id") or secrets.token_hex(8)
         self.handle = RequestHandle(_label(http, "X-Session-Id") or secrets.token_hex(8), _rank(http))
+        self.handle.headers = _carried(http)
         self.headers = {"X-Request-Id": self.id}  # For the response, whichever it turns out to be.
         self.status = CLIENT_LEFT
+        self.ended = 0.0  # By the monotonic clock.
+        self.key = NO_KEY
+        self.alias: str | None = None
         self.model: str | None = None
         self.response_id: str | None = None
         self.reply: ResponseWriter | None = None
         self.error: str | None = None
         self.interruption: HttpError | None = None
         self._task = asyncio.current_task()
+
+    async def resolve(self, name: str | None, pool: Pool) -> tuple[Alias, str | None]:
+        """What a model's name stands for, and the effort that it ends in. Raises if the key may not use it."""
+        config, whole, self.model = self.settings.config, name or "", name  # The log has it, should it be refused.
+        base, _, ending = whole.rpartition(":")
+        has_effort = (
+            base and ending in (*EFFORTS, "none") and not (config.alias_named(whole) or await pool.lists(whole))
+        )
+        name = self.key.allowed(base if has_effort else name)
+        self.alias = config.alias_named(name or "")
+        return config.aliases[self.alias] if self.alias else Alias(model=name), ending if has_effort else None
+
+    def rules(self, *names: str) -> BudgetDefaults:
+        """For the model with these names. An alias's defaults come first, then the key's, then the model's."""
+        config = self.settings.config
+        rules = self.key.rules.over(config.rules(*names))
+        return config.aliases[self.alias].over(rules) if self.alias else rules
 
     async def endpoints_for(self, model: str | None, pool: Pool) -> Sequence[Endpoint]:
         if model and len(model) > LONGEST_NAME:
@@ -66,7 +90,9 @@ class RequestContext:
             "method": self.http.method,
             "path": _short(self.http.path),
             "status": self.status,
-            "ms": round((time.monotonic() - self.handle.arrived) * 1000, 1),
+            "ms": round((self.ended - self.handle.arrived) * 1000, 1),
+            "key": self.key.name or None,
+            "alias": self.alias,
             "model": self.model and _short(self.model),
             "upstream": self.handle.endpoint,
             "response_id": self.response_id,
@@ -96,6 +122,11 @@ def _label(http: web.Request, header: str) -> str | None:
     """A client's own id is used only if it is safe in a header and a log."""
     value = http.headers.get(header)
     return value if value and _LABEL.fullmatch(value) else None
+
+
+def _carried(http: web.Request) -> dict[str, str]:
+    given = {name: ",".join(http.headers.getall(name, ())) for name in _CARRIED_HEADERS}
+    return {name: value for name, value in given.items() if value and value.isascii() and value.isprintable()}
 
 
 def _rank(http: web.Request) -> int | None:

@@ -47,6 +47,7 @@ class ResponseWriter:
         self.finishes: list[Finish] = []
         self.answered: set[int] = set()  # The choices that have any text or call.
         self.began: float | None = None  # When the first generating call was about to be made.
+        self.thought_began = self.thought_ended = self.answer_began = 0.0  # Over all the choices.
         self._http, self._dialect, self._handle = http, dialect, handle
         self._events: list[Event] = []  # All of a whole reply, or what a stream has not yet sent.
         self._stream: web.StreamResponse | None = None
@@ -59,10 +60,13 @@ class ResponseWriter:
             self._dialect.first_token_at = time.monotonic()
         for event in events:
             if isinstance(event, Reasoning):
+                self.thought_ended = time.monotonic()
+                self.thought_began = self.thought_began or self.thought_ended
                 if not self._shows_reasoning:
                     continue
             elif isinstance(event, (Content, ToolCallDelta)):
                 self.answered.add(event.choice)
+                self.answer_began = self.answer_began or time.monotonic()
             elif isinstance(event, Begin):
                 self._begin, self.began, self._events = event, time.monotonic(), []
                 if self._stream is not None:

@@ -117,6 +117,6 @@ async def _warn_of_unmatched_tables(config: Config, pool: Pool) -> None:
     """It is no error, since a server may get that model later."""
     await pool.until_all_were_tried(_CATCH_UP_SECONDS)
     names = [name for endpoint in pool.connected for card in endpoint.cards for name in names_on(card)]
-    for table in config.unmatched(names):
-        nearest = "".join(f'; the nearest name is "{name}"' for name in get_close_matches(table, names, 1, cutoff=0))
-        log.warning('the table [models."%s"] matches no model that is served now%s', table, nearest)
+    for place, model in config.unmatched(names):
+        nearest = "".join(f'; the nearest name is "{name}"' for name in get_close_matches(model, names, 1, cutoff=0))
+        log.warning("%s matches no model that is served now%s", place, nearest)

@@ -1,12 +1,9 @@
-"""Who may ask, which other routes reach an upstream, and which of those get the operator's key."""
+"""Which other routes reach an upstream, and which of those get the operator's key."""
 
-import hmac
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from urllib.parse import unquote
-
-from aiohttp import web
 
 from thinkcap.core import refusal
 from thinkcap.gateway.errors import HttpError
@@ -43,18 +40,13 @@ def generates_text(method: str, route: str) -> bool:
     return method == "POST" and route in _UNBUDGETED
 
 
+def is_inference(method: str, route: str) -> bool:
+    return method == "POST" and route in (*_TEXTLESS, *_UNBUDGETED)
+
+
 def is_harmless_twice(method: str, route: str) -> bool:
     """Whether it may be sent again, or to another server. One that manages a server may not."""
-    return method in ("GET", "HEAD") or (method == "POST" and route in (*_TEXTLESS, *_UNBUDGETED))
-
-
-def check_key(http: web.Request, key: str | None) -> None:
-    if key is None:
-        return
-    scheme, _, bearer = http.headers.get("Authorization", "").partition(" ")
-    offered = (bearer.strip() if scheme.lower() == "bearer" else "", http.headers.get("X-Api-Key", ""))
-    if not sum(hmac.compare_digest(each.encode(errors="replace"), key.encode()) for each in offered):
-        raise HttpError("the API key is missing or wrong", 401)
+    return method in ("GET", "HEAD") or is_inference(method, route)
 
 
 class PassThrough:

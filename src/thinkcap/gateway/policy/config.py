@@ -1,22 +1,28 @@
-"""The operator's upstreams and rules for budgets, from flags, the environment and a TOML file."""
+"""The operator's upstreams, keys, aliases and rules for budgets, from flags, the environment and a TOML file."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from thinkcap.chat.defaults import BudgetDefaults, lowest_ceiling
-from thinkcap.chat.request import EFFORTS, Json
+from thinkcap.chat.request import Json
 from thinkcap.client.endpoint import EndpointKeywords
 from thinkcap.core import BudgetError, Mode, pick_options
 from thinkcap.formats.saved_text import decode_saved
+from thinkcap.gateway.dialects.openai.reply import ReasoningField
+from thinkcap.gateway.policy.aliases import Alias
+from thinkcap.gateway.policy.keys import Key
+from thinkcap.gateway.policy.rules import Rules
 from thinkcap.models.names import ByName
 
-_Budget = Annotated[int, Meta(ge=-1)]
+_Table = TypeVar("_Table", bound=Rules)
 
 
 @dataclass(frozen=True)
@@ -39,58 +45,121 @@ class _Upstream(Struct, forbid_unknown_fields=True):
     close: str | None = None
 
     def source(self) -> Source:
-        key = os.environ.get(self.key_env) if self.key_env else self.key
-        if self.key_env and (self.key or not key):
-            raise BudgetError(f"key_env names {self.key_env}, which must be set, and key must then be left out")
-        named = {name: getattr(self, name) for name in ("tokenizer", "mode", "slots", "start", "end", "close")}
-        keywords: Any = {name: value for name, value in named.items() if value is not None} | {"api_key": key}
-        return Source(self.url if "://" in self.url else f"http://{self.url}", keywords)
+        named = {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
+        url, key = named.pop("url"), _secret(named.pop("key", None), named.pop("key_env", None))
+        keywords: Any = named | {"api_key": key}
+        return Source(url if "://" in url else f"http://{url}", keywords)
 
 
-class _Table(Struct):
-    """The keys that may stand beside the budget options, at the top of the file or in a model's table."""
+class _Key(Rules):
+    key: str | None = None
+    key_env: str | None = None
+    models: list[str] | None = None
 
-    max_budget: _Budget | None = None
-    efforts: dict[str, _Budget] = {}
+    def named(self, name: str) -> Key:
+        if not (secret := (_secret(self.key, self.key_env) or "").strip()):
+            raise BudgetError("key is empty or missing; give it, or key_env")
+        return Key(
+            name, secret, Rules(options=self.options, max_budget=self.max_budget, efforts=self.efforts), self.models
+        )
 
 
-class _File(_Table):
+class _File(Rules):
     version: Literal[1] = 1
-    models: dict[str, Json] = {}
-    upstreams: list[_Upstream] = []
+    reasoning_field: ReasoningField = "both"
+    models: Json = {}
+    aliases: Json = {}
+    keys: Json = {}
+    upstreams: list[Any] = []
 
 
 class Config:
     """A model's own defaults come first, then flags, then the top of the file. The lowest ceiling holds."""
 
     def __init__(self, path: Path | None = None, **flags: Any) -> None:
+        self.path, self._flags = path, flags
+        self.aliases: dict[str, Alias] = {}
+        self.keys: list[Key] = []
+        self.sources: list[Source] = []
+        self._tables: dict[str, BudgetDefaults] = {}
+        flagged = _read(flags, Rules)
         try:
-            top = msgspec.toml.decode(decode_saved(path.read_bytes())) if path else {}
-            general, file = _rules(top, _File), msgspec.convert(top, _File)
-            models = {name: _rules(table, _Table) for name, table in file.models.items()}
-            self.sources = [upstream.source() for upstream in file.upstreams]
-        except (OSError, ValueError, msgspec.DecodeError) as error:
+            self._load(decode_saved(path.read_bytes()) if path else "", flagged)
+        except (OSError, ValueError) as error:
             raise BudgetError(f"cannot use {path}: {error}") from None
-        self._general = _rules(flags, _Table).over(general)
-        self._tables = {name: rules.over(self._general) for name, rules in models.items()}
-        self._table_names = ByName({name: name for name in models})
+        self._table_names = ByName({name: name for name in self._tables})
+        self.alias_named = ByName({name: name for name in self.aliases}).get
+
+    def read_again(self) -> "Config":
+        return Config(self.path, **self._flags)
 
     def rules(self, *names: str) -> BudgetDefaults:
         """For a model with these names, its own first."""
         found = [self._tables[table] for table in map(self._table_names.get, names) if table] or [self._general]
         return replace(found[0], max_budget=lowest_ceiling(rules.max_budget for rules in found))
 
-    def unmatched(self, names: Sequence[str]) -> list[str]:
-        """The tables that none of these models' names leads to."""
-        return sorted(self._tables.keys() - map(self._table_names.get, names))
+    def unmatched(self, names: Sequence[str]) -> Iterator[tuple[str, str]]:
+        """Each place that names a model which is not among these, with that name."""
+        for table in sorted(self._tables.keys() - map(self._table_names.get, names)):
+            yield f'the table [models."{table}"]', table
+        served = ByName({name: name for name in names}).get
+        named = [(f"[aliases.{name}]", alias.model or "") for name, alias in self.aliases.items()]
+        named += [
+            (f"[keys.{key.name}]", each) for key in self.keys for each in key.models or () if not self.alias_named(each)
+        ]
+        yield from ((f'"{model}" in {place}', model) for place, model in named if not served(model))
 
     @property
     def has_ceiling(self) -> bool:
-        return any(rules.max_budget is not None for rules in (self._general, *self._tables.values()))
+        ceilings = [rules.max_budget for rules in (self._general, *self._tables.values())]
+        ceilings += [rules.max_budget for rules in (*self.aliases.values(), *(key.rules for key in self.keys))]
+        return lowest_ceiling(ceilings) is not None
+
+    def _load(self, text: str, flagged: Rules) -> None:
+        try:
+            top = msgspec.toml.decode(text)
+        except msgspec.DecodeError as error:
+            last = text.rstrip().count("\n") + 1
+            raise BudgetError(str(error).replace("end of document", f"the end, line {last}")) from None
+        with _located(text, top):
+            file = _read(top, _File)
+        self._general, self.reasoning_field = flagged.over(file.over(BudgetDefaults())), file.reasoning_field
+        for name, table in file.models.items():
+            with _located(text, table, "models", name):
+                self._tables[name] = _read(table, Rules).over(self._general)
+        for name, table in file.aliases.items():
+            with _located(text, table, "aliases", name):
+                self.aliases[name] = _read(table, Alias)
+        for name, table in file.keys.items():
+            with _located(text, table, "keys", name):
+                self.keys.append(_read(table, _Key).named(name))
+        for number, table in enumerate(file.upstreams, 1):
+            with _located(text, table, *["upstreams"] * number):
+                self.sources.append(msgspec.convert(table, _Upstream).source())
 
 
-def _rules(given: Json, kind: type[_Table]) -> BudgetDefaults:
-    table = msgspec.convert(given, kind)
-    if unknown := table.efforts.keys() - set(EFFORTS):
-        raise BudgetError(f"there is no effort {min(unknown)!r}; use {', '.join(EFFORTS)}")
-    return BudgetDefaults(pick_options(given, kind.__struct_fields__), table.max_budget, table.efforts)
+def _read(given: object, kind: type[_Table]) -> _Table:
+    table = msgspec.convert(given, Json)
+    options = pick_options(table, set(kind.__struct_fields__) - {"options"})
+    return msgspec.convert(table | {"options": options}, kind)
+
+
+def _secret(key: str | None, variable: str | None) -> str | None:
+    if variable and (key or not os.environ.get(variable)):
+        raise BudgetError(f"key_env names {variable}, which must be set, and key must then be left out")
+    return os.environ[variable] if variable else key
+
+
+@contextmanager
+def _located(text: str, table: object, *path: str) -> Iterator[None]:
+    """Adds a line to an error in this table. TOML's reader keeps none, so the key that the error names is sought."""
+    try:
+        yield
+    except (ValueError, msgspec.ValidationError) as error:
+        named = [word for word in re.findall(r"[\w-]+", str(error)) if isinstance(table, dict) and word in table]
+        text, place = re.sub(r"#.*", "", text), 0
+        for name in (*path, *named[:1]):
+            found = re.compile(rf"""(?<![\w-]){re.escape(name)}["']? *[=.\]]""").search(text, place)
+            place = found.end() if found else place
+        line = text.count("\n", 0, place) + 1
+        raise BudgetError(f"line {line}: {error}") from None

@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from typing import Annotated, Literal
 
 import aiohttp
-from aiohttp import web
 from msgspec import Meta, Struct
 
 from thinkcap.chat.form import read_as
@@ -13,6 +12,7 @@ from thinkcap.chat.request import Json
 from thinkcap.client.pool import PROBE_SECONDS
 from thinkcap.core import BudgetError
 from thinkcap.gateway.context import RequestContext
+from thinkcap.gateway.policy.keys import Key
 
 CONTROL_ROUTE = "/chat/completions/control"
 _UNKNOWN = {"success": False, "message": "no active completion for this id"}
@@ -27,23 +27,21 @@ class _Command(Struct):
 class Control:
     """`own` is the address on loopback where this worker hears from the others, and `peers` are their ports."""
 
-    def __init__(
-        self, contexts: Collection[RequestContext], own: object, peers: Sequence[int], key: str | None
-    ) -> None:
-        self._contexts, self._own, self._peers, self._key = contexts, own, peers, key
+    def __init__(self, contexts: Collection[RequestContext], own: object, peers: Sequence[int]) -> None:
+        self._contexts, self._own, self._peers = contexts, own, peers
 
-    async def answer(self, http: web.Request, body: Json) -> Json:
+    async def answer(self, asker: RequestContext, body: Json) -> Json:
         """A response's id is unique. A whole reply shows it only at its end, so a request's own id will do too.
 
         Clients choose that one, so it counts only if a single request has it, over all workers.
         """
-        name = read_as(body, _Command).id
-        if closed := self._close(name):
+        name, key = read_as(body, _Command).id, asker.key
+        if closed := self._close(key, name):
             return closed
-        responses = [context.response_id for context in self._contexts if context.generates and context.id == name]
-        if self._peers and http.get_extra_info("sockname") == self._own:  # Only a worker may learn these ids.
+        responses = [context.response_id for context in self._made_with(key) if context.id == name]
+        if self._peers and asker.http.get_extra_info("sockname") == self._own:  # Only a worker may learn these ids.
             return {"responses": responses}
-        for reply in await self._ask_peers(name):
+        for reply in await self._ask_peers(key, name):
             if "success" in reply:
                 return reply
             responses += reply["responses"]
@@ -51,13 +49,17 @@ class Control:
             return _SHARED
         if not (responses and (response := responses[0])):
             return _UNKNOWN
-        if closed := self._close(response):
+        if closed := self._close(key, response):
             return closed
-        return next((reply for reply in await self._ask_peers(response) if "success" in reply), _UNKNOWN)
+        return next((reply for reply in await self._ask_peers(key, response) if "success" in reply), _UNKNOWN)
 
-    def _close(self, response_id: str) -> Json | None:
+    def _made_with(self, key: Key) -> list[RequestContext]:
+        """To a key, those of other keys do not exist."""
+        return [context for context in self._contexts if context.generates and context.key.name == key.name]
+
+    def _close(self, key: Key, response_id: str) -> Json | None:
         """None if that response is not running here."""
-        if (context := next((each for each in self._contexts if each.response_id == response_id), None)) is None:
+        if (context := next((each for each in self._made_with(key) if each.response_id == response_id), None)) is None:
             return None
         try:
             context.handle.answer_now()
@@ -65,9 +67,9 @@ class Control:
             return {"success": False, "message": str(error)}
         return {"success": True}
 
-    async def _ask_peers(self, name: str) -> list[Json]:
+    async def _ask_peers(self, key: Key, name: str) -> list[Json]:
         """Each closes the response with this id, or else lists the responses to the requests that have it."""
-        headers = {"X-Api-Key": self._key or ""}
+        headers = {"X-Api-Key": key.secret}
         async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(PROBE_SECONDS)) as session:
             return await asyncio.gather(*(_ask(session, port, name) for port in self._peers))
 

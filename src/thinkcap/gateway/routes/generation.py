@@ -13,11 +13,12 @@ from thinkcap.client.endpoint import Endpoint
 from thinkcap.client.pool import Pool
 from thinkcap.client.retries import on_any
 from thinkcap.client.route import Forwarding, Route, choose_route, must_be_limited
-from thinkcap.core import ContextError, FormatError, ModelError
+from thinkcap.core import ContextError, FormatError, ModelError, refusal
 from thinkcap.gateway.context import RequestContext
 from thinkcap.gateway.dialects.anthropic.reply import CountTokens
 from thinkcap.gateway.dialects.base import Dialect
 from thinkcap.gateway.dialects.ollama.reply import OllamaDialect
+from thinkcap.gateway.dialects.openai.reply import OpenAIDialect
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.limits.body import LARGE, Bodies
 from thinkcap.gateway.limits.json_size import check_arguments, decode
@@ -36,7 +37,14 @@ async def generate(
 ) -> web.StreamResponse:
     dialect, size = await bodies.open(context.http, take_body(), partial(_read_request, context.dialect))
     context.handle.is_large, context.handle.priority = size > LARGE, dialect.request.priority
-    endpoints = await context.endpoints_for(dialect.request.model, pool)
+    alias, effort = await context.resolve(dialect.request.model, pool)
+    if context.alias or alias.model != dialect.request.model:
+        alias.fill(dialect, effort)
+    if context.key.models and "model" in map(str.casefold, dialect.request.upstream_fields):
+        raise refusal("model", "must be spelled in lower case")  # Ollama would read the other spelling.
+    if isinstance(dialect, OpenAIDialect):
+        dialect.reasoning_field = context.settings.reasoning_field or context.settings.config.reasoning_field
+    endpoints = await context.endpoints_for(alias.model, pool)
     return await on_any(endpoints, context.handle, partial(_serve, context, dialect, size, endpoints))
 
 
@@ -47,7 +55,7 @@ async def _serve(
     if isinstance(dialect, OllamaDialect) and (own := await _leave_to_ollama(context, dialect, endpoint)) is not None:
         return own
     model = await endpoint.upstream.model(dialect.request.model)
-    context.model, defaults = model.id, context.settings.config.rules(model.id, *model.aliases)
+    context.model, defaults = model.id, context.rules(model.id, *model.aliases)
     if isinstance(dialect, OllamaDialect):
         if dialect.only_loads:
             return json_response(dialect.loaded())
@@ -78,7 +86,7 @@ async def _leave_to_ollama(
     try:
         model = await endpoint.upstream.model(request.model)
     except (ModelError, FormatError):
-        if must_be_limited(request, context.settings.config.rules(request.model or ""), forwarding, None):
+        if must_be_limited(request, context.rules(request.model or ""), forwarding, None):
             raise
     # An Ollama that would ignore this field has failed to load above.
     only_renders = dialect.body.get("_debug_render_only") is True
@@ -89,7 +97,7 @@ async def _leave_to_ollama(
 
 
 def _forwards(context: RequestContext, request: Request, endpoint: Endpoint, model: Model, how: Forwarding) -> bool:
-    defaults, capabilities = context.settings.config.rules(model.id, *model.aliases), endpoint.upstream.capabilities
+    defaults, capabilities = context.rules(model.id, *model.aliases), endpoint.upstream.capabilities
     return choose_route(model, request, defaults, capabilities(model), forwarding=how) is Route.FORWARD
 
 

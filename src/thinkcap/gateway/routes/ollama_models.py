@@ -32,8 +32,8 @@ async def listing(pool: Pool, route: str) -> Json:
     await pool.refresh()
     lists = await asyncio.gather(*(_models(endpoint, route) for endpoint in pool.connected))
     by_name: dict[str, Json] = {}
-    for entry in (entry for entries in lists for entry in entries):
-        by_name.setdefault(entry["name"], entry)
+    for each in (each for entries in lists for each in entries):
+        by_name.setdefault(each["name"], each)
     return {"models": [*by_name.values()]}
 
 
@@ -56,14 +56,14 @@ async def _show(endpoint: Endpoint, name: str | None) -> Json:
 
 async def _models(endpoint: Endpoint, route: str) -> list[Json]:
     if not is_ollama(endpoint):
-        return [_entry(card["id"]) for card in endpoint.cards]
+        return [entry(card["id"]) for card in endpoint.cards]
     assert endpoint.http
     with suppress(UpstreamError, asyncio.TimeoutError, KeyError, TypeError):  # One upstream's fault hides no other.
         reply = await asyncio.wait_for(endpoint.http.json(route), PROBE_SECONDS)
-        return [entry for entry in reply["models"] if entry["name"]]
+        return [each for each in reply["models"] if each["name"]]
     return []
 
 
-def _entry(name: str) -> Json:
+def entry(name: str) -> Json:
     digest = sha256(name.encode()).hexdigest()  # Ollama's command line shows its start as the model's id.
     return {"name": name, "model": name, "modified_at": timestamp(0), "size": 0, "digest": digest, "details": _DETAILS}

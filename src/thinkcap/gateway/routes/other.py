@@ -1,5 +1,6 @@
 """The routes that no dialect serves. Most go to the server of the model that they name."""
 
+import asyncio
 import re
 from collections.abc import Callable
 
@@ -13,8 +14,15 @@ from thinkcap.gateway.context import RequestContext
 from thinkcap.gateway.dialects.responses.request import NEEDS_STATE
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.limits.body import Bodies
-from thinkcap.gateway.policy.access import generates_text, is_harmless_twice, refuse_dot_segments
+from thinkcap.gateway.policy.access import (
+    generates_text,
+    is_harmless_twice,
+    is_inference,
+    refuse_dot_segments,
+    route_of,
+)
 from thinkcap.gateway.routes import ollama_models
+from thinkcap.gateway.routes.listings import own_listing
 from thinkcap.gateway.routes.ollama import is_ollama
 from thinkcap.gateway.routes.proxy import pass_through, pass_through_in_a_slot
 from thinkcap.gateway.writer import json_response
@@ -26,21 +34,26 @@ _FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^
 async def other(
     context: RequestContext, pool: Pool, bodies: Bodies, take_body: Callable[[], bytes]
 ) -> web.StreamResponse:
-    http, route, several = context.http, context.route, len(pool.all) > 1
+    http, route, is_held = context.http, context.route, context.key.models is not None
     refuse_dot_segments(route)
     if route.startswith(_STORED_ROUTES):
         raise HttpError(f"{http.path[:200]} {NEEDS_STATE}")
     about_models = (http.method, route) in ollama_models.ROUTES
     with_key = about_models or context.settings.other_routes.forwards_api_key(http.method, route)
-    if about_models and route in ollama_models.LISTS and several:
-        return json_response(await ollama_models.listing(pool, route))
-    if route == "/models" and http.method == "GET" and (several or not pool.all[0].http):
-        await pool.refresh()
-        return json_response({"object": "list", "data": pool.cards()})
-    needs_name = several or about_models
+    if (listing := await own_listing(context, pool)) is not None:
+        return json_response(listing)
+    infers, url = is_inference(http.method, route), http.rel_url
+    if is_held and not (infers or about_models):  # There is no telling which model such a route would reach.
+        raise HttpError(f"this API key is held to its models, so it may not use {route[:200]}", 403)
+    needs_name = len(pool.all) > 1 or infers
     data, name = await bodies.open(
         http, take_body(), lambda data: (data, _model_in(http, data) if needs_name else None)
     )
+    if infers:  # A route that manages models gets the name as it came, so deleting an alias deletes no model.
+        asked, name = name, (await context.resolve(name, pool))[0].model
+        if name and (name != asked or is_held):
+            data = await asyncio.to_thread(_with_model, http, data, name, is_held)
+            url = url.update_query(model=name) if "model" in url.query else url
 
     async def serve(endpoint: Endpoint) -> web.StreamResponse:
         context.handle.endpoint = endpoint.name
@@ -48,7 +61,7 @@ async def other(
             return json_response(await ollama_models.answer(pool, endpoint, route, name))
         if endpoint.http is None:
             raise HttpError(f"the embedded engine has no route {http.method} {http.path[:200]}", 404)
-        path = route if about_models else http.rel_url.raw_path_qs
+        path = route if about_models else url.raw_path_qs
         if generates_text(http.method, route):
             return await pass_through_in_a_slot(context, endpoint, None, data, path, with_key)
         return await pass_through(context, endpoint.http, data, path, with_key)
@@ -75,3 +88,17 @@ def _model_in(http: web.Request, data: bytes) -> str | None:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         named = None
     return named or http.query.get("model") or (http.method == "GET" and http.path.partition("/models/")[2]) or None
+
+
+def _with_model(http: web.Request, data: bytes, model: str, alone: bool) -> bytes:
+    """The body, naming this model. Only JSON can be made to name it `alone`, since servers read forms differently."""
+    if not alone and (field := _FORM_MODEL.search(data)):
+        return data[: field.start(1)] + model.encode() + data[field.end(1) :]
+    try:
+        fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise HttpError("the body must be a JSON object, for its model to be checked") from None
+    names = ("model", "name") if route_of(http.path).startswith("/api/") else ("model",)
+    return msgspec.json.encode(
+        {key: each for key, each in fields.items() if key.casefold() not in names} | {"model": model}
+    )

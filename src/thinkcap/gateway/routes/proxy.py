@@ -35,6 +35,7 @@ async def pass_through(
 ) -> web.StreamResponse:
     http = context.http
     sent = {name.title(): value for name, value in http.headers.items() if name.lower() not in _KEPT_BACK}
+    sent |= context.handle.headers
     async with server.open(http.method, path, data or None, sent, with_key=with_key) as upstream:
         if upstream.status == 401 and not with_key:
             why = "which the gateway does not lend to this route; its operator can, with --pass-through"

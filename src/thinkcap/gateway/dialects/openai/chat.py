@@ -8,7 +8,7 @@ from thinkcap.core import Token
 from thinkcap.gateway.dialects.base import sse
 from thinkcap.gateway.dialects.custom_tools import input_in
 from thinkcap.gateway.dialects.openai.chat_request import read_request
-from thinkcap.gateway.dialects.openai.reply import OpenAIDialect, reasoning_fields
+from thinkcap.gateway.dialects.openai.reply import OpenAIDialect
 from thinkcap.gateway.dialects.thinking_fields import take_thinking
 from thinkcap.gateway.dialects.whole_calls import HeldCalls
 
@@ -58,7 +58,7 @@ class Chat(OpenAIDialect):
         return {"delta": delta}
 
     def _body(self, choice: Choice) -> Json:
-        message = {"role": "assistant", "content": choice.content, **reasoning_fields(choice.reasoning or None)}
+        message = {"role": "assistant", "content": choice.content, **self._reasoning(choice.reasoning or None)}
         if choice.tool_calls:
             message |= {"content": choice.content or None, "tool_calls": [*map(self._call, choice.tool_calls)]}
         return {"message": message}

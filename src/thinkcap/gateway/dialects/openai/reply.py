@@ -3,7 +3,7 @@
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from thinkcap.chat.events import Begin, Choice, Content, Event, Finish, Reasoning, Sampled
 from thinkcap.chat.request import Json, Request
@@ -13,11 +13,14 @@ from thinkcap.gateway.dialects.openai.logprobs import LogprobsWriter
 from thinkcap.gateway.dialects.openai.request import CommonFields
 from thinkcap.gateway.errors import HttpError
 
+ReasoningField = Literal["reasoning_content", "reasoning", "both"]
+
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 class OpenAIDialect(Dialect):
     ends_stream = b"data: [DONE]\n\n"
+    reasoning_field: ReasoningField = "both"
     _objects: ClassVar[tuple[str, str]]  # Whole, and streamed.
 
     def _start(self, request: Request, fields: CommonFields) -> None:
@@ -37,7 +40,7 @@ class OpenAIDialect(Dialect):
             self._unsent[event.choice].append(event.token)
             return b""
         if isinstance(event, Reasoning):
-            return self._chunk(event.choice, self._delta(reasoning_fields(event.text)))
+            return self._chunk(event.choice, self._delta(self._reasoning(event.text)))
         if isinstance(event, Content):
             return self._chunk(event.choice, self._delta({"content": event.text}))
         assert isinstance(event, Finish), "only a chat has calls"
@@ -83,6 +86,10 @@ class OpenAIDialect(Dialect):
 
     @abstractmethod
     def _body(self, choice: Choice) -> Json: ...
+
+    def _reasoning(self, text: str | None) -> Json:
+        """Clients disagree on the name, and some show the thought twice if it has both."""
+        return {name: text for name in ("reasoning_content", "reasoning") if self.reasoning_field in (name, "both")}
 
     def _envelope(self, begin: Begin, streamed: bool) -> Json:
         self._begin = begin
