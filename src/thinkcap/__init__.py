@@ -22,6 +22,7 @@ from thinkcap.core import (
 if TYPE_CHECKING:
     from thinkcap.client.async_client import AsyncClient
     from thinkcap.client.reply import Reply, ToolCall
+    from thinkcap.client.schema import SchemaError
     from thinkcap.client.sync_client import Client
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "Report",
     "RequestError",
     "Response",
+    "SchemaError",
     "ThinkcapError",
     "Token",
     "ToolCall",
@@ -45,7 +47,13 @@ __all__ = [
 ]
 
 # Imported on first use, so that the plug-ins and `--help` do not wait for an HTTP library.
-_CLIENT_MODULES = {"AsyncClient": "async_client", "Client": "sync_client", "Reply": "reply", "ToolCall": "reply"}
+_CLIENT_MODULES = {
+    "AsyncClient": "async_client",
+    "Client": "sync_client",
+    "Reply": "reply",
+    "SchemaError": "schema",
+    "ToolCall": "reply",
+}
 
 
 def __getattr__(name: str) -> Any:

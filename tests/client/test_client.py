@@ -19,25 +19,6 @@ from support.tool_loop import TOOLS, hermes
 from support.toy import prompt_ids, toy_folder
 
 
-@pytest.fixture(scope="module")
-def _served():
-    with stand_in("llamacpp") as server, Client(server.url) as client:
-        yield server, client
-
-
-@pytest.fixture
-def server(_served):
-    server, _ = _served
-    server.calls, server.interfere = [], None
-    server.say(ENDLESS)
-    return server
-
-
-@pytest.fixture
-def client(_served, server):
-    return _served[1]
-
-
 @pytest.mark.parametrize("kind", ["llamacpp", "vllm", "sglang"])
 def test_a_reply_lists_its_tokens(kind):
     with stand_in(kind) as server, Client(server.url.removeprefix("http://"), budget=5) as client:
@@ -160,6 +141,25 @@ def test_a_schema_binds_the_answer_alone(client, server):
     assert sent == [(None, 0, 0), ({"type": "integer"}, 0, 0)]
 
 
+@pytest.mark.parametrize(
+    ("defaults", "keywords", "budget"),
+    [
+        ({}, {"effort": "minimal"}, 256),
+        ({}, {"effort": "none"}, 0),
+        ({}, {"effort": "low", "budget": 7}, 7),
+        ({"budget": 7}, {"effort": "low"}, 1024),
+        ({"effort": "low"}, {"budget": None}, 1024),
+        ({"effort": "low"}, {"thinking": False}, 0),
+        ({"effort": "none"}, {"budget": 7}, 7),
+        ({"effort": "low", "budget": 7}, {}, 7),
+    ],
+)
+def test_an_effort_stands_for_a_budget(server, defaults, keywords, budget):
+    server.say(f" so{CLOSE}42<|im_end|>")
+    with Client(server.url, **defaults) as client:
+        assert client.chat("Hi", **keywords).report.requested_budget == budget
+
+
 def test_a_last_message_from_the_assistant_is_continued(client, server):
     server.say(" all<|im_end|>")
     reply = client.chat([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "count them"}])
@@ -184,6 +184,10 @@ def test_the_client_works_inside_a_running_loop_and_agrees_with_the_async_one(cl
         ({"budget": True}, BudgetError, "budget must be a whole number"),
         ({"budget": 5, "max_tokens": 4}, BudgetError, "raise max_tokens"),
         ({"budget": 5, "thinking": False}, RequestError, "contradict"),
+        ({"effort": "high", "thinking": False}, RequestError, "effort and thinking contradict"),
+        ({"effort": "none", "budget": 5}, RequestError, "budget and effort contradict"),
+        ({"effort": "hard"}, RequestError, "effort must be none, minimal"),
+        ({"schema": int}, RequestError, "or a pydantic 2 class"),
         ({"max_tokens": 0}, RequestError, "max_tokens"),
         ({"temperature": "hot"}, RequestError, "temperature"),
         ({"tools": [{"name": "clock"}]}, RequestError, r"tools\[0\] is malformed"),

@@ -27,3 +27,10 @@ def test_a_terminal_gets_one_bar(capsys, monkeypatch):
 @pytest.mark.parametrize("terminal", [False, True])
 def test_it_can_be_hidden(capsys, monkeypatch, terminal):
     assert count(capsys, terminal, monkeypatch, shown=False) == ""
+
+
+def test_with_no_total_a_log_gets_fewer_lines_as_the_count_grows(capsys):
+    with progress_bar("prompts", None, done=975) as advance:
+        for _ in range(250):
+            advance()
+    assert capsys.readouterr().err.split(" prompts\n") == ["980/?", "990/?", "1000/?", "1100/?", "1200/?", ""]

@@ -2,15 +2,15 @@
 
 import asyncio
 import os
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.events import Emit
 from thinkcap.chat.request import Request
-from thinkcap.client.batch import Batch
+from thinkcap.client.batch import Batch, InOrder, Result, Row
 from thinkcap.client.driver import Driver
 from thinkcap.client.endpoint import Endpoint, EndpointKeywords
 from thinkcap.client.handle import RequestHandle
@@ -18,7 +18,7 @@ from thinkcap.client.keywords import BudgetKeywords, ChatKeywords, Messages, Que
 from thinkcap.client.reply import Reply, collect_reply
 from thinkcap.client.retries import on_any
 from thinkcap.client.stream import AsyncStream
-from thinkcap.core import ThinkcapError, pick_options
+from thinkcap.core import pick_options
 from thinkcap.upstreams.base import Upstream
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class ClientKeywords(BudgetKeywords, EndpointKeywords, total=False):
-    pass
+    effort: str | None
 
 
 class AsyncClient:
@@ -39,31 +39,47 @@ class AsyncClient:
     def __init__(self, source: str | os.PathLike[str], **keywords: "Unpack[ClientKeywords]") -> None:
         self._endpoint = Endpoint(source, keywords)
         self._defaults = BudgetDefaults(pick_options(keywords, ClientKeywords.__optional_keys__))
+        effort = keywords.get("effort")  # A budget beside it goes with it, or the effort's own would come first.
+        self._question = Question({"effort": effort, "budget": keywords.get("budget")} if effort is not None else {})
 
     async def chat(self, prompt: Messages, **keywords: "Unpack[ChatKeywords]") -> Reply:
         """One reply, to a question or to a list of messages in OpenAI's form."""
-        return await self._reply(Question(keywords).request(prompt))
+        return await self._reply(self._question.with_own(keywords), prompt)
 
     def stream(self, prompt: Messages, **keywords: "Unpack[ChatKeywords]") -> AsyncStream:
         """The same reply as it is written. Use it with `async with`."""
-        return AsyncStream(partial(self._run, Question(keywords).request(prompt)))
+        question = self._question.with_own(keywords)
+        return AsyncStream(partial(self._run, question.request(prompt)), question)
 
     async def batch(
         self,
-        prompts: Iterable[Messages],
+        prompts: Iterable[Row],
         *,
         concurrency: int = 16,
         progress: bool = True,
+        checkpoint: str | os.PathLike[str] | None = None,
         **keywords: "Unpack[ChatKeywords]",
-    ) -> list[Reply | ThinkcapError]:
-        """A reply for each prompt, in order. A prompt that fails has its error in its place.
+    ) -> list[Result]:
+        """A reply for each row, in order. A row that fails has its error in its place.
 
-        If it is cancelled, as by Ctrl-C, it stops and returns at once, with an error for each unfinished prompt.
+        If it is cancelled, as by Ctrl-C, it stops and returns at once, with an error for each unfinished row.
         """
-        batch = Batch(prompts, concurrency, progress, keywords)
+        results = InOrder(prompts)
         with suppress(asyncio.CancelledError):
-            await self._run_batch(batch)
-        return batch.results()
+            await results.fill(Batch(self, concurrency, progress, checkpoint, keywords))
+        return results.all()
+
+    def as_completed(
+        self,
+        prompts: Iterable[Row] | AsyncIterable[Row],
+        *,
+        concurrency: int = 16,
+        progress: bool = True,
+        checkpoint: str | os.PathLike[str] | None = None,
+        **keywords: "Unpack[ChatKeywords]",
+    ) -> AsyncGenerator[tuple[Any, Result], None]:
+        """Each row's id or position, with its reply or error, as it finishes. Rows are read as they are needed."""
+        return Batch(self, concurrency, progress, checkpoint, keywords).run(prompts)
 
     async def connect(self) -> Upstream:
         """Find the server, or read the model's files. What it returns is for thinkcap's own commands."""
@@ -85,9 +101,6 @@ class AsyncClient:
 
         await on_any([self._endpoint], handle, serve)
 
-    async def _run_batch(self, batch: Batch) -> None:
-        await (await self.connect()).warm_up()  # A fault here is no one prompt's.
-        await batch.run(self._reply)
-
-    async def _reply(self, request: Request) -> Reply:
-        return await collect_reply(lambda emit: self._run(request, emit, RequestHandle()))
+    async def _reply(self, question: Question, prompt: Messages) -> Reply:
+        request = question.request(prompt)
+        return question.finish(await collect_reply(lambda emit: self._run(request, emit, RequestHandle())))

@@ -8,7 +8,7 @@ _SPEED_SECONDS = 1800  # The time left is estimated over this period, since one 
 
 
 @contextmanager
-def progress_bar(unit: str, total: int, done: int = 0, shown: bool = True) -> Iterator[Callable[..., None]]:
+def progress_bar(unit: str, total: int | None, done: int = 0, shown: bool = True) -> Iterator[Callable[..., None]]:
     """Yields a function to call after each item. A file or a pipe gets a line for each percent in place of a bar."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
@@ -29,8 +29,9 @@ def progress_bar(unit: str, total: int, done: int = 0, shown: bool = True) -> It
         done, failures = done + 1, failures + failed
         label = f"{unit}, {failures} failed" if failures else unit
         bar.update(task, advance=1, description=label)
-        if shown and not console.is_interactive and 100 * done // total > 100 * (done - 1) // total:
-            print(f"{done}/{total} {label}", file=sys.stderr, flush=True)
+        whole = total or 10 ** max(len(str(done)), 3)  # With no total, the lines thin out as the count grows.
+        if shown and not console.is_interactive and 100 * done // whole > 100 * (done - 1) // whole:
+            print(f"{done}/{total or '?'} {label}", file=sys.stderr, flush=True)
 
     with bar if shown and console.is_interactive else nullcontext():
         yield advance

@@ -25,6 +25,7 @@ class Reply(Response):
     tool_calls: list[ToolCall] = field(default_factory=list)
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    parsed: Any = None  # The answer under a `schema`: an instance of its class, or else plain JSON values.
 
     @property
     def message(self) -> Json:

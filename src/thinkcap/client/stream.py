@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 
 from thinkcap.chat.events import Content, Emit, Event, Reasoning
 from thinkcap.client.handle import RequestHandle
+from thinkcap.client.keywords import Question
 from thinkcap.client.reply import Reply, reply_from
 from thinkcap.core import Delta, Report
 
@@ -15,8 +16,8 @@ _READER_SECONDS = 1  # A reader that takes longer may itself be waiting for anot
 class AsyncStream:
     """Entering it sends the request, and leaving it cancels what is left. The model waits for a slow reader."""
 
-    def __init__(self, run: Callable[[Emit, RequestHandle], Coroutine[None, None, None]]) -> None:
-        self._run, self._handle = run, RequestHandle()
+    def __init__(self, run: Callable[[Emit, RequestHandle], Coroutine[None, None, None]], question: Question) -> None:
+        self._run, self._question, self._handle = run, question, RequestHandle()
         self._task: asyncio.Task[None] | None = None
         self._batches: asyncio.Queue[list[Event] | None] = asyncio.Queue()  # None follows the last.
         self._events: list[Event] = []
@@ -41,7 +42,7 @@ class AsyncStream:
         """The whole reply. It reads whatever is left of the stream."""
         async for _ in self:
             pass
-        return reply_from(self._events)
+        return self._question.finish(reply_from(self._events))
 
     async def aclose(self) -> None:
         if self._task:
@@ -65,6 +66,8 @@ class AsyncStream:
     async def __anext__(self) -> Delta:
         while not self._deltas:
             if not await self._read():
+                if self._question.schema:  # A reader of the deltas alone must hear of broken JSON too.
+                    self._question.finish(reply_from(self._events))
                 raise StopAsyncIteration
         return self._deltas.popleft()
 

@@ -3,17 +3,17 @@
 import asyncio
 import os
 import weakref
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Generator, Iterable
 from contextlib import suppress
 from threading import Thread
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from thinkcap.client.async_client import AsyncClient, ClientKeywords
-from thinkcap.client.batch import Batch
+from thinkcap.client.batch import Batch, InOrder, Result, Row
 from thinkcap.client.keywords import ChatKeywords, Messages
 from thinkcap.client.reply import Reply
 from thinkcap.client.stream import AsyncStream
-from thinkcap.core import Delta, Report, ThinkcapError
+from thinkcap.core import Delta, Report
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -45,20 +45,33 @@ class Client:
 
     def batch(
         self,
-        prompts: Iterable[Messages],
+        prompts: Iterable[Row],
         *,
         concurrency: int = 16,
         progress: bool = True,
+        checkpoint: str | os.PathLike[str] | None = None,
         **keywords: "Unpack[ChatKeywords]",
-    ) -> list[Reply | ThinkcapError]:
-        """A reply for each prompt, in order. A prompt that fails has its error in its place.
+    ) -> list[Result]:
+        """A reply for each row, in order. A row that fails has its error in its place.
 
-        On Ctrl-C it stops and returns at once, with an error for each unfinished prompt.
+        On Ctrl-C it stops and returns at once, with an error for each unfinished row.
         """
-        batch = Batch(prompts, concurrency, progress, keywords)
+        results = InOrder(prompts)
         with suppress(KeyboardInterrupt):
-            self._wait(self._client._run_batch(batch))
-        return batch.results()
+            self._wait(results.fill(Batch(self._client, concurrency, progress, checkpoint, keywords)))
+        return results.all()
+
+    def as_completed(
+        self,
+        prompts: Iterable[Row],
+        *,
+        concurrency: int = 16,
+        progress: bool = True,
+        checkpoint: str | os.PathLike[str] | None = None,
+        **keywords: "Unpack[ChatKeywords]",
+    ) -> Generator[tuple[Any, Result], None, None]:
+        """Each row's id or position, with its reply or error, as it finishes. Rows are read as they are needed."""
+        return self._completed(Batch(self._client, concurrency, progress, checkpoint, keywords), prompts)
 
     def close(self) -> None:
         self._stop()
@@ -69,6 +82,24 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _completed(self, batch: Batch, rows: Iterable[Row]) -> Generator[tuple[Any, Result], None, None]:
+        """`Batch.run`, with the rows read in the caller's thread, as a database's cursor demands."""
+        try:
+            self._wait(batch.start(rows))
+            try:
+                for row in rows:
+                    yield from self._wait(batch.add(row))
+            except Exception as error:
+                batch.fault = error
+            while finished := self._wait(batch.drain()):
+                yield from finished
+        finally:
+            # The garbage collector may end a generator in any thread, so this must not wait for the loop.
+            if self._stop.alive:
+                self._loop.call_soon_threadsafe(batch.close)
+            else:
+                batch.close()
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         if not self._stop.alive:
