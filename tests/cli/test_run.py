@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from thinkcap.client.sync_client import Stream
+from thinkcap.client.sync_client import Client, Stream
 
 from support.cases import ENDLESS
 from support.gateway import QUESTION, gateway_before, stand_in
@@ -51,6 +51,8 @@ def test_json_pipe_and_terminal_agree(thinkcap, monkeypatch):
         (["--temperature", "nan"], "--temperature"),
         (["--model", "./no/such/folder"], "no file or folder './no/such/folder'"),
         (["--model", toy_folder("plain")], "no reasoning markers"),
+        (["--image", "cat.png"], "needs --upstream"),
+        (["--image", "no/cat.png", "--upstream", "127.0.0.1:1"], "'no/cat.png': No such file"),
         ([], "cannot load the weights"),
     ],
 )
@@ -143,4 +145,18 @@ def test_the_environment_names_the_server(thinkcap, monkeypatch, variable):
         server.say(ENDLESS)
         monkeypatch.setenv("THINKCAP_UPSTREAM", variable.format(server.url))
         assert thinkcap("run", "Hi", "--budget", 3)[:2] == (0, "42\n")
+    assert "no reasoning markers" in thinkcap("run", "Hi", "--model", toy_folder("plain")).err
     assert "no file or folder" in thinkcap("run", "Hi", "--upstream", "", "--model", "./no/such/folder").err
+
+
+def test_images_stay_with_the_first_question_of_a_conversation(thinkcap, monkeypatch, tmp_path):
+    sent, stream = [], Client.stream
+    monkeypatch.setattr(Client, "stream", lambda self, given, **more: sent.append(given) or stream(self, "Hi", **more))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("First?\nSecond?\n"))
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    (tmp_path / "a").write_bytes(b"GIF89a")
+    with stand_in("llamacpp") as server:
+        server.say(ENDLESS)
+        thinkcap("run", "--upstream", server.url, "--budget", 3, "--image", tmp_path / "a", "--image", "data:,b")
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in ("data:image/gif;base64,R0lGODlh", "data:,b")]
+    assert [each["content"] for each in sent[1]] == [[*images, {"type": "text", "text": "First?"}], "42", "Second?"]

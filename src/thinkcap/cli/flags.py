@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from thinkcap.core import OPTIONS
 
@@ -19,14 +20,23 @@ End = Annotated[str | None, Option(help="The marker that ends a thought, instead
 Close = Annotated[str | None, Option(help="The whole text that a cut writes, the end marker included.")]
 UpstreamKey = Annotated[str | None, Option(envvar="THINKCAP_UPSTREAM_KEY", help="The key that the server wants.")]
 Tokenizer = Annotated[str | None, Option(help="The server's model, if it cannot be found.")]
+
+
+def _upstream(context: Context, urls: str | None) -> str | None:
+    """`serve` reads several URLs from the variable. It gives way to a `--model` that is a file or folder here."""
+    source, model = context.get_parameter_source("upstream"), context.params.get("model")
+    if source and source.name == "ENVIRONMENT" and model and Path(model).expanduser().exists():
+        return None
+    return next(iter((urls or "").split()), None)
+
+
 Upstream = Annotated[
     str | None,
     Option(
         envvar="THINKCAP_UPSTREAM",
         show_envvar=True,
         help="The URL of the server to ask, or '' to run the model here.",
-        # `serve` reads several URLs from the same variable.
-        callback=lambda urls: next(iter((urls or "").split()), None),
+        callback=_upstream,
     ),
 ]
 

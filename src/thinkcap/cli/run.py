@@ -33,6 +33,9 @@ def run(
     max_tokens: Annotated[int, Option(help="The most tokens of thought and answer together.")] = 4096,
     *,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    image: Annotated[
+        list[str] | None, Option(help="An image to show with the first question: a file or a URL. Repeatable.")
+    ] = None,
     as_json: flags.Json = False,
     temperature: Annotated[float | None, Option(help="0 is greedy.  [default: the model's own]")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
@@ -51,11 +54,15 @@ def run(
     amount("--temperature", temperature)
     if tokenizer and not upstream:
         raise BadParameter("it needs --upstream", param_hint="--tokenizer")
+    if image and not upstream:
+        raise BadParameter("it needs --upstream, since a model that runs here reads only text", param_hint="--image")
     question = None if prompt is None and sys.stdin.isatty() else _read_prompt(prompt)
 
     from thinkcap.cli.screen import say_loading, show
+    from thinkcap.client.images import image_urls, with_images
     from thinkcap.client.sync_client import Client
 
+    images = image_urls(image or [])
     source, keywords = client_arguments(upstream, model, upstream_key, tokenizer)
     # A model that would be fetched and run here must think. A server is asked just as the gateway would ask it.
     thinking = None if upstream or options["budget"] == 0 else True
@@ -64,7 +71,7 @@ def run(
 
         def ask(messages: list[dict[str, Any]]) -> "Reply":
             stream = client.stream(
-                messages,
+                with_images(messages[:1], images) + messages[1:],
                 system=system,
                 thinking=thinking,
                 max_tokens=max_tokens,
