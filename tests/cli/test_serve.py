@@ -18,7 +18,7 @@ from thinkcap.gateway.ops import supervisor
 from support.cases import ENDLESS
 from support.faults import Pause
 from support.full import full_server
-from support.gateway import QUESTION, Running, add_up, eventually, in_thread, listen, site
+from support.gateway import QUESTION, Running, add_up, eventually, in_thread, listen, site, stand_in
 from support.servers import fetch, free_port
 from support.standin import StandIn
 from support.toy import prompt_ids, toy_tokenizer
@@ -131,6 +131,91 @@ def test_workers_share_the_slots_and_one_that_dies_gives_its_own_back():
             eventually(lambda: state() == (1, 1))
             pause.end()
             assert (waiting.result().status, last.result().status, server.order) == (200, 200, [*"abbcc"])
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sighup_reloads_the_file_in_every_worker_and_drops_no_stream(tmp_path, workers):
+    def read_until(words):
+        while words not in (message := json.loads(serving.stderr.readline()).get("message", "")):
+            pass
+        return message
+
+    def reload(text, words):
+        path.write_text(text)
+        for each in (*workers_of(serving), serving):  # As if it were sent to the group.
+            each.send_signal(signal.SIGHUP)
+        return read_until(words)
+
+    def budgets(key):
+        """One for each worker, since only a running worker accepts."""
+        found, everyone = [], workers_of(serving)
+        for worker in everyone or [None]:
+            others = [each for each in everyone if each is not worker]
+            [each.suspend() for each in others]
+            reply = Running(url, None).send("/v1/chat/completions", {"messages": QUESTION}, X_Api_Key=key)
+            found.append(json.loads(reply.text)["thinkcap"]["budget"] if reply.status == 200 else reply.status)
+            [each.resume() for each in others]
+        return found
+
+    (path := tmp_path / "thinkcap.toml").write_text('budget = 9\n[keys.a]\nkey = "key"')
+    with stand_in("llamacpp") as upstream:
+        upstream.say(ENDLESS)
+        with process("--upstream", upstream.url, "--config", path, "--workers", str(workers)) as (serving, url):
+            [read_until("listening on") for _ in range(workers)]
+            upstream.interfere = pause = Pause(2)
+            stream = Running(url, None).chat(stream=True)
+            reload('budget = 5\n[keys.b]\nkey = "new"\n[[upstreams]]\nurl = "127.0.0.1:1"', "takes a restart")
+            pause.end()
+            assert list(stream)[-1].thinkcap["reasoning_tokens"] == 9
+            eventually(lambda: budgets("new") == [5] * workers)
+            assert budgets("key") == [401] * workers
+
+            assert "has no keys now" in reload("", "nothing was reloaded")
+            assert "line 2: there is no option 'budgte'" in reload("\nbudgte = 3", "nothing was reloaded")
+            if workers > 1:
+                workers_of(serving)[0].kill()
+                read_until("listening on")
+            assert budgets("new") == [5] * workers
+
+
+def test_a_terminal_that_closes_ends_the_gateway():
+    port, (ours, theirs) = free_port(), os.openpty()
+    command = [sys.executable, "-m", "thinkcap", "serve", "--port", str(port), "--upstream", f"127.0.0.1:{free_port()}"]
+    with subprocess.Popen(command, stdout=theirs, stderr=subprocess.PIPE, text=True) as serving:
+        try:
+            eventually(lambda: health(f"http://127.0.0.1:{port}") == 503, seconds=120)
+            serving.send_signal(signal.SIGHUP)
+            assert any("there is no --config file" in line for line in serving.stderr)
+            os.close(ours), os.close(theirs)
+            serving.send_signal(signal.SIGHUP)
+            serving.wait(60)
+        finally:
+            serving.kill()
+
+
+def test_check_reads_the_file_and_serves_nothing(thinkcap, tmp_path):
+    (path := tmp_path / "thinkcap.toml").write_text("[aliases.quick]\nmodel = 'm'")
+    assert thinkcap("serve", "--check", "--config", path) == (0, f"No fault was found in {path}.\n", "")
+    assert "must look like" in thinkcap("serve", "--check", "--upstream", "ftp://127.0.0.1").err
+    path.write_text("[aliases.quick]\nmodel = 5")
+    status, _, err = thinkcap("serve", "--check", "--config", path)
+    assert (status, "line 2" in err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys"),
+    [
+        ([], [("", "two words", None)]),
+        (["--api-key", "a", "--api-key", "b"], [("key-1", "a", None), ("key-2", "b", None)]),
+        (["--metrics-key", "b"], [("", "two words", None), ("metrics", "b", ())]),
+    ],
+)
+def test_keys_from_flags_and_the_environment(thinkcap, monkeypatch, flags, keys):
+    served = []
+    monkeypatch.setattr(supervisor, "serve", lambda settings, *_: served.append(settings) or 0)
+    monkeypatch.setenv("THINKCAP_API_KEY", "two words")
+    thinkcap("serve", "--model", "m", *flags)
+    assert [(key.name, key.secret, key.models) for key in served[0].keys] == keys
 
 
 def test_workers_leave_when_their_supervisor_is_killed():

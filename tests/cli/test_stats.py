@@ -49,6 +49,14 @@ def test_the_figures(thinkcap, log):
     }
 
 
+def test_each_key_has_its_share(thinkcap, tmp_path):
+    lines = [line(5, "model", key="a"), line(9, "budget", key="b"), line(7, "model", key="b"), line(3, "model")]
+    (path := tmp_path / "gateway.log").write_text("\n".join(lines))
+    keys = json.loads(thinkcap("stats", path, "--json").out)["m"]["keys"]
+    assert {name: (each["requests"], each["cut"]) for name, each in keys.items()} == {"a": (1, 0), "b": (2, 1)}
+    assert "  key        b: 2 requests, 0 failed, 1 of 2 thoughts cut\n" in thinkcap("stats", path).out
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_damaged_lines_are_counted(thinkcap, tmp_path, encoding):
     good = line(5, "model")

@@ -31,7 +31,10 @@ def serve(
     max_budget: Annotated[int | None, Option(min=-1, help="The most that a request can get.")] = None,
     # A flag replaces its variable, but may not raise this one, so the variable is read a second time.
     max_budget_variable: Annotated[int | None, Option(min=-1, envvar="THINKCAP_MAX_BUDGET", hidden=True)] = None,
-    config: Annotated[Path | None, Option(help="A TOML file with these rules, rules per model and upstreams.")] = None,
+    config: Annotated[Path | None, Option(help="A TOML file of rules, keys, aliases and upstreams.")] = None,
+    check: Annotated[
+        bool, Option("--check", allow_from_autoenv=False, help="Check the flags and the file, and serve nothing.")
+    ] = False,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The port to listen on.")] = 8484,
     api_key: Annotated[
@@ -71,7 +74,7 @@ def serve(
     """Enforce the budget in front of servers, or on a model run here.
 
     The budget options hold for requests that do not name their own. Each flag can be set in the
-    environment too: --max-budget is THINKCAP_MAX_BUDGET.
+    environment too: --max-budget is THINKCAP_MAX_BUDGET. SIGHUP reads the file again.
     """
     urls = upstream or []
     if model and (workers > 1 or slots or tokenizer or upstream_key or mode is ModeFlag.delegate):
@@ -92,9 +95,10 @@ def serve(
     from thinkcap.gateway.policy.settings import Settings
 
     rules = Config(config, max_budget=lowest_ceiling((max_budget, max_budget_variable)), **options)
-    if bool(urls or rules.sources) == bool(model):
+    # A file may be checked apart from the flags that name its upstream.
+    if bool(urls or rules.sources) == bool(model) and (model or not (check and config)):
         raise BadParameter("give one of them, or upstreams in the --config file", param_hint="--upstream or --model")
-    if not (urls or model) and (upstream_key or tokenizer):
+    if rules.sources and not urls and (upstream_key or tokenizer):
         raise BadParameter("the file's upstreams name their own", param_hint="--upstream-key and --tokenizer")
     flagged = [Source(*client_arguments(url, model, upstream_key, tokenizer)) for url in ([None] if model else urls)]
     shared: Any = {"start": start, "end": end, "close": close, "mode": mode.value, "timeout": stall_seconds}
@@ -113,4 +117,8 @@ def serve(
         allow_origin or (),
         reasoning_field.value if reasoning_field else None,
     )
+    if check:
+        settings.check()
+        print(f"No fault was found in {config or 'the flags'}.")
+        return
     raise Exit(supervisor.serve(settings, host, port, workers))

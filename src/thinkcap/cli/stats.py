@@ -50,6 +50,11 @@ def _describe(name: str, model: "ModelStats") -> str:
         f"{_share(model.out_of_tokens, model.answers)} ran out of tokens",
         f"  thoughts   {thoughts:,}" + (f": {_share(model.cut.total(), thoughts)} cut" if thoughts else ""),
     ]
+    lines += [
+        f"  key        {printable(key)}: {each.requests:,} requests, {each.failed:,} failed, "
+        f"{each.cut.total():,} of {each.closed_by.total():,} thoughts cut"
+        for key, each in sorted(model.keys.items())
+    ]
     if not thoughts:
         return "\n".join(lines)
     causes = (f"{printable(cause)} {_share(count, thoughts)}" for cause, count in model.closed_by.most_common())

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 # With these the model had finished thinking, though it may have needed help to close.
-_OWN_ENDINGS = ("model", "tool_call", "eos")
+OWN_ENDINGS = ("model", "tool_call", "eos")
 _PERCENTILES = (50, 90, 99, 100)
 
 
@@ -26,6 +26,7 @@ class _Line(_Choice):
     status: int | None = None  # A request's line has this, and any other a level.
     level: str | None = None
     model: str | None = None
+    key: str | None = None
     other_choices: list[_Choice] = []
 
 
@@ -40,6 +41,7 @@ class ModelStats:
     # How many thoughts had each length.
     finished: Counter[int] = field(default_factory=Counter)
     cut: Counter[int] = field(default_factory=Counter)
+    keys: dict[str, "ModelStats"] = field(default_factory=lambda: defaultdict(ModelStats))  # Each one's share.
 
     def add(self, line: _Line) -> None:
         self.requests += 1
@@ -52,7 +54,7 @@ class ModelStats:
             self.out_of_tokens += choice.finish_reason == "length"
             if choice.reasoning_tokens:  # A block that is closed at once is thinking turned off.
                 self.closed_by[choice.closed_by or "nothing"] += 1
-                (self.finished if choice.closed_by in _OWN_ENDINGS else self.cut)[choice.reasoning_tokens] += 1
+                (self.finished if choice.closed_by in OWN_ENDINGS else self.cut)[choice.reasoning_tokens] += 1
 
     def percentiles(self) -> dict[str, int]:
         """Of the thoughts' lengths, by nearest rank."""
@@ -70,13 +72,17 @@ class ModelStats:
 
     def to_dict(self) -> dict[str, Any]:
         counts = {name: getattr(self, name) for name in ("requests", "failed", "answers", "empty", "out_of_tokens")}
-        return counts | {
-            "thoughts": self.closed_by.total(),
-            "cut": self.cut.total(),
-            "reasoning_tokens": self.percentiles(),
-            "closed_by": dict(self.closed_by.most_common()),
-            "histogram": [dict(zip(("up_to", "finished", "cut"), row, strict=True)) for row in self.histogram()],
-        }
+        return (
+            counts
+            | {
+                "thoughts": self.closed_by.total(),
+                "cut": self.cut.total(),
+                "reasoning_tokens": self.percentiles(),
+                "closed_by": dict(self.closed_by.most_common()),
+                "histogram": [dict(zip(("up_to", "finished", "cut"), row, strict=True)) for row in self.histogram()],
+            }
+            | ({"keys": {name: each.to_dict() for name, each in self.keys.items()}} if self.keys else {})
+        )
 
 
 def _by_power(lengths: Counter[int]) -> Counter[int]:
@@ -106,6 +112,8 @@ def summarise(log: BinaryIO) -> Summary:
                 damaged, first_damaged = damaged + 1, first_damaged or number
         elif line.model and line.status is not None:
             models[line.model].add(line)
+            if line.key:
+                models[line.model].keys[line.key].add(line)
     busiest = sorted(models.items(), key=lambda pair: -pair[1].requests)
     return Summary({name: each for name, each in busiest if each.answers}, damaged, first_damaged)
 

@@ -7,16 +7,18 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from threading import Thread
+from threading import Lock, Thread
 
 from prometheus_client.multiprocess import mark_process_dead
 
 from thinkcap.core import ThinkcapError
 from thinkcap.gateway.ops.logs import log, log_as_json
 from thinkcap.gateway.ops.metrics import SHARED_FOLDER_VARIABLE
+from thinkcap.gateway.ops.reloads import reloads, warn_of_open_routes
 from thinkcap.gateway.ops.shared_slots import SlotServer
 from thinkcap.gateway.ops.worker import Ports, work
 from thinkcap.gateway.policy.settings import Settings
@@ -36,9 +38,9 @@ def serve(settings: Settings, host: str, port: int, workers: int) -> int:
         ) from None
     with listener, ExitStack() as stack:
         log_as_json()
-        _warn_of_open_routes(settings)
+        warn_of_open_routes(settings)
         if workers == 1:
-            work(settings, Ports(listener))
+            work(settings, Ports(listener), reloads(settings))
             return 0
         os.environ[SHARED_FOLDER_VARIABLE] = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="thinkcap-metrics-")
@@ -53,10 +55,13 @@ class _Supervisor:
     def __init__(self, settings: Settings, ports: list[Ports]) -> None:
         self._settings, self._ports = settings, ports
         self._workers: dict[BaseProcess, tuple[Ports, bool]] = {}  # With whether it is a replacement.
+        self._pipes: dict[BaseProcess, Connection] = {}  # For new settings.
+        self._lock = Lock()  # So that a worker which starts during a reload does not miss it.
 
     def run(self) -> int:
         """A worker that dies is replaced. If the first ones cannot start, neither can the gateway."""
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        Thread(target=self._hand_out, args=[reloads(self._settings)], daemon=True).start()
         try:
             for ports in self._ports:
                 self._start(ports, joins_late=False)
@@ -70,9 +75,21 @@ class _Supervisor:
 
     def _start(self, ports: Ports, joins_late: bool) -> None:
         spawn = multiprocessing.get_context("spawn")
-        process = spawn.Process(target=_work_supervised, args=(self._settings, ports, joins_late))
-        process.start()
+        theirs, ours = spawn.Pipe(duplex=False)
+        with theirs, self._lock:
+            process = spawn.Process(target=_work_supervised, args=(self._settings, ports, theirs, joins_late))
+            process.start()
+            self._pipes[process] = ours
         self._workers[process] = ports, joins_late
+
+    def _hand_out(self, snapshots: Iterator[Settings]) -> None:
+        """The file is read once, here. So all workers agree, and one that starts later gets the last good settings."""
+        for settings in snapshots:
+            with self._lock:
+                self._settings = settings
+                for pipe in self._pipes.values():
+                    with suppress(OSError):  # That worker has died.
+                        pipe.send(settings)
 
     def _replace_the_dead(self) -> bool:
         ended = wait([process.sentinel for process in self._workers])
@@ -80,6 +97,8 @@ class _Supervisor:
         for process in [each for each in self._workers if each.sentinel in ended]:
             process.join()
             ports, joined_late = self._workers.pop(process)
+            with self._lock:
+                self._pipes.pop(process).close()
             if process.exitcode == _CANNOT_START and not joined_late:
                 return False
             log.error("worker %d ended with status %d; starting another", process.pid, process.exitcode)
@@ -97,26 +116,23 @@ class _Supervisor:
             process.join()
 
 
-def _work_supervised(settings: Settings, ports: Ports, joins_late: bool) -> None:
-    Thread(target=_leave_with_the_supervisor, daemon=True).start()
+def _work_supervised(settings: Settings, ports: Ports, pipe: Connection, joins_late: bool) -> None:
+    if hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # It is for the supervisor, though it may be sent to the group.
     try:
         with suppress(KeyboardInterrupt):
-            work(settings, ports, joins_late)
+            work(settings, ports, _from_the_supervisor(pipe), joins_late)
     except ThinkcapError as error:
         log.error("cannot start: %s", error.with_flags())
         sys.exit(_CANNOT_START)
 
 
-def _leave_with_the_supervisor() -> None:
-    if supervisor := multiprocessing.parent_process():
-        supervisor.join()
-        log.error("the supervisor is gone")
-        os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _warn_of_open_routes(settings: Settings) -> None:
-    if (routes := settings.other_routes.unbudgeted) and settings.config.has_ceiling:
-        log.warning("--max-budget does not reach routes that --pass-through opens, such as %s", routes[0])
+def _from_the_supervisor(pipe: Connection) -> Iterator[Settings]:
+    with suppress(EOFError, OSError):
+        while True:
+            yield pipe.recv()
+    log.error("the supervisor is gone")
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _allow_many_connections() -> None:

@@ -6,10 +6,11 @@ import gc
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
+from threading import Thread
 
 from aiohttp import web
 
@@ -38,7 +39,7 @@ class Ports:
     slots: SlotServer | None = None
 
 
-def work(settings: Settings, ports: Ports, joins_late: bool = False) -> None:
+def work(settings: Settings, ports: Ports, reloads: Iterable[Settings], joins_late: bool = False) -> None:
     """Serve until SIGTERM or SIGINT."""
     log_as_json()
     if all("://" in source.location for source in settings.sources):
@@ -49,12 +50,12 @@ def work(settings: Settings, ports: Ports, joins_late: bool = False) -> None:
         from uvloop import run
     except ImportError:  # Windows has none.
         from asyncio import run  # type: ignore[assignment]
-    run(_until_signalled(settings, ports, joins_late))
+    run(_until_signalled(settings, ports, reloads, joins_late))
 
 
-async def _until_signalled(settings: Settings, ports: Ports, joins_late: bool) -> None:
+async def _until_signalled(settings: Settings, ports: Ports, reloads: Iterable[Settings], joins_late: bool) -> None:
     loop, signalled = asyncio.get_running_loop(), asyncio.Event()
-    async with serving(settings, ports, joins_late) as gateway:
+    async with serving(settings, ports, reloads, joins_late) as gateway:
         for number in (signal.SIGTERM, signal.SIGINT):
             with suppress(NotImplementedError):
                 loop.add_signal_handler(number, signalled.set)
@@ -75,12 +76,15 @@ async def _shed_start_up(gateway: Gateway) -> None:
 
 
 @asynccontextmanager
-async def serving(settings: Settings, ports: Ports, joins_late: bool = False) -> AsyncIterator[Gateway]:
+async def serving(
+    settings: Settings, ports: Ports, reloads: Iterable[Settings] = (), joins_late: bool = False
+) -> AsyncIterator[Gateway]:
     """Listens at once, so that /health can say "starting", and yields when an upstream is ready.
 
     A worker that `joins_late` first catches up, since the others can serve the requests that it would refuse.
     """
     gateway = Gateway(settings, ports.own and ports.own.getsockname(), ports.peers)
+    Thread(target=_follow, args=(reloads, gateway, asyncio.get_running_loop()), daemon=True).start()
     for number, endpoint in enumerate(gateway.pool.all):
         endpoint.queues = SharedQueues(ports.slots, number) if ports.slots else endpoint.queues
     runner = web.AppRunner(
@@ -102,7 +106,7 @@ async def serving(settings: Settings, ports: Ports, joins_late: bool = False) ->
                 await web.SockSite(runner, listener, backlog=max(settings.max_concurrency, 128)).start()
             await gateway.pool.until_one_is_connected()
             log.info("listening on http://%s:%d/v1", *ports.shared.getsockname()[:2])
-            tasks.append(asyncio.create_task(_warn_of_unmatched_tables(settings.config, gateway.pool)))
+            tasks.append(asyncio.create_task(_warn_of_unmatched(gateway.settings.config, gateway.pool)))
             yield gateway
         finally:
             for site in runner.sites:
@@ -113,7 +117,15 @@ async def serving(settings: Settings, ports: Ports, joins_late: bool = False) ->
                 task.cancel()
 
 
-async def _warn_of_unmatched_tables(config: Config, pool: Pool) -> None:
+def _follow(reloads: Iterable[Settings], gateway: Gateway, loop: asyncio.AbstractEventLoop) -> None:
+    """A request that is under way keeps the settings that it began with."""
+    for settings in reloads:
+        gateway.settings = settings
+        if gateway.pool.connected:
+            asyncio.run_coroutine_threadsafe(_warn_of_unmatched(settings.config, gateway.pool), loop)
+
+
+async def _warn_of_unmatched(config: Config, pool: Pool) -> None:
     """It is no error, since a server may get that model later."""
     await pool.until_all_were_tried(_CATCH_UP_SECONDS)
     names = [name for endpoint in pool.connected for card in endpoint.cards for name in names_on(card)]

@@ -85,7 +85,7 @@ class Config:
         flagged = _read(flags, Rules)
         try:
             self._load(decode_saved(path.read_bytes()) if path else "", flagged)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise BudgetError(f"cannot use {path}: {error}") from None
         self._table_names = ByName({name: name for name in self._tables})
         self.alias_named = ByName({name: name for name in self.aliases}).get

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from thinkcap.client.endpoint import Endpoint
 from thinkcap.core import BudgetError
 from thinkcap.gateway.dialects.openai.reply import ReasoningField
 from thinkcap.gateway.policy.access import PassThrough
@@ -33,6 +34,10 @@ class Settings:
             names[key.secret] = key.name
         if len(set(names.values())) < len(names):
             raise BudgetError("a key in the file has the name of one from a flag; rename it")
+
+    def check(self) -> None:
+        """Raises what a start would, as far as that shows without reaching an upstream."""
+        _ = self.other_routes, [Endpoint(source.location, source.keywords).name for source in self.sources]
 
     @cached_property
     def keys(self) -> Sequence[Key]:
