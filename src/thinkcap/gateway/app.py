@@ -19,6 +19,7 @@ from thinkcap.gateway.limits.connections import Connections
 from thinkcap.gateway.limits.json_size import decode
 from thinkcap.gateway.ops.logs import cause_of, describe, log_request
 from thinkcap.gateway.ops.metrics import Metrics
+from thinkcap.gateway.ops.tracing import tracing_from_environment
 from thinkcap.gateway.policy.cors import Cors, is_preflight
 from thinkcap.gateway.policy.keys import find_key
 from thinkcap.gateway.policy.settings import Settings
@@ -39,6 +40,7 @@ class Gateway:
         self._bodies = Bodies(settings.client_seconds)
         self._cors = Cors(settings.allow_origins, self.pool)
         self._metrics = Metrics()
+        self.tracing = tracing_from_environment()
         self._draining = False
         self._contexts: dict[int, RequestContext] = {}  # By the id of aiohttp's request, which may not be hashable.
         self._control = Control(self._contexts.values(), own, peers)
@@ -62,6 +64,8 @@ class Gateway:
     async def _handle(self, http: web.Request) -> web.StreamResponse:
         self.connections.saw_request(http)
         context = self._contexts[id(http)] = RequestContext(http, self.settings)
+        if self.tracing and context.generates:
+            self.tracing.begin(context)
         try:
             response = await self._respond(context)
             if not response.prepared:
@@ -158,7 +162,9 @@ class Gateway:
 
     def _record(self, context: RequestContext) -> None:
         self._metrics.count(context)
-        log_request(context.facts())
+        log_request(facts := context.facts())
+        if self.tracing and context.generates:
+            self.tracing.end(context, facts)
 
 
 async def _status(endpoint: Endpoint) -> Json:
