@@ -6,11 +6,11 @@ from contextlib import suppress
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 from thinkcap.core import BudgetError, ModelError, Vocabulary
 from thinkcap.formats.detect import ModelFiles
+from thinkcap.formats.imports import quiet_transformers
 from thinkcap.formats.long_text import encode_in_slices
 from thinkcap.formats.pieces import to_pieces
 
@@ -18,20 +18,18 @@ _CONFIG_FILES = ("config.json", "generation_config.json", "genai_config.json")
 _NESTED_CONFIGS = ("text_config", "model")
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _CONTEXT_KEYS = ("max_position_embeddings", "context_length", "n_positions")
-_IMPORTING = Lock()  # transformers replaces its own module as it loads, and a second thread would get the first one.
 
 
 def load_tokenizer(name: str) -> Any:
     """Loads a model's tokenizer, and runs none of the model's own code."""
-    with _IMPORTING:
-        from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-    try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # Each loader raises its own kinds, bare Exception among them.
-        with suppress(Exception):  # A model with custom classes usually has a plain tokenizer.json too.
-            return PreTrainedTokenizerFast.from_pretrained(name)
-        raise ModelError(f"cannot load the tokenizer of {name}: {first_line(error)}") from error
+    with quiet_transformers() as transformers:
+        automatic = transformers.AutoTokenizer
+        try:
+            return automatic.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:  # Each loader raises its own kinds, bare Exception among them.
+            with suppress(Exception):  # A model with custom classes usually has a plain tokenizer.json too.
+                return transformers.PreTrainedTokenizerFast.from_pretrained(name)
+            raise ModelError(f"cannot load the tokenizer of {name}: {first_line(error)}") from error
 
 
 def first_line(error: Exception) -> str:
@@ -104,10 +102,10 @@ def _read_config(name: str, file: str, download: bool) -> Mapping[str, Any]:
 
 
 def _locate(name: str, file: str, download: bool) -> Path | None:
-    from huggingface_hub import hf_hub_download
-
     if Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
+    from huggingface_hub import hf_hub_download
+
     try:
         return Path(hf_hub_download(name, file, local_files_only=not download or file == "genai_config.json"))
     except (OSError, ValueError):  # The model has no such file, or the name is no repository's.

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from thinkcap.core import ContextError, FormatError
+from thinkcap.formats.imports import chat_template_utils
 from thinkcap.formats.prompt_limit import check_progress
 from thinkcap.formats.text import is_about_thought
 
@@ -62,11 +63,10 @@ class Template:
     def render(self, messages: Sequence[Message], /, add_generation_prompt: bool = True, **options: Any) -> str:
         if self._renderer:
             return self._renderer(messages, options)
-        from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
-
+        utils = chat_template_utils()
         try:
-            _add_checks(_compile_jinja_template(self.source).environment)
-            rendered: Any = render_jinja_template(
+            _add_checks(utils._compile_jinja_template(self.source).environment)
+            rendered: Any = utils.render_jinja_template(
                 [[dict(message) for message in messages]],
                 chat_template=self.source,
                 add_generation_prompt=add_generation_prompt,
