@@ -52,6 +52,16 @@ def test_markers_that_nobody_has_used_yet(start, end):
     assert detected.template.switch.off == {"enable_thinking": False}
 
 
+@pytest.mark.parametrize("opening", ["<ponder>", ""])
+def test_a_closer_that_begins_every_answer_is_not_taken_for_the_opener(opening):
+    template = (
+        "{% for m in messages %}<{{ m.role }}>{{ '</ponder>' * (m.role == 'assistant') }}{{ m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{{ OPENING if thinking else '</ponder>' }}{% endif %}"
+    )
+    markers = detect(files("plain", chat_template=template.replace("OPENING", repr(opening)))).markers
+    assert (markers.start, markers.close, markers.headers) == ("<ponder>", "</ponder>", ("<assistant>",))
+
+
 def test_unknown_markers_are_refused_with_the_cure():
     with pytest.raises(FormatError, match=r"no reasoning markers.*start='<think>'"):
         detect(files("plain")).table  # noqa: B018

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from thinkcap.core import IN_BLOCK, Machine, Policy, Table, Vocabulary
+from thinkcap.core import IN_BLOCK, Machine, Policy, Table, Transcript, Vocabulary
 from thinkcap.formats.detect import ModelFiles, detect
 from thinkcap.formats.load import read_model
 from thinkcap.formats.text import Splitter
@@ -74,6 +74,26 @@ def test_the_heading_of_the_tools_is_in_just_those_prompts_that_list_them(name):
         plain, listing = (detected.template.attempt(chat, True, tools=tools) for tools in (None, TOOLS))
         assert ("Lists." in listing) == bool(heading and heading in listing)
         assert not heading or heading not in plain
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "written", "reasoning"),
+    [
+        ("deepseek_v3_1", {}, "Nairobi.", ""),
+        ("deepseek_v3_1", {"thinking": True}, "Kenya.</think>Nairobi.", "Kenya."),
+        ("apriel_1_5", {}, "Kenya.\n[BEGIN FINAL RESPONSE]\nNairobi.\n[END FINAL RESPONSE]\n<|end|>", "Kenya."),
+    ],
+)
+def test_templates_that_never_show_a_whole_block(name, options, written, reasoning):
+    source = shared_path(f"models/misread/{name}.jinja").read_text()
+    detected = detect(ModelFiles(name, BYTES, source, {"bos_token": "<s>", "eos_token": "</s>"}))
+    chat = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
+    machine = Machine(detected.table, Policy(50))
+    transcript = Transcript(machine, machine.start(detected.template.render(chat, **options).encode()))
+    for token in written.encode():
+        transcript.append(token)
+    transcript.finish()
+    assert (transcript.response().reasoning, transcript.response().content.strip()) == (reasoning, "Nairobi.")
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ class StrayPatterns:
         self.start_markers = (patterns.start, plain_start)
         self.end_markers = (patterns.end, plain_end, *stumps)
         # What wraps the answer, up to the EOS that ends it.
-        turn_ends = [patterns.turn_end, *filter(has_added_token, _prefixes(patterns.turn_end))]
+        turn_ends = [*patterns.turn_end.split("\n"), *filter(has_added_token, _prefixes(patterns.turn_end))]
         whole = [patterns.start, patterns.end, plain_start, plain_end, *filter(None, turn_ends)]
         # An opener is left to the reader of calls.
         special = {alphabet.spell_token(token) for token in alphabet.vocabulary.special}

@@ -115,5 +115,5 @@ def _markers(block: Block, probe: Probe, declared: ResponseTemplate, added: Mapp
         tools_heading=probe.tools_heading(),
         headers=tuple(dict.fromkeys((*declared.headers(), *probe.headers(block)))),
         user_header=probe.user_header,
-        turn_end=probe.turn_end,
+        turn_end=block.answer_end + probe.turn_end,
     )

@@ -24,6 +24,7 @@ class Block(NamedTuple):
     start: str
     end: str
     close: str | None = None
+    answer_end: str = ""  # What the model writes after its answer, although the template does not.
 
 
 class Probe:
@@ -38,7 +39,9 @@ class Probe:
         self._openings = [text.partition(ANSWER)[0] for text in openings if text]
 
     def block(self) -> Block | None:
-        return self._rendered_block() or self._block_in_prompt() or self._block_in_source()
+        return (
+            self._rendered_block() or self._block_in_prompt() or self._block_before_answer() or self._block_in_source()
+        )
 
     def _rendered_block(self) -> Block | None:
         before, _, after = self._reasoning_turn.partition(THOUGHT)
@@ -53,11 +56,14 @@ class Probe:
         return Block(start, end, close) if start and end else None
 
     def _block_in_prompt(self) -> Block | None:
-        """Looks for an empty block in the prompt with thinking off, or for a lone opener with it on."""
+        """Looks for an empty block or a lone closer in the prompt with thinking off, or a lone opener with it on."""
         for prompt in (self._off_prompt, self._prompt):
             for tag in self._text.tags(self._text.beyond(prompt, *self._openings))[:1]:
-                if opener := next((other for other in self._text.tags(prompt) if tag in mirrors(other)), None):
-                    return Block(opener, tag)
+                openers = (*self._text.tags(prompt + self._prompt), tag.replace("/", "", 1))
+                if opener := next((other for other in openers if tag in mirrors(other)), None):
+                    # Where an answer follows a lone closer, the template shows the whole close.
+                    before, found, tail = self._answer_turn.partition(ANSWER)[0].partition(tag)
+                    return Block(opener, tag, tag + tail if found and opener not in before else None)
                 ends = mirrors(tag)
                 end = next((end for end in ends if end in self._template.source), None)
                 if end or is_about_thought(tag):
@@ -65,6 +71,16 @@ class Probe:
                     named = re.search(rf"{re.escape(tag)}\w+(?=\s*{re.escape(end or ends[0])})", prompt)
                     return Block(named[0] if named else tag, end or ends[0])
         return None
+
+    def _block_before_answer(self) -> Block | None:
+        """The prompt may ask for reasoning and name only the final answer's tags. The turn's header then opens it."""
+        asked = self._template.sample(**self._template.switch.on)
+        tags = self._text.tags(asked)
+        header = self._text.beyond(self._prompt, self._template.without_prompt()).strip()
+        if not header or not is_about_thought(asked) or any(map(is_about_thought, tags)):
+            return None
+        pairs = ((tag, end) for tag in tags if "final" in tag.lower() for end in mirrors(tag) if end in tags)
+        return next((Block(header, tag, f"\n{tag}\n", f"{end}\n") for tag, end in pairs), None)
 
     def _block_in_source(self) -> Block | None:
         tags = self._text.tags(self._template.source)
