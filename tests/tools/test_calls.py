@@ -137,6 +137,14 @@ def test_a_long_string_comes_out_as_it_is_written(name):
 
 
 ONE_MEANING = {
+    "a foreign closer among its own": (XML, xml(CITY, "</function>\n</invoke>\n</tool_call>"), {"city": "Paris"}),
+    "a foreign closer in place of its own": (XML, xml(CITY, "</invoke>\n</tool_call>"), {"city": "Paris"}),
+    "a foreign closer after an object": (JSON, f"<tool_call>{BARE_PARIS}<tool_call|>[/CALLS]", {"city": "Paris"}),
+    "closing tags in a value": (
+        XML,
+        xml(parameter("city", "a\n</parameter>\n</b>")),
+        {"city": "a\n</parameter>\n</b>"},
+    ),
     "no closer": (JSON, f"<tool_call>{BARE_PARIS}", {"city": "Paris"}),
     "an opener for a closer": (JSON, f"<tool_call>{BARE_PARIS}<tool_call>", {"city": "Paris"}),
     "a closer too many": (JSON, f"{JSON_PARIS}\n</tool_call>", {"city": "Paris"}),

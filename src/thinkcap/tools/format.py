@@ -109,6 +109,12 @@ class CallFormat:
         return regex.compile(_any_of(self.closers))
 
     @cached_property
+    def stray_closer(self) -> Pattern:
+        """The closing tag of any format, except an argument's own. Models mix up each other's."""
+        own = loose(self.tags.after_value) if self.tags else _NEVER
+        return regex.compile(rf"(?!{own})(?:</[^<>\s]{{1,64}}+>|\[/\w{{1,32}}+\]|<(?:\|\w{{0,32}}end|\w{{1,32}}+)\|>)")
+
+    @cached_property
     def next_closer(self) -> Pattern:
         return regex.compile(f"{_GAP}(?:{self.closer.pattern})")
 

@@ -236,6 +236,8 @@ class CallReader:
             yield from scanner.skip_space()
             if (yield from scanner.take(self._form.closer)):
                 closed = True
+            elif (yield from scanner.take(self._form.stray_closer)):
+                continue
             elif not closed and (mark := (yield from scanner.take(_BETWEEN_OBJECTS))):
                 after_comma = mark[0] == ","
             elif not closed and (yield from scanner.peek(_STRAY_MEMBER if after_comma else quotation_mark)):

@@ -36,7 +36,9 @@ class TaggedBody:
                 closed = False
             elif (yield from scanner.take(self._form.closer)):
                 closed = True
-            elif not (yield from scanner.take(self._tags.close)):
+            elif not (
+                (yield from scanner.take(self._tags.close)) or (yield from scanner.take(self._form.stray_closer))
+            ):
                 break
         if (yield from scanner.peek(self._tags.key_stem)):
             raise UnreadableError("an argument's tag is malformed")
@@ -110,6 +112,8 @@ class TaggedBody:
             may_repeat = not is_text or (on_own_line and not closed)
             if (yield from scanner.take(self._form.closer)):
                 closed = True
+            elif (yield from scanner.take(self._form.stray_closer)):
+                on_own_line = False
             elif not may_repeat or not (yield from scanner.take(self._tags.close)):
                 break
         if self._is_another(key, (yield from scanner.peek(self._tags.key))):
