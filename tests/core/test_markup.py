@@ -110,6 +110,14 @@ def test_no_stump_follows_a_forced_close(layout):
         (f"{ANALYSIS}so{NEXT}<|channel|>commentary to=assistant<|channel|>final<|message|>42", "so", "42"),
         (f"<|channel|>commentary<|message|>we{NEXT}{ANALYSIS}so{FINAL}42", "so", "we\n\n42"),
         (f"{ANALYSIS}so{FINAL}42<|end|>", "so", "42"),
+        ("<|channel|>final to=user<|message|>42", "", "42"),
+        (" to=user<|channel|>final<|message|>42", "", "42"),
+        ("<|channel|>final?<|message|>42", "", "42"),
+        ("<|channel|>FINAL<|message|>42", "", "42"),
+        *(
+            (f"<|channel|>{name}<|message|>so{FINAL}42", "so", "42")
+            for name in ("ANALYSIS", "Analysis", " analysis", "analysis:", "analysis to=assistant")
+        ),
         (f"{ANALYSIS}so{FINAL}so `<|end|>` we", "so", "so `<|end|>` we"),
     ],
 )
@@ -126,6 +134,8 @@ def test_a_header_is_never_shown(text, reasoning, content):
         "<|channel|>analysis to=functions.add",
         "<|channel|>commentary <|pad|>json to=functions.add",
         "<|channel|>commentary json to=python",
+        "<|channel|>commentary to=user_info",
+        "<|channel|>commentary to=users.find",
     ],
 )
 def test_a_message_with_a_recipient_is_a_call_and_keeps_its_header(header):

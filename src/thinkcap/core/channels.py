@@ -3,8 +3,8 @@
     header  = field* message-token
     field   = channel-token name | recipient | content type
 
-The fields come in any order, and a later channel replaces an earlier one. A recipient other than the model itself
-makes the message a tool call. Otherwise the channel decides: one is the thought's, and any other is the answer's.
+The fields come in any order, and a later channel replaces an earlier one. A recipient other than the model or the
+user makes the message a tool call. Otherwise the channel decides: one is the thought's, and any other is the answer's.
 """
 
 from thinkcap.core.alphabet import WHITESPACE, TokenClass, begins_with_word, is_blank
@@ -23,7 +23,8 @@ def read_header(channels: Channels, state: ParseState, token: TokenClass) -> Rea
     has_word = state.header in HAS_WORD
     if (bare := text.lstrip(WHITESPACE)) != text:
         blank = Span(Kind.UNDECIDED if has_word else Kind.HEADER, text.removesuffix(bare))
-        return Reading(state._replace(header=Header.AFTER_WORD if has_word else Header.FIELDS), (blank,), bare)
+        header = Header.AFTER_WORD if has_word else Header.CHANNEL if state.header is Header.CHANNEL else Header.FIELDS
+        return Reading(state._replace(header=header), (blank,), bare)
 
     if text.startswith(channels.message):
         after = state.open_block() if state.thought_channel else state.enter(Phase.AFTER)
@@ -34,8 +35,8 @@ def read_header(channels: Channels, state: ParseState, token: TokenClass) -> Rea
             return Reading(after, (Span(Kind.HEADER, field),), text.removeprefix(field))
     is_addressed = bool(channels.recipient) and text.startswith(channels.recipient)
     if any(field.startswith(text) for field in fields):
-        return Reading((begin_header(state) if is_addressed else state)._replace(partial=text))
-    if is_addressed:
+        return Reading(state._replace(header=Header.FIELDS if is_addressed else state.header, partial=text))
+    if is_addressed or (state.header is Header.AFTER_ROLE and token.visible):
         return Reading(state.begin_call(), (Span(Kind.CALL, text, decides=True),))
 
     # Another of the format's tokens, such as the one before a content type.
@@ -43,9 +44,9 @@ def read_header(channels: Channels, state: ParseState, token: TokenClass) -> Rea
         return Reading(state._replace(header=Header.IN_NAME), (Span(Kind.HEADER, text),))
     if begins_with_word(text) and state.header in (Header.CHANNEL, Header.IN_NAME):
         return Reading(state._replace(header=Header.IN_NAME), (Span(Kind.HEADER, text),))
-    if begins_with_word(text) and state.header is not Header.AFTER_WORD:
+    if not has_word or (begins_with_word(text) and state.header is Header.IN_WORD):
         return Reading(state._replace(header=Header.IN_WORD), (Span(Kind.UNDECIDED, text),))
-    # No header holds punctuation or a second loose word, so the model has left out the message token.
+    # No header holds a second loose word or sign, so the model has left out the message token.
     if state.thought_channel:
         return Reading(state.enter(Phase.THINKING), (Span(Kind.THOUGHT, decides=True),), text)
     return Reading(state.enter(Phase.ANSWER), (Span(Kind.ANSWER, decides=True),), text)
@@ -61,8 +62,7 @@ def _known_fields(channels: Channels, state: ParseState) -> dict[str, ParseState
     """Each text with a meaning here, and the state after it."""
     plain = begin_header(state)
     fields = {channels.channel: plain._replace(header=Header.CHANNEL)}
-    if channels.own_address:
-        fields[channels.own_address] = plain
+    fields |= dict.fromkeys(channels.role_addresses, state._replace(header=Header.AFTER_ROLE))
     if state.header is Header.CHANNEL:
-        fields |= {channels.thought: plain._replace(thought_channel=True), channels.answer: plain}
+        fields |= dict.fromkeys(channels.thought, plain._replace(thought_channel=True)) | {channels.answer: plain}
     return fields

@@ -46,6 +46,7 @@ class Header(IntEnum):
     NONE = auto()
     CHANNEL = auto()  # The channel's name comes next.
     IN_NAME = auto()  # Of a channel, a role or a marked content type.
+    AFTER_ROLE = auto()  # The address so far is a role's, but may go on to be a tool's.
     FIELDS = auto()
     IN_WORD = auto()  # A loose word: a content type, or the text's first word if the header's end was left out.
     AFTER_WORD = auto()

@@ -19,10 +19,10 @@ class Channels(NamedTuple):
 
     channel: str  # The token before a channel's name.
     message: str  # The token that ends a header.
-    thought: str  # The name of the thought's channel,
-    answer: str  # and of the answer's.
+    thought: tuple[str, ...]  # The name of the thought's channel, in each case that models write it in.
+    answer: str  # The name of the answer's channel.
     recipient: str  # What comes before a tool's name, if known.
-    own_address: str  # The recipient that is the model itself.
+    role_addresses: tuple[str, ...]  # The recipients that are no tool: the model itself and the user.
     next_message: tuple[str, ...]  # In an answer, each of these ends one message and begins another.
 
 
@@ -62,8 +62,8 @@ class Patterns:
         yield from (self.start, self.end, self.new_message, self.answer_header)
         yield from (*self.tool_openers, *self.tool_closers, *self.call_starts)
         if channels := self.channels:
-            yield from (channels.channel + channels.thought, channels.channel + channels.answer)
-            yield from (channels.own_address, channels.recipient, *channels.next_message)
+            yield from (channels.channel + name for name in (*channels.thought, channels.answer))
+            yield from (*channels.role_addresses, channels.recipient, *channels.next_message)
         for tool_close, tail in self.tail.items():
             yield self.lead + self.end + tail
             yield from self._banned[tool_close]
@@ -97,11 +97,11 @@ class Patterns:
         thought, answer = _NAMED_HEADER.fullmatch(self.start), _NAMED_HEADER.fullmatch(self.answer_header)
         if not (self.new_message and thought and answer and thought.group(1, 3) == answer.group(1, 3)):
             return None
-        role = _SEGMENT.findall(self.new_message)[-1]
+        names = thought[2], thought[2].title(), thought[2].upper()
+        roles = re.findall("[a-z]+", self.new_message + self.user_header) if recipient else ()
+        addresses = tuple(recipient + role for role in roles)
         next_message = (self.end + self.new_message, self.end + thought[1])
-        return Channels(
-            thought[1], thought[3], thought[2], answer[2], recipient, recipient and recipient + role, next_message
-        )
+        return Channels(thought[1], thought[3], names, answer[2], recipient, addresses, next_message)
 
     def _banned_prefixes(self, unforced_tail: str) -> tuple[str, ...]:
         """For each thing that may not follow a forced close, its shortest start that is nothing else's."""
