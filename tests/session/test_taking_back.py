@@ -172,5 +172,5 @@ def test_an_indent_or_a_lone_backtick_does_not_make_a_joined_marker_text(layout,
 def test_a_thought_that_keeps_reopening_in_what_may_be_a_quotation_costs_few_calls(before):
     then = f"{before}{NEXT}{ANALYSIS}{run_on(20)}<|return|>"
     choice, _, calls = play("channels", ANALYSIS + run_on(), then=then, tools=[], budget=3)
-    assert calls <= 10
+    assert calls <= 12
     assert choice.finish.report.reasoning_tokens == 3

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 
 from thinkcap.core.directive import CONFIDENT, NO_HINT, WANTED_EOS, ConfidenceExit, Directive
 from thinkcap.core.errors import BudgetError
@@ -216,6 +216,23 @@ class Machine:
         after, end = self.parse_state_after(state, token), self.table.patterns.end
         opens_header = after.header is not Header.NONE or (after.partial.startswith(end) and after.partial != end)
         return after.phase is self.phase(state) and not opens_header
+
+    def forbidden_start(self, state: State, token: int) -> Literal["thought", "header", "turn"] | None:
+        """What a token that is banned outside a block begins: a thought, a message's header or a made-up turn."""
+        patterns, parsed = self.table.patterns, self.parse_state(state)
+        if self.parse_state_after(state, token).phase in IN_BLOCK:
+            return "thought"
+        if patterns.channels:
+            return "header"
+        _, banned = find(parsed.partial + self.table.alphabet.spell_token(token), patterns.banned(parsed))
+        if not banned or patterns.end.startswith(banned):
+            return None
+        return "thought" if patterns.start.startswith(banned) else "turn"
+
+    def reopened(self, budget: int) -> State:
+        """The state at the start of a block that could not be prevented, which gets a budget of its own."""
+        first, start = self.table.first_state[self.policy.tools], self.table.alphabet.encode(self.table.patterns.start)
+        return State(self._take_as_prefill(first, start, budget), budget, "budget")
 
     def report(self, state: State) -> Report:
         return Report(

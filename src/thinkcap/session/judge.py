@@ -22,6 +22,8 @@ from thinkcap.session.plan import Plan
 from thinkcap.session.states import NEXT_STAGES, UNSTEERED, Stage
 from thinkcap.tools.repair import CallRepair
 
+_MOST_HIDDEN_BLOCKS = 2
+
 
 class Interruption(NamedTuple):
     """A side call, and the token that waits for its verdict."""
@@ -41,6 +43,7 @@ class Judge:
         self._request, self._machine, self._eos_token_ids = plan.request, plan.machine, plan.machine.eos_token_ids
         self._out, self._early_closes, self._schemas = out, closes, schemas
         self._pending: list[Token] = []  # An open character or marker, which the next call may yet drop.
+        self._hidden_blocks = 0
 
     @property
     def _repair(self) -> CallRepair:
@@ -192,7 +195,21 @@ class Judge:
         elif self._out.transcript.may_quote and self._machine.continues_answer(self._out.state, token.id):
             self._keep(token)  # The transcript tells whether it is text, which the rule's few states cannot.
         elif not self._retry(token.id):
-            self._out.add(token)  # The model goes on from it, but the client never sees its text.
+            self._on_unbanned(token)
+
+    def _on_unbanned(self, token: Token) -> None:
+        """The model insists on a forbidden token, and the upstream does not ban it."""
+        begins = self._machine.forbidden_start(self._out.state, token.id)
+        if begins == "header":
+            self._keep(token)  # The rule reads the header, and so knows whose text follows.
+        elif begins == "thought" and self._hidden_blocks < _MOST_HIDDEN_BLOCKS:
+            # The first is closed at once. A model that opens another will not answer until it has thought.
+            self._out.hide_block(token, self._out.tokens_left // 2 if self._hidden_blocks else 0)
+            self._hidden_blocks += 1
+        elif begins == "thought" or (begins == "turn" and self._out.phase is Phase.ANSWER):
+            self._finish("stop")
+        else:
+            self._out.add(token)
 
     def _on_eos(self, token: Token | None) -> None:
         # The upstream may stop at ids that the model's files do not list, or not say which it was.

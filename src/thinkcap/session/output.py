@@ -26,6 +26,7 @@ class Output:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._settled = 0, start  # The number of tokens that no take-back can reach, and the state after them.
         self._streamed = self._events_taken = 0
+        self._reported: State | None = None  # Once a block is hidden, the report stays as it was before it.
         # If the model stopped at a call inside its thought: what was settled then, and how many events there had been.
         self._before_call: tuple[tuple[int, State], int] | None = None
         self._streams_tokens = plan.request.stream and plan.request.wants_tokens
@@ -71,6 +72,12 @@ class Output:
         delta = self.transcript.record(token, hint)
         self.add(token)
         self._say(delta)
+
+    def hide_block(self, opener: Token, budget: int) -> None:
+        """The rule reads the block that this token opens, but the client is not shown it."""
+        self._reported = self._reported or self.state
+        self.transcript.state = self._machine.reopened(budget)
+        self.add(opener)
 
     def keep_verbatim(self, token: Token) -> None:
         """A token that a grammar chose is answer text, whatever it spells."""
@@ -146,7 +153,7 @@ class Output:
         return True
 
     def report(self, closes: list[EarlyClose]) -> Report:
-        report = replace(self._machine.report(self.state), mode="steer", resumes=self.resumes)
+        report = replace(self._machine.report(self._reported or self.state), mode="steer", resumes=self.resumes)
         for close in closes:
             report = close.amend(report)
         return report
@@ -194,7 +201,7 @@ class Output:
             self._streamed = len(self.tokens)
 
     def _say(self, delta: Delta) -> None:
-        if delta.reasoning:
+        if delta.reasoning and not self._reported:
             self.events.append(Reasoning(self.choice, delta.reasoning))
         if delta.content:
             self.answer.feed(delta.content)

@@ -1,0 +1,76 @@
+"""A model that undoes a forced close, on an upstream that takes no bans."""
+
+import pytest
+
+from thinkcap import Token
+from thinkcap.chat.defaults import BudgetDefaults
+from thinkcap.chat.events import add_up
+from thinkcap.chat.generation import Chunk, TokenPrompt
+from thinkcap.chat.request import Request, Thinking
+from thinkcap.formats.load import format_of
+from thinkcap.models.model import Model
+from thinkcap.session.plan import make_plan
+from thinkcap.session.session import Session
+
+from support.cases import ANALYSIS, CLOSE, FINAL
+from support.script import run_on
+from support.toy import encode, prompt_ids, toy_tokenizer
+
+EOS, NEXT = "<|im_end|>", "<|end|><|start|>assistant"
+
+
+def play(layout, scripts, budget=3, **template_options):
+    """The model takes up its next script each time that it is overruled, and repeats the last."""
+    tokenizer = toy_tokenizer(layout)
+    model = Model.compiled("toy", format_of(tokenizer, frozenset(), None, None), None)
+    request = Request(None, Thinking({"budget": budget}), [{"role": "user", "content": "?"}], max_tokens=300)
+    prompt = TokenPrompt(prompt_ids(tokenizer, **template_options))
+    session, wishes, turn = Session(make_plan(model, BudgetDefaults(), request), prompt), [], -1
+    while call := session.next_call():
+        if not wishes or wishes[: len(call.generated)] != call.generated:
+            turn = min(turn + 1, len(scripts) - 1)
+            wishes = call.generated + encode(tokenizer, scripts[turn])
+        session.receive(Chunk([*map(Token, wishes[len(call.generated) :][: call.max_tokens])], "length"))
+    [choice] = add_up(session.take_events())
+    return choice
+
+
+@pytest.mark.parametrize("insists", [False, True])
+@pytest.mark.parametrize(
+    ("layout", "start", "close", "eos"),
+    [
+        ("tags", "<think>\n", CLOSE, EOS),
+        ("text_markers", "<think>\n", CLOSE, EOS),
+        ("named_channel", "<|channel>thought\n", "\n<channel|>", "<turn|>"),
+    ],
+)
+def test_a_reopened_thought_is_not_shown(layout, start, close, eos, insists):
+    first, again = start + run_on(), f"{start}legs legs{close}42{eos}"
+    choice = play(layout, [first, again] if insists else [first, again, f"42{eos}"])
+    assert (choice.reasoning, choice.content) == (run_on(3).strip(), "42")
+    assert (choice.finish.report.budget, choice.finish.report.reasoning_tokens) == (3, 3)
+
+
+def test_a_thought_with_thinking_off_is_not_shown():
+    choice = play("tags", [f"<think>\nlegs{CLOSE}42{EOS}"], budget=0, enable_thinking=False)
+    assert (choice.reasoning, choice.content) == ("", "42")
+
+
+def test_a_thought_in_the_middle_of_the_answer_is_not_shown():
+    scripts = ["<think>" + run_on(), f"so\n<think>\nlegs{CLOSE}", f"42{EOS}"]
+    assert play("tags", scripts).content == "so\n42"
+
+
+def test_a_reopened_thought_that_never_ends_leaves_room_for_the_answer():
+    assert play("tags", ["<think>" + run_on()] * 3 + [f"42{EOS}"]).content == "42"
+
+
+@pytest.mark.parametrize("between", ["", f"{NEXT}{ANALYSIS}legs"])
+def test_a_header_after_a_cut_is_read(between):
+    scripts = [ANALYSIS + run_on(), f"so{between}{FINAL}42<|return|>", "42<|return|>"]
+    assert play("channels", scripts).content == "so\n\n42"
+
+
+def test_a_made_up_turn_ends_the_answer():
+    choice = play("tags", ["<think>" + run_on(), f"42<|im_start|>user\nso{EOS}"])
+    assert (choice.content, choice.finish.reason) == ("42", "stop")
