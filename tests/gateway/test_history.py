@@ -6,10 +6,9 @@ import pytest
 
 from thinkcap.chat import form
 from thinkcap.chat.history import fit_history
-from thinkcap.chat.request import Request, Thinking
+from thinkcap.chat.request import EFFORTS, Request, Thinking
 from thinkcap.core import Vocabulary
 from thinkcap.formats.detect import ModelFiles, detect
-from thinkcap.gateway.dialects.thinking_fields import EFFORTS
 from thinkcap.models.model import Model, find_efforts
 from thinkcap.models.template_limits import TemplateLimits, find_template_limits
 from thinkcap.tools.samples import Samples
@@ -106,6 +105,34 @@ def test_no_real_template_drops_or_refuses_an_agents_history(name):
     words = ["RuleOne", "RuleTwo", "Surroundings", "FirstTask", "FirstAnswer", "LateRule", "SecondTask"]
     words += ["Paris", "Oslo", "Warmth", "Frost", *(["Pondering"] if keeps_thought else [])]
     assert [word for word in words if word not in prompt] == []
+
+
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name not in NO_CALLS])
+@pytest.mark.parametrize("kept", [(0, 7, 8, 9), (7, 8, 9), (0, 8, 9), (0, 4, 6, 7, 8, 9)], ids=str)
+def test_no_real_template_refuses_what_compaction_leaves(name, kept):
+    model = real_model(name)
+    messages = fit_history([AGENTS_HISTORY[place] for place in kept], model.template_limits)
+    prompt = render(model, Request(name, Thinking(), messages, tools=TOOLS))
+    assert [word for word in ("Warmth", "Frost") if word not in prompt] == []
+
+
+def test_a_user_is_made_up_only_where_the_template_needs_one():
+    def roles(name, *places):
+        fitted = fit_history([AGENTS_HISTORY[place] for place in places], real_model(name).template_limits)
+        return [message["role"] for message in fitted]
+
+    assert roles("qwen3_6", 0, 7, 8) == ["system", "user", "assistant", "tool"]
+    assert roles("qwen3", 0, 7, 8) == ["system", "assistant", "tool"]
+    assert roles("qwen3_6", 0, 4, 6) == ["system", "assistant", "user"]
+
+
+def test_the_strictest_template_keeps_every_image():
+    images = [form.image_part(f"data:image/png;base64,{number}") for number in range(len(AGENTS_HISTORY) + 1)]
+    history = [AGENTS_HISTORY[-1], *AGENTS_HISTORY]
+    messages = [each | {"content": [form.text_part("See"), image]} for each, image in zip(history, images, strict=True)]
+    refused = ("later_system", "repeated_user", "lone_results", "parallel_calls", "text_beside_call")
+    fitted = fit_history(messages, TemplateLimits(**dict.fromkeys(refused, False)))
+    assert [part for message in fitted for part in message["content"] if part["type"] != "text"] == images
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -24,6 +24,9 @@ class TemplateLimits:
 
     later_system: bool = True  # It renders a system message that is not the first message.
     repeated_user: bool = True
+    needs_user: bool = False  # It refuses a history with no user's message, as compaction can leave one.
+    user_first: bool = False  # It refuses a history that the assistant begins.
+    lone_results: bool = True  # It takes a tool's result whose call has been cut from the history.
     needs_thought: bool = False  # It refuses an assistant's turn with no reasoning field.
     reads_thinking: bool = False  # It looks for a thought only under the name `thinking`.
     parallel_calls: bool = True
@@ -42,12 +45,18 @@ def fit_history(messages: list[Json], template_limits: TemplateLimits) -> list[J
             message = _assistant_turn(message, template_limits)
         elif role == "tool" and (name := tool_named.get(str(message.get("tool_call_id")))):
             message.setdefault("name", name[:LONGEST_NAME])
+        elif role == "tool" and not tool_named and not template_limits.lone_results:
+            role, message = "user", {"role": "user", "content": _joined("A tool returned:", message["content"])}
         elif role == "system" and last_role not in (None, "system") and not template_limits.later_system:
             role = message["role"] = "user"
         if role == last_role and not may_repeat.get(role, True):
             runs[-1].append(message)
         else:
             runs.append([message])
+    first = next((place for place, run in enumerate(runs) if run[0]["role"] != "system"), len(runs))
+    users = [place for place, run in enumerate(runs) if run[0]["role"] == "user"]
+    if messages and (first not in users if template_limits.user_first else template_limits.needs_user and not users):
+        runs.insert(first, [{"role": "user", "content": "Continue."}])
     fitted = [run[0] | {"content": _joined(*(each["content"] for each in run))} for run in runs]
     return fitted if template_limits.parallel_calls else [*_one_call_a_turn(fitted)]
 
@@ -119,7 +128,9 @@ def _assistant_turn(message: Json, template_limits: TemplateLimits) -> Json:
         functions = [with_parsed_arguments(call)["function"] for call in message.pop("tool_calls")]
         message["content"] = _joined(message["content"], write_calls(template_limits.call_tags, functions), gap="\n")
     elif calls and not template_limits.text_beside_call:
-        thought, message["content"] = _joined(thought, _text_in(message["content"])), ""
+        parts = message["content"] if isinstance(message["content"], list) else []
+        thought = _joined(thought, _text_in(message["content"]))
+        message["content"] = [part for part in parts if part.get("type") not in TEXT_PARTS] or ""
     if not thought and not template_limits.needs_thought:
         return message
     # Servers pass on only the name that they know.

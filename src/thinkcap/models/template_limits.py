@@ -1,7 +1,7 @@
 """What a chat template drops or refuses in a history, found by trying it."""
 
 from thinkcap.chat.history import TemplateLimits
-from thinkcap.formats.template import ANSWER, FOLLOW_UP, QUESTION, RESULT, THOUGHT, Message, Template
+from thinkcap.formats.template import ANSWER, CALL_ID, FOLLOW_UP, QUESTION, RESULT, THOUGHT, Message, Template
 from thinkcap.tools.format import FunctionCall
 from thinkcap.tools.samples import NAME, OTHER_NAME, Samples
 
@@ -20,9 +20,15 @@ def find_template_limits(template: Template, samples: Samples) -> TemplateLimits
         [{"role": "system", "content": ANSWER}, rule, question],
         [question, answer(reasoning_content=""), rule, follow_up],
     ]
+    begun = answer(reasoning_content="")
+    result = {"role": "tool", "tool_call_id": CALL_ID, "content": RESULT}
     return TemplateLimits(
         later_system=all(RESULT in template.attempt(chat, True) for chat in late_rules),
         repeated_user=shows(FOLLOW_UP, follow_up),
+        needs_user=not template.attempt([begun], False),
+        user_first=not template.attempt([begun, question], True)
+        and not template.attempt([rule, begun, question], True),
+        lone_results=shows(RESULT, result),
         needs_thought=not shows(ANSWER, answer()) and shows(ANSWER, answer(reasoning_content="")),
         reads_thinking=shows(THOUGHT, answer(thinking=THOUGHT))
         and not shows(THOUGHT, answer(reasoning_content=THOUGHT, reasoning=THOUGHT)),
