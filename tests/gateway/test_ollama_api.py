@@ -176,7 +176,6 @@ def test_the_list_holds_every_upstreams_models(before):
         ({"context": [1]}, "context needs Ollama itself"),
         ({"options": {"thinking_budgte": 8}}, "did you mean options.thinking_budget"),
         ({"options": {"stop": 5}}, "options is malformed"),
-        ({"think": False, "options": BUDGET}, "contradict"),
     ],
 )
 def test_a_refusal_reaches_the_client_as_text(before, fields, cause):

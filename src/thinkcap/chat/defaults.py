@@ -14,9 +14,15 @@ class BudgetDefaults:
     efforts: Mapping[str, int] = field(default_factory=dict)
 
     def over(self, base: "BudgetDefaults") -> "BudgetDefaults":
-        """These defaults come before those of `base`, but a ceiling can only be lowered."""
+        """These defaults come before those of `base`, but a ceiling can only be lowered.
+
+        A budget here also bounds the `after_tool_budget` of `base`, so a quick preset stays quick in a tool loop.
+        """
+        inherited = dict(base.options)
+        if "after_tool_budget" in inherited and self.options.get("budget", -1) >= 0:
+            inherited["after_tool_budget"] = lowest_ceiling((inherited["after_tool_budget"], self.options["budget"]))
         max_budget = lowest_ceiling((self.max_budget, base.max_budget))
-        return BudgetDefaults({**base.options, **self.options}, max_budget, {**base.efforts, **self.efforts})
+        return BudgetDefaults({**inherited, **self.options}, max_budget, {**base.efforts, **self.efforts})
 
     def budget_for(self, effort: str) -> int:
         return self.efforts.get(effort, DEFAULT_EFFORTS[effort])

@@ -1,7 +1,7 @@
 """The one request type that the Client and every dialect build."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from thinkcap.core import OPTIONS, refusal
@@ -27,14 +27,23 @@ class Thinking:
     enabled: bool | None = None
     shown: bool = True
     required: bool = False  # A `max_tokens` too small to think in is an error, even with no budget.
+    in_content: bool = False  # The thought is wanted in the answer's text, between its markers.
+    variables: Json = field(default_factory=dict)  # For the template, if it reads them.
+    after_tool: bool = False  # This turn follows a tool's result. `Request` sets it from its messages.
+
+    @property
+    def budget(self) -> int | None:
+        """The one that the request names for this turn."""
+        usual: int | None = self.options.get("budget")
+        return self.options.get("after_tool_budget", usual) if self.after_tool else usual
 
     @property
     def has_budget(self) -> bool:
-        return bool(self.options.get("budget", 0) > 0)
+        return (self.budget or 0) > 0
 
     @property
     def is_off(self) -> bool:
-        return self.enabled is False or self.options.get("budget") == 0
+        return self.enabled is False or self.budget == 0
 
     @property
     def names_a_limit(self) -> bool:
@@ -80,6 +89,10 @@ class Request:
             raise refusal("tools", "must each have a name")
         if self.must_call and (not self.tools or self.named_tool not in (None, *self.tool_names)):
             raise refusal("tool_choice", "asks for a tool that is not in tools; add it there")
+        if self.prompts and "after_tool_budget" in self.thinking.options:
+            raise refusal("after_tool_budget", "needs a chat's messages; with a raw prompt, send thinking_budget")
+        if _ends_in_result(self.messages):  # It stays set, since fitting the history can change the last roles.
+            object.__setattr__(self, "thinking", replace(self.thinking, after_tool=True))
 
     @property
     def wants_tokens(self) -> bool:
@@ -108,3 +121,10 @@ class Request:
     @property
     def must_call(self) -> bool:
         return self.tool_choice not in (None, "auto", "none")
+
+
+def _ends_in_result(messages: list[Json]) -> bool:
+    """A reminder from the system, or the start of the reply, may follow it."""
+    earlier = reversed(messages[:-1] if messages and messages[-1].get("role") == "assistant" else messages)
+    roles = (message.get("role") for message in earlier)
+    return next((role for role in roles if role not in ("system", "developer")), None) in ("tool", "function")

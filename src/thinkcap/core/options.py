@@ -18,6 +18,7 @@ class Feature(Flag):
     SCORES = auto()  # It sees each step's most likely tokens.
     CLOCK = auto()  # It times the thought.
     FORK = auto()  # It generates from the thought so far, and throws that away.
+    HISTORY = auto()  # It sees the chat's messages.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypedDict
 from thinkcap.core.errors import BudgetError, ContextError
 from thinkcap.core.options import Feature, Option
 from thinkcap.core.trials import DEFAULT_TRIAL_EVERY
-from thinkcap.core.values import UNLIMITED, near_miss
+from thinkcap.core.values import UNLIMITED, hint
 
 MOST_RESERVED = 4096
 WIDEST_WINDOW = 64
@@ -19,6 +19,10 @@ class Policy:
 
     budget: Annotated[
         int | None, Option("thinking_budget", int, "The most tokens of thought.  [default: -1, no ceiling]", least=-1)
+    ] = None
+    after_tool_budget: Annotated[
+        int | None,
+        Option("after_tool_budget", int, "The budget for the turn after a tool's result.", Feature.HISTORY, least=-1),
     ] = None
     answer_tokens: Annotated[
         int | None,
@@ -120,6 +124,7 @@ OPTIONS: dict[str, Option] = {
 class Keywords(TypedDict, total=False):
     """The options as keywords, for type checkers. Adapters take `budget` by position, so it is not here."""
 
+    after_tool_budget: int | None
     answer_tokens: int | None
     message: str | None
     window: int | None
@@ -136,7 +141,7 @@ def pick_options(given: Mapping[str, Any], others: Collection[str] = ()) -> dict
     """The options among `given` that have a value, checked. A name that is not one of `others` either is refused."""
     if unknown := given.keys() - OPTIONS.keys() - set(others):
         name = min(unknown)
-        raise BudgetError(f"there is no option {name!r}; did you mean {near_miss(name, (*OPTIONS, *others))!r}?")
+        raise BudgetError(f"there is no option {name!r}; {hint(name, (*OPTIONS, *others))}")
     return {name: option.checked(name, given[name]) for name, option in OPTIONS.items() if given.get(name) is not None}
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from thinkcap.chat.form import CONTINUE
 from thinkcap.chat.request import Request
+from thinkcap.core import Markers
 from thinkcap.session.plan import Plan
 
 
@@ -33,9 +34,11 @@ def before_thought(plan: Plan) -> Request:
 
 
 def thought_text(plan: Plan, prompt_ids: Sequence[int]) -> str:
-    """What to write after that prompt. A format that closes on a new line opens on one too."""
+    """What to write after that prompt."""
     machine, thought = plan.machine, open_thought(plan.request)
-    if machine.in_block(machine.start(prompt_ids)):
-        return thought
-    markers = machine.markers
-    return markers.start + markers.close.partition(markers.end)[0] + thought
+    return thought if machine.in_block(machine.start(prompt_ids)) else opening(machine.markers) + thought
+
+
+def opening(markers: Markers) -> str:
+    """A format that closes on a new line opens on one too."""
+    return markers.start + markers.close.partition(markers.end)[0]

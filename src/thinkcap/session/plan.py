@@ -1,15 +1,18 @@
 """One request's wishes, the operator's rules and the model's template, settled into what will be done."""
 
+import re
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.generation import Prompt
-from thinkcap.chat.request import Json, Request
-from thinkcap.core import BudgetError, Machine, State, fit_context, resolve
+from thinkcap.chat.request import Json, Request, Thinking
+from thinkcap.core import BudgetError, Machine, Policy, State, fit_context, near_miss, refusal, resolve
 from thinkcap.models.model import Model
 from thinkcap.session.closes.trials import check_trial_options
 
 _MAX_TOKENS_IF_UNKNOWN = 32768
+_LIMITS = ("thinking_budget", "thinking_token_budget", "reasoning_budget", "reasoning_effort", "enable_thinking")
 
 
 @dataclass(frozen=True)
@@ -42,21 +45,36 @@ class Plan:
         return self.machine.report(self.machine.start([], self.request.max_tokens)).budget
 
 
-def make_plan(model: Model, defaults: BudgetDefaults, request: Request) -> Plan:
-    thinking = request.thinking
-    policy = resolve(
-        {"budget": 0} if thinking.enabled is False else {},
+def make_plan(model: Model, defaults: BudgetDefaults, request: Request, steered: bool = False) -> Plan:
+    """`steered` says that thinkcap can close a thought at once, and so needs no help from the template."""
+    thinking, usual = request.thinking, replace(request.thinking, after_tool=False)
+    policy = _policy(model, defaults, request, thinking)
+    check_trial_options(policy, thinking.options)
+    machine = Machine(model.format.table, policy)
+    off = policy.ceiling == 0
+    if off and steered and defaults.max_budget != 0:
+        # A switch may be at the prompt's start, where flipping it for one quick turn would lose the prefix cache.
+        off = not thinking.enabled and _policy(model, defaults, request, usual).ceiling == 0
+    on = bool(thinking.enabled or thinking.effort or thinking.has_budget or usual.has_budget)
+    request = _switched(model, request, on, off or not _can_think(machine, request.max_tokens))
+    if "after_tool_budget" in thinking.options:  # From here on it is this turn's budget, which any route can keep.
+        options = {**thinking.options, "budget": thinking.budget, "after_tool_budget": None}
+        options = {name: value for name, value in options.items() if value is not None}
+        request = replace(request, thinking=replace(thinking, options=options))
+    return Plan(model, request, machine)
+
+
+def _policy(model: Model, defaults: BudgetDefaults, request: Request, thinking: Thinking) -> Policy:
+    return resolve(
+        {"budget": 0 if thinking.enabled is False else thinking.budget},
         thinking.options,
         {"budget": defaults.budget_for(thinking.effort)} if thinking.effort else {},
+        {"budget": defaults.options.get("after_tool_budget")} if thinking.after_tool else {},
         defaults.options,
         {"budget": model.default_budget},
         max_budget=defaults.max_budget,
         tools=bool(request.tools) and request.tool_choice != "none",
     )
-    check_trial_options(policy, thinking.options)
-    machine = Machine(model.format.table, policy)
-    off = policy.ceiling == 0 or not _can_think(machine, request.max_tokens)
-    return Plan(model, _switched(model, request, off), machine)
 
 
 def _can_think(machine: Machine, max_tokens: int | None) -> bool:
@@ -68,18 +86,32 @@ def _can_think(machine: Machine, max_tokens: int | None) -> bool:
     return True
 
 
-def _switched(model: Model, request: Request, off: bool) -> Request:
+def _switched(model: Model, request: Request, on: bool, off: bool) -> Request:
     if model.format.template is None or not request.messages:
         return request
     switch, thinking, messages = model.format.template.switch, request.thinking, request.messages
-    options: Json = {}
+    options = _variables(model.format.template.source, request)
     if off:
         options |= switch.off or {}
         if switch.off_word and isinstance(words := messages[-1].get("content"), str) and messages[-1]["role"] == "user":
             messages = [*messages[:-1], {**messages[-1], "content": f"{words} {switch.off_word}"}]
     else:
-        if thinking.enabled or thinking.effort or thinking.has_budget:
-            options |= switch.on
+        if on:
+            options = {**switch.on, **options}
         if effort := thinking.effort and model.nearest_effort(thinking.effort):
             options["reasoning_effort"] = effort
     return replace(request, messages=messages, template_options=request.template_options | options)
+
+
+def _variables(template: str, request: Request) -> Json:
+    """Those of `Thinking.variables` that the template reads. No name that it reads is taken for a misspelling."""
+    read = _names_in(template)
+    for name in request.template_options.keys() - read:
+        if (meant := near_miss(name, _LIMITS)) not in (None, name):
+            raise refusal(f"chat_template_kwargs.{name}", f"is not read by the model's template; did you mean {meant}?")
+    return {name: value for name, value in request.thinking.variables.items() if name in read}
+
+
+@lru_cache(maxsize=64)
+def _names_in(template: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", template))

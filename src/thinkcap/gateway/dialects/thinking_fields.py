@@ -1,37 +1,36 @@
-"""Every way in which clients spell a budget, an effort or "off". Each is honoured or refused, never ignored."""
+"""Every way in which clients spell a budget, an effort or "off".
+
+Each is honoured, or refused if its name is misspelt or its value is bad. All other fields are left in the request.
+"""
 
 import re
+from collections import defaultdict
 from typing import Any
 
+import msgspec
+
+from thinkcap.chat.defaults import lowest_ceiling
 from thinkcap.chat.request import EFFORTS, Json, Thinking
 from thinkcap.core import OPTIONS, RequestError, near_miss, refusal
 
-_GEMINI, _GOOGLE = "generationConfig.thinkingConfig", "google.thinking_config"
-BUDGETS = (
-    *("thinking_budget", "thinking_token_budget", "thinking_budget_tokens", "think_budget", "max_thinking_tokens"),
-    *("reasoning_budget", "reasoning_budget_tokens", "thinking.budget_tokens", "reasoning.max_tokens"),
-    *("custom_params.thinking_budget", "vllm_xargs.thinking_budget", "parameters.thinking_budget"),
-    *("nvext.max_thinking_tokens", f"{_GOOGLE}.thinking_budget", f"{_GEMINI}.thinkingBudget"),
-    *(f"chat_template_kwargs.{name}" for name in ("thinking_budget", "thinking_token_budget", "reasoning_budget")),
-)
-_OVERALL_EFFORT = "output_config.effort"  # Anthropic's. It covers the answer too, so it may stand beside "off".
+# The objects that are searched. Those of the first kind hold nothing but settings for the thought.
+_THOUGHT_SECTIONS = {"thinking", "reasoning", "thinking_config"}
+_SECTIONS = {"google", "generation_config", "output_config", "custom_params", "vllm_xargs", "parameters", "nvext"}
+_SECTIONS |= {*_THOUGHT_SECTIONS, "options", "chat_template_kwargs"}
+_TEMPLATE = "chat_template_kwargs."
+
+# A name alone counts in any of those objects, in snake case or camel case.
 _SPELLINGS = {
     **{name: (option.field,) for name, option in OPTIONS.items()},
-    "budget": BUDGETS,
-    "effort": (
-        *("reasoning_effort", "reasoning.effort", "thinking.effort", "chat_template_kwargs.reasoning_effort"),
-        *(_OVERALL_EFFORT, f"{_GOOGLE}.thinking_level", f"{_GEMINI}.thinkingLevel"),
-    ),
-    "enabled": (
-        *("enable_thinking", "reasoning.enabled", "parameters.enable_thinking"),
-        *("chat_template_kwargs.enable_thinking", "chat_template_kwargs.thinking"),
-    ),
+    "message": ("thinking_message", "reasoning_budget_message"),
+    "effort": ("reasoning_effort", "thinking_effort", "thinking_level", "reasoning.effort", "thinking.effort"),
+    "overall_effort": ("output_config.effort",),  # Anthropic's. It covers the answer too, so it does not say "on".
+    "enabled": ("enable_thinking", "reasoning.enabled", "thinking.enabled"),
     "type": ("thinking.type",),
     "any": ("think", "thinking", "reasoning"),
-    "shown": ("include_reasoning", f"{_GOOGLE}.include_thoughts", f"{_GEMINI}.includeThoughts"),
+    "shown": ("include_reasoning", "include_thoughts"),
     "hidden": ("reasoning.exclude",),
     "display": ("thinking.display",),
-    "message": ("thinking_message", "reasoning_budget_message"),
     # These choose among summaries and stored reasoning, and the gateway sends the whole of it.
     "moot": (
         *("reasoning.summary", "reasoning.generate_summary", "reasoning.context", "reasoning.mode"),
@@ -39,124 +38,146 @@ _SPELLINGS = {
     ),
 }
 _KIND_OF = {path: kind for kind, paths in _SPELLINGS.items() for path in paths}
-# Ollama's clients can add a field only among its `options`.
-_KIND_OF |= {f"options.{path}": kind for path, kind in _KIND_OF.items() if "." not in path}
-_SECTIONS = {path[: dot.start()] for path in _KIND_OF for dot in re.finditer(r"\.", path)}
-# Short names such as "type" and "effort" are too common for a typo of one to tell anything.
-_DISTINCT_NAMES = tuple(
-    {name for path in _KIND_OF if re.search("think|reason", name := path.rpartition(".")[2])}
-    | {option.field for option in OPTIONS.values()}
-)
-_WHOLLY_OURS = ("thinking.", "reasoning.", f"{_GOOGLE}.", f"{_GEMINI}.")
-_UPSTREAMS_OWN = {"reasoning_format", "separate_reasoning", "stream_reasoning"}
-_TYPES = {"enabled": True, "adaptive": None, "disabled": False, "between_tools": False}
-_EFFORT_ALIASES = {"off": "none", "no_think": "none", "ultra": "max"}
-MOST_FIELDS = 256
+_IN_CONTENT = {"reasoning_format": "none", "separate_reasoning": False}  # llama.cpp's, and SGLang's.
 
-Said = dict[str, dict[str, Any]]  # kind -> path -> value
+# Any name that is made of these words can only be a budget.
+_THOUGHT_WORDS = {"think", "thinking", "reason", "reasoning", "thought", "thoughts", "cot"}
+_SIZE_WORDS = {"budget", "max", "maximum", "limit", "cap", "tokens"}
+_BUDGET_WORDS = _THOUGHT_WORDS | _SIZE_WORDS | {"token", "num", "output", "length"}
+
+_WORTH_A_HINT = (
+    *(option.field for option in OPTIONS.values()),
+    *("thinking_token_budget", "thinking_budget_tokens", "max_thinking_tokens", "thinking_max_tokens", "budget_tokens"),
+    *("reasoning_budget", "reasoning_budget_tokens", "max_reasoning_tokens", "reasoning_max_tokens"),
+    *("reasoning_effort", "enable_thinking"),
+)
+_ON = {"enabled": True, "on": True, "disabled": False, "between_tools": False, "adaptive": None, "auto": None}
+_LEVELS = {level: level for level in ("none", *EFFORTS)} | {"off": "none", "no_think": "none", "ultra": "max"}
+_LEVELS |= dict.fromkeys(("", "auto", "default"), "")  # They leave the choice to the server.
+MOST_FIELDS = 256
+_LONGEST_NAME = 64
+
+Said = dict[str, list[tuple[str, Any]]]  # For each kind of field, the paths and values that were found.
 
 
 def take_thinking(body: Json) -> tuple[Thinking, Json]:
     """What the body says about reasoning, and the rest of it with a literal `extra_body` merged in."""
-    said: Said = {kind: {} for kind in _SPELLINGS}
-    rest = _take(_merged(body), "", said)
-    for path, value in said["any"].items():
-        said["enabled" if isinstance(value, bool) else "effort" if isinstance(value, str) else "budget"][path] = value
+    said: Said = defaultdict(list)
+    rest = _take(body, "", said)
+    for path, value in said["any"]:
+        is_word = isinstance(value, str)
+        kind = (
+            "enabled" if isinstance(value, bool) else "budget" if not is_word else "type" if value in _ON else "effort"
+        )
+        said[kind].append((path, value))
+    if any(value == "adaptive" for _, value in said["type"]):  # Some clients fill in a 0 beside it.
+        said["budget"] = [each for each in said["budget"] if each != ("thinking.budget_tokens", 0)]
 
-    options = {
-        name: {path: option.checked(path, value) for path, value in said[name].items()}
-        for name, option in OPTIONS.items()
-        if said[name]
-    }
-    budgets = options.get("budget", {})
-    efforts = {path: _effort(path, value) for path, value in said["effort"].items()}
-    switches = {path: _flag(path, value) for path, value in said["enabled"].items()}
-    for path, kind in said["type"].items():
-        if not isinstance(kind, str) or kind not in _TYPES:
-            raise refusal(path, f"must be one of {', '.join(_TYPES)}; got {kind!r}")
-        if (enabled := _TYPES[kind]) is not None:
-            switches[path] = enabled
-        elif budgets.get("thinking.budget_tokens") == 0:
-            del budgets["thinking.budget_tokens"]  # Some clients fill it in beside "adaptive".
-    switches |= {path: True for path, budget in budgets.items() if budget and budget > 0}
-    switches |= {path: level != "none" for path, level in efforts.items() if path != _OVERALL_EFFORT or level == "none"}
-    shown = [_flag(*entry) for entry in said["shown"].items()] + [not _flag(*entry) for entry in said["hidden"].items()]
+    options = {name: _option(name, said[name]) for name in OPTIONS if said[name]}
+    levels = {_level(*each) for each in said["effort"]} - {""}
+    switches = {_flag(*each) for each in said["enabled"]} | {_switch(*each) for each in said["type"]}
+    is_on = True in switches or bool(levels) or options.get("budget", 0) > 0
+    levels |= {_level(*each) for each in said["overall_effort"]}
+    if is_off := False in switches or "none" in levels:  # It outranks an effort or a budget that is always sent.
+        options = {name: value for name, value in options.items() if name not in ("budget", "after_tool_budget")}
+    hidden = [not _flag(*each) for each in said["shown"]] + [_flag(*each) for each in said["hidden"]]
 
-    effort = _agreed(efforts)
+    # A template may read a budget, or what stands beside one, such as GLM's `thinking.clear_thinking`.
+    variables = {name: value for section in ("reasoning", "thinking") for name, value in rest.get(section, {}).items()}
+    variables |= {path.removeprefix(_TEMPLATE): value for path, value in said["budget"] if path.startswith(_TEMPLATE)}
     thinking = Thinking(
-        {name: value for name, values in options.items() if (value := _agreed(values)) is not None},
-        effort=None if effort == "none" else effort,
-        enabled=_agreed(switches),
-        shown=all(shown) and "omitted" not in said["display"].values(),
+        options,
+        effort=None if is_off else next((level for level in EFFORTS if level in levels), None),
+        enabled=False if is_off else is_on or None,
+        shown=not any(hidden) and all(value != "omitted" for _, value in said["display"]),
+        in_content=bool(said["in_content"]),
+        variables=variables,
     )
     return thinking, rest
 
 
-def _merged(first: Json, second: Json | None = None, prefix: str = "") -> Json:
-    """Both objects as one, with no stray spaces in the names that concern us."""
-    if len(first) + len(second or {}) > MOST_FIELDS:
-        raise RequestError(f"{prefix[:-1] or 'the body'} is over the limit of {MOST_FIELDS} fields")
-    merged: Json = {}
-    for spelled, value in (*first.items(), *(second or {}).items()):
-        name = spelled.strip()
-        if isinstance(value, dict) and (prefix + name in _SECTIONS or prefix + name == "extra_body"):
-            earlier = merged.pop(name) if isinstance(merged.get(name), dict) else {}
-            value = _merged(earlier, value, "" if name == "extra_body" else f"{prefix}{name}.")
-        if value is not None and merged.setdefault(name, value) is not value and merged[name] != value:
-            raise refusal(prefix + name, "is given twice, with different values; keep one")
-    if prefix or "extra_body" not in merged:
-        return merged
-    if not isinstance(extra := merged.pop("extra_body"), dict):
-        raise refusal("extra_body", "must be an object")
-    return _merged(merged, extra)
-
-
 def _take(section: Json, prefix: str, said: Said) -> Json:
-    rest = {}
-    for name, value in section.items():
-        path = prefix + name
-        if path in _SECTIONS and isinstance(value, dict):
-            if inner := _take(value, f"{path}.", said):
+    if len(section) > MOST_FIELDS:
+        raise RequestError(f"{prefix[:-1] or 'the body'} is over the limit of {MOST_FIELDS} fields")
+    rest, extra = {}, {}
+    for spelled, value in section.items():
+        name = spelled.strip()
+        if value is None:
+            continue
+        if name == "extra_body" and not prefix:
+            if not isinstance(value, dict):
+                raise refusal(name, "must be an object")
+            extra = _take(value, "", said)
+        elif isinstance(value, dict) and prefix != _TEMPLATE and _snake(name) in _SECTIONS:
+            if inner := _take(value, f"{prefix}{name}.", said):
                 rest[name] = inner
-        elif path in _KIND_OF:
-            said[_KIND_OF[path]][path] = value
-        elif meant := _meant_by(prefix, name):
-            raise refusal(path, f"is not a field that thinkcap can enforce; did you mean {meant}?")
+        elif kind := _kind(prefix, _snake(name), value):
+            said[kind].append((prefix + name, value))
         else:
             rest[name] = value
+    for name, value in extra.items():  # A server reads the top level alone, so that comes first.
+        if isinstance(own := rest.setdefault(name, value), dict) and isinstance(value, dict):
+            rest[name] = value | own
     return rest
 
 
-def _meant_by(prefix: str, name: str) -> str | None:
-    """The spelling that an unknown name was surely meant to be. Templates have reasoning options of their own."""
-    if name in _UPSTREAMS_OWN:
-        return None
-    suspect = r"budget|effort|max.?(?:think|reason)" if prefix else r"budget|effort|think|reason"
-    if prefix not in _WHOLLY_OURS and not near_miss(name, _DISTINCT_NAMES, suspect):
-        return None
-    beside = tuple(path for path in _KIND_OF if path.startswith(prefix))
-    return near_miss(prefix + name, beside or tuple(_KIND_OF))
+def _snake(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name[:_LONGEST_NAME]).lower()
 
 
-def _agreed(values: dict[str, Any]) -> Any:
-    paths = list(values)
-    for other in paths[1:]:
-        if values[other] != values[paths[0]]:
-            raise RequestError(f"{paths[0]} and {other} contradict each other; keep one", param=other)
-    return values[paths[0]] if paths else None
+def _kind(prefix: str, name: str, value: object) -> str | None:
+    """None for a field that is somebody else's."""
+    section = _snake(prefix[:-1].rpartition(".")[2])
+    kind, words = _KIND_OF.get(f"{section}.{name}") or _KIND_OF.get(name), set(name.split("_"))
+    about_thought = section in _THOUGHT_SECTIONS or bool(words & _THOUGHT_WORDS)
+    if about_thought and words <= _BUDGET_WORDS and words & _SIZE_WORDS and not isinstance(value, bool | dict | list):
+        return "budget"
+    if name in ("budget", "budget_tokens") and type(value) is int and not prefix:
+        return "budget"
+    if (
+        prefix == _TEMPLATE
+    ):  # Its names and values are the template's own. The plan finds a typo, as it has the template.
+        is_switch = name in ("enable_thinking", "thinking") and isinstance(value, bool)
+        is_level = name == "reasoning_effort" and isinstance(value, str) and value in _LEVELS
+        return kind if is_switch or is_level or kind in OPTIONS else None
+    if name in _IN_CONTENT:
+        return "in_content" if value == _IN_CONTENT[name] else None
+    if kind is None:
+        known = (*_WORTH_A_HINT, "budget", "max_tokens", "effort") if section in _THOUGHT_SECTIONS else _WORTH_A_HINT
+        is_amount = about_thought and "budget" in words and type(value) in (int, float)
+        if (meant := near_miss(name, known, "budget" if is_amount else None)) and meant != name:
+            raise refusal(prefix + name, f"is not a field that thinkcap can enforce; did you mean {prefix}{meant}?")
+    return kind
+
+
+def _option(name: str, given: list[tuple[str, Any]]) -> Any:
+    option = OPTIONS[name]
+    values = [_flag(*each) if option.kind is bool else option.checked(*each) for each in given]
+    if option.least < 0:  # A budget is a ceiling, so the lowest keeps them all.
+        return -1 if (lowest := lowest_ceiling(values)) is None else lowest
+    for (path, _), value in zip(given, values, strict=True):
+        if value != values[0]:
+            raise RequestError(f"{given[0][0]} and {path} contradict each other; keep one", param=path)
+    return values[0]
 
 
 def _flag(path: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise refusal(path, f"must be true or false; got {value!r}")
-    return value
+    """Servers take "true" and 1 as well."""
+    try:
+        return msgspec.convert(value, bool, strict=False)
+    except msgspec.ValidationError:
+        raise refusal(path, f"must be true or false; got {value!r}") from None
 
 
-def _effort(path: str, value: object) -> str:
+def _switch(path: str, value: object) -> bool | None:
+    if not isinstance(value, str) or value not in _ON:
+        raise refusal(path, f"must be one of {', '.join(_ON)}; got {value!r}")
+    return _ON[value]
+
+
+def _level(path: str, value: object) -> str:
     if isinstance(value, float | int) and not isinstance(value, bool) and 0 <= value < 1:  # SGLang's scale.
         return EFFORTS[int(value * len(EFFORTS))] if value else "none"
-    level = value.strip().lower() if isinstance(value, str) else ""
-    level = _EFFORT_ALIASES.get(level, level)
-    if level != "none" and level not in EFFORTS:
+    if not isinstance(value, str) or (level := _LEVELS.get(value.strip().lower())) is None:
         raise refusal(path, f"must be none, {', '.join(EFFORTS)}; got {value!r}")
     return level
