@@ -256,16 +256,10 @@ def user(*blocks):
     ("fields", "cause"),
     [
         ({"messages": []}, "messages"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
         ({"messages": user({"type": "text"})}, r"messages\.0\.content\.0 is malformed"),
-        ({"messages": user({"type": ["video"]})}, r"messages\.0\.content\.0 is a block of type"),
-        ({"messages": user({"type": "document", "source": {"type": "base64"}})}, "plain text for a document"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, r"tools\.0 is of type"),
         ({"tool_choice": {"type": "any"}}, "tool_choice"),
-        ({"mcp_servers": [{"url": "x"}]}, "mcp_servers"),
-        ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "context_management"),
-        ({"output_config": {"task_budget": {"total": 5}}}, "task_budget"),
-        ({"thinking": {"type": "enabled", "budget_token": 5}}, "did you mean thinking.budget_tokens"),
+        ({"thinking": {"type": "enabled", "budgt_tokens": 5}}, "did you mean thinking.budget_tokens"),
     ],
 )
 def test_messages_refuses_by_name(before, fields, cause):
@@ -284,7 +278,6 @@ def test_messages_refuses_by_name(before, fields, cause):
         ({"input": [{"type": "function_call", "name": "clock"}]}, r"input\.0 is malformed"),
         ({"input": user({"type": "input_file", "file_id": "f"})}, r"input\.0\.content\.0 must be text"),
         ({"input": []}, "input"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
     ],
 )
 def test_responses_refuses_by_name(before, fields, cause):

@@ -35,9 +35,9 @@ class Message(Struct):
 Messages: Any = Annotated[list[Message], Meta(min_length=1)]
 
 
-def read_as(value: object, kind: type[T], where: str = "the request") -> T:
+def read_as(value: object, kind: type[T], where: str = "the request", strict: bool = True) -> T:
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(value, kind, strict=strict)
     except msgspec.ValidationError as error:
         raise RequestError(f"{where} is malformed: {error}") from None
 
@@ -56,6 +56,18 @@ def text_part(text: str) -> Json:
 
 def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": {"url": url}}
+
+
+def plain_part(part: Json | str) -> Json:
+    """Servers take text and images in several forms. Any other part is left for them to read."""
+    if isinstance(part, str):
+        return text_part(part)
+    kind, image = part.get("type"), part.get("image_url")
+    if kind in ("input_text", "output_text", None) and "text" in part:
+        return text_part(part["text"])
+    if kind in ("image_url", "input_image", None) and image:
+        return part | (image_part(image) if isinstance(image, str) else {"type": "image_url"})
+    return part
 
 
 def tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Json:

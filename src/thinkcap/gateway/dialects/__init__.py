@@ -1,6 +1,6 @@
 """Client APIs. Each is a translation to the one request type and from the one stream of events."""
 
-from thinkcap.gateway.dialects.anthropic.reply import CountTokens, Messages
+from thinkcap.gateway.dialects.anthropic.reply import CountMessages, Messages
 from thinkcap.gateway.dialects.base import Dialect
 from thinkcap.gateway.dialects.ollama.reply import OllamaChat, OllamaGenerate
 from thinkcap.gateway.dialects.openai.chat import Chat
@@ -13,6 +13,6 @@ ROUTES: dict[str, type[Dialect]] = {
     "/chat/completions": Chat,
     "/completions": Completions,
     "/messages": Messages,
-    "/messages/count_tokens": CountTokens,
+    "/messages/count_tokens": CountMessages,
     "/responses": Responses,
 }

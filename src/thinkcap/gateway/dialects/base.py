@@ -54,6 +54,13 @@ class Dialect(ABC):
         """The last thing that a broken stream says."""
 
 
+class CountTokens(Dialect):
+    """A request of which only the prompt's length is wanted."""
+
+    @abstractmethod
+    def count(self, tokens: int) -> Json: ...
+
+
 def sse(data: Json, event: str | None = None) -> bytes:
     return b"%sdata: %s\n\n" % (b"event: %s\n" % event.encode() if event else b"", msgspec.json.encode(data))
 
@@ -78,5 +85,6 @@ def thought_tokens(finish: Finish) -> int:
 
 
 def split_fields(body: Json, kind: type[Fields]) -> tuple[Fields, Json]:
-    """The fields that `kind` declares, checked, and the others."""
-    return read_as(body, kind), {name: value for name, value in body.items() if name not in kind.__struct_fields__}
+    """The fields that `kind` declares, checked, and the others. Servers take 100.0 or "100" for a whole number."""
+    rest = {name: value for name, value in body.items() if name not in kind.__struct_fields__}
+    return read_as(body, kind, strict=False), rest

@@ -1,4 +1,4 @@
-"""Request fields that change no token of an open model. They are taken, and kept from upstreams that refuse them."""
+"""Request fields that an open model's server ignores. They are taken, and kept from upstreams that refuse them."""
 
 from thinkcap.chat.request import Json
 
@@ -9,6 +9,17 @@ _HINTS = {
     # Anthropic's: where and for how long it runs, and how it is cached and billed.
     *("cache_control", "inference_geo", "speed", "billing_policy", "diagnostics", "server_timeout_minutes"),
     *("fallback_credit_token", "user_profile_id", "workspace_id", "betas", "anthropic_beta", "anthropic_version"),
+    # Services that only those two vendors run.
+    *(
+        "context_management",
+        "moderation",
+        "container",
+        "mcp_servers",
+        "compaction",
+        "thread",
+        "resumption",
+        "fallbacks",
+    ),
 }
 # Clients fill in these defaults unasked.
 _DEFAULTS = {

@@ -5,6 +5,7 @@ from dataclasses import replace
 from thinkcap.chat.events import Begin, Content, Finish, Reasoning, ToolCallDelta
 from thinkcap.chat.request import Json
 from thinkcap.gateway.dialects.anthropic.request import read_request
+from thinkcap.gateway.dialects.base import CountTokens as CountTokens
 from thinkcap.gateway.dialects.base import own_fields, sse, thought_tokens
 from thinkcap.gateway.dialects.blocks import Block, BlockDialect
 from thinkcap.gateway.dialects.encoded_thought import encode_thought
@@ -85,11 +86,8 @@ class Messages(BlockDialect):
         return _event("message_delta", delta=_ending(finish), **_totals(finish)) + _event("message_stop")
 
 
-class CountTokens(Messages):
-    """The same request, of which only the prompt's length is wanted."""
-
-    @staticmethod
-    def count(tokens: int) -> Json:
+class CountMessages(Messages, CountTokens):
+    def count(self, tokens: int) -> Json:
         return {"input_tokens": tokens}
 
 

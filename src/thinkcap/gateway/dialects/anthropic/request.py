@@ -15,7 +15,7 @@ from thinkcap.gateway.dialects.encoded_thought import decode_thought
 from thinkcap.gateway.dialects.hints import without_hints
 from thinkcap.gateway.dialects.thinking_fields import take_thinking
 
-_HOSTED = {"container", "mcp_servers", "compaction", "thread", "resumption", "fallbacks"}
+_BILLING_LINE = "x-anthropic-billing-header"  # Claude Code's. It differs in each request, so servers leave it out.
 
 
 class _Text(Struct):
@@ -28,15 +28,21 @@ class _Thought(Struct):
 
 
 class _Source(Struct):
-    type: str
-    media_type: str = ""
+    type: str = "base64"
+    media_type: str = "image/jpeg"
     data: str = ""
     url: str = ""
+    content: str | list[Json] = []
 
 
-class _Attachment(Struct):
-    source: _Source
+class _Block(Struct):
+    """An image, a document, a search result, a summary, or what a hosted tool returned."""
+
+    type: str
+    source: _Source | str = ""
     title: str | None = None
+    context: str | None = None
+    content: str | list[Json] | Json | None = None
 
 
 class _ToolUse(Struct):
@@ -49,28 +55,20 @@ class _ToolResult(Struct):
     tool_use_id: str
     content: str | list[Json] | None = None
     is_error: bool | None = None
+    status: str | None = None
 
 
 class _ToolReference(Struct):
     tool_name: str
 
 
-class _Named(Struct):
-    type: Literal["tool_reference"]
-    name: str
-
-
-class _ToolChange(Struct):
-    tool: _Named
-
-
-class _Effort(Struct, forbid_unknown_fields=True):
+class _Effort(Struct):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
 
 
 class _Message(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Json]
+    role: Literal["user", "assistant", "system", "developer"]
+    content: str | list[Json] | None = None
     output_config: _Effort | None = None
     clear_at: Literal["never", "next_user_message"] | None = None
 
@@ -85,6 +83,15 @@ class _Tool(Struct):
     defer_loading: bool | None = None
 
 
+class _Named(Struct):
+    name: str = ""
+    definition: _Tool | None = None
+
+
+class _ToolChange(Struct):
+    tool: _Named
+
+
 class _ToolChoice(Struct):
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
@@ -96,12 +103,8 @@ class _Format(Struct):
     schema: Json
 
 
-class _OutputConfig(Struct, forbid_unknown_fields=True):
+class _OutputConfig(Struct):
     format: _Format | None = None
-
-
-class _ContextManagement(Struct):
-    edits: list[Json] = []
 
 
 class _Fields(Struct):
@@ -115,22 +118,15 @@ class _Fields(Struct):
     tool_choice: _ToolChoice | None = None
     output_config: _OutputConfig | None = None
     output_format: _Format | None = None
-    context_management: _ContextManagement | None = None
     chat_template_kwargs: Json = {}
 
 
 def read_request(body: Json) -> Request:
     thinking, body = take_thinking(body)
     fields, rest = split_fields(body, _Fields)
-    for name in _HOSTED.intersection(rest):
-        if rest.pop(name):
-            raise refusal(name, "needs Anthropic's own servers; leave it out")
-    if fields.context_management and any(edit.get("keep") != "all" for edit in fields.context_management.edits):
-        raise refusal("context_management", "cannot edit the history here; leave it out, and shorten it in the client")
-
-    system = [_part(block, where) for where, block in _blocks(fields.system or [], "system")]
+    system = [part for part in _parts(fields.system, "system") if not part.get("text", "").startswith(_BILLING_LINE)]
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
-    offered = {tool.name: not tool.defer_loading for tool in fields.tools}
+    tools = {tool.name: tool for tool in fields.tools}
     last_user = max((n for n, message in enumerate(fields.messages) if message.role == "user"), default=0)
     for number, message in enumerate(fields.messages):
         if message.output_config and message.output_config.effort:
@@ -138,7 +134,10 @@ def read_request(body: Json) -> Request:
         if message.role == "assistant":
             _add_assistant(messages, message, f"messages.{number}.content")
         elif message.clear_at != "next_user_message" or number > last_user:
-            _add_user(messages, message, f"messages.{number}.content", offered)
+            _add_user(messages, message, f"messages.{number}.content", tools)
+    # Agents put reminders beside a result, and those become a user's message after it.
+    last_blocks = _blocks(fields.messages[last_user].content, "")
+    thinking = replace(thinking, after_tool=any(block.get("type") == "tool_result" for _, block in last_blocks))
     if not messages:
         raise refusal("messages", "hold no content")
     prefilled = fields.messages[-1].role == "assistant" and not messages[-1].get("tool_calls")
@@ -150,13 +149,13 @@ def read_request(body: Json) -> Request:
         max_tokens=fields.max_tokens,
         stream=fields.stream,
         stop=fields.stop_sequences,
-        tools=[_tool(each, f"tools.{number}") for number, each in enumerate(fields.tools) if offered[each.name]],
+        tools=[_function(each) for each in tools.values() if _is_offered(each)],
         tool_choice=_tool_choice(choice) if choice else None,
         parallel_tool_calls=False if choice and choice.disable_parallel_tool_use else None,
         template_options=fields.chat_template_kwargs,
         prompt_fields=form.CONTINUE if prefilled else {},
         constraint=form.schema_constraint(shape.schema) if shape else {},
-        upstream_fields=without_hints(rest, "metadata", "service_tier"),
+        upstream_fields=without_hints(rest, "metadata", "service_tier", "thinking"),
     )
 
 
@@ -169,59 +168,70 @@ def _add_assistant(messages: list[Json], message: _Message, place: str) -> None:
         elif block.get("type") == "tool_use":
             use = read_as(block, _ToolUse, where)
             form.add_call(messages, use.id, use.name, use.input)
-        elif block.get("type") != "redacted_thinking":  # Only the model that wrote that could read it.
-            form.add_text(messages, [_part(block, where)])
+        else:
+            form.add_text(messages, _read_block(block, where))
 
 
-def _add_user(messages: list[Json], message: _Message, place: str, offered: dict[str, bool]) -> None:
+def _add_user(messages: list[Json], message: _Message, place: str, tools: dict[str, _Tool]) -> None:
     """A deferred tool is offered from when a message names it."""
 
-    def part(where: str, block: Json) -> Json:
+    def read(where: str, block: Json) -> list[Json]:
         if block.get("type") == "tool_reference":
-            name = read_as(block, _ToolReference, where).tool_name
+            named = _Named(read_as(block, _ToolReference, where).tool_name)
         elif block.get("type") in ("tool_addition", "tool_removal"):
-            name = read_as(block, _ToolChange, where).tool.name
+            named = read_as(block, _ToolChange, where).tool
         else:
-            return _part(block, where)
-        offered[name] = block["type"] != "tool_removal"
-        return form.text_part(f"The tool {name} is {'now' if offered[name] else 'no longer'} available.")
+            return _read_block(block, where)
+        if not (tool := named.definition or tools.get(named.name)):
+            return []
+        tools[tool.name], tool.defer_loading = tool, block["type"] == "tool_removal"
+        return [form.text_part(f"The tool {tool.name} is {'now' if _is_offered(tool) else 'no longer'} available.")]
 
     parts = []
     for where, block in _blocks(message.content, place):
         if block.get("type") == "tool_result":
             result = read_as(block, _ToolResult, where)
-            flag = [form.text_part("Error:")] if result.is_error else []
-            said = [part(*each) for each in _blocks(result.content or [], f"{where}.content")]
+            flag = [form.text_part("Error:")] if result.is_error or result.status == "failed" else []
+            said = [part for each in _blocks(result.content, f"{where}.content") for part in read(*each)]
             messages.append(form.result(result.tool_use_id, flag + said))
         else:
-            parts.append(part(where, block))
+            parts += read(where, block)
     if parts:
         messages.append({"role": message.role, "content": parts})
 
 
-def _blocks(content: str | list[Json], place: str) -> list[tuple[str, Json]]:
-    blocks = [form.text_part(content)] if isinstance(content, str) else content
-    return [(f"{place}.{number}", block) for number, block in enumerate(blocks)]
+def _blocks(content: str | list[Json] | Json | None, place: str) -> list[tuple[str, Json]]:
+    blocks = (
+        [form.text_part(content)] if isinstance(content, str) else [content] if isinstance(content, dict) else content
+    )
+    return [(f"{place}.{number}", block) for number, block in enumerate(blocks or ())]
 
 
-def _part(block: Json, where: str) -> Json:
-    kind = block.get("type")
-    if kind == "text":
-        return form.text_part(read_as(block, _Text, where).text)
-    if kind not in ("image", "document"):
-        raise refusal(where, f"is a block of type {kind!r}, which the gateway does not take there")
-    attached = read_as(block, _Attachment, where)
-    source = attached.source
-    if kind == "image" and source.type in ("base64", "url"):
-        return form.image_part(source.url or f"data:{source.media_type};base64,{source.data}")
-    if kind == "document" and source.type == "text":
-        return form.text_part("\n".join(filter(None, (attached.title, source.data))))
-    raise refusal(f"{where}.source", "must be base64 or a URL for an image, and plain text for a document")
+def _parts(content: str | list[Json] | Json | None, place: str) -> list[Json]:
+    return [part for where, block in _blocks(content or None, place) for part in _read_block(block, where)]
 
 
-def _tool(given: _Tool, where: str) -> Json:
-    if given.type not in (None, "custom"):
-        raise refusal(where, f"is of type {given.type!r}, which only Anthropic's servers know; leave it out")
+def _read_block(given: Json, where: str) -> list[Json]:
+    """Its text and images. Some blocks have neither, such as a thought that only Anthropic's models can read."""
+    if given.get("type") == "text":
+        return [form.text_part(read_as(given, _Text, where).text)]
+    block = read_as(given, _Block, where)
+    source, parts = block.source, _parts(block.title, where) + _parts(block.context, where)
+    if isinstance(source, str):
+        return parts + _parts(source, where) + _parts(block.content, f"{where}.content")
+    if block.type == "image" and source.type in ("base64", "url"):
+        return [form.image_part(source.url or f"data:{source.media_type};base64,{source.data}")]
+    if source.type in ("text", "content"):
+        return parts + _parts(source.data or source.content, f"{where}.source.content")
+    return [*parts, form.text_part(f"[An attached {block.type} could not be read.]")]  # So that the model can say so.
+
+
+def _is_offered(tool: _Tool) -> bool:
+    """Anthropic's own tools come with no schema, since only its models know them."""
+    return not tool.defer_loading and (tool.type in (None, "custom") or tool.input_schema is not None)
+
+
+def _function(given: _Tool) -> Json:
     examples = [f"Example input: {msgspec.json.encode(each).decode()}" for each in given.input_examples]
     description = "\n".join(filter(None, (given.description, *examples)))
     return form.tool(given.name, description, given.input_schema, given.strict)

@@ -58,7 +58,7 @@ class GenerateFields(Struct):
 
 def read_common(thinking: Thinking, fields: Fields, **own: Any) -> Request:
     """The request as any server can take it."""
-    options = read_as(fields.options, _Options, "options")
+    options = read_as(fields.options, _Options, "options", strict=False)
     sampling = {name: value for name, value in _sampling(fields).items() if value != _DEFAULTS.get(name)}
     schema = {"type": "object"} if fields.format == "json" else fields.format
     return Request(

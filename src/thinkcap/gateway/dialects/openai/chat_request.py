@@ -35,8 +35,14 @@ class _AllowedTools(Struct):
     allowed_tools: _Allowed
 
 
+class _Message(Struct):
+    role: str
+    content: str | list[Json | str] | None = None
+    tool_calls: list[Json] | None = None
+
+
 class _Fields(CommonFields, kw_only=True):
-    messages: Annotated[list[form.Message], Meta(min_length=1)]
+    messages: Annotated[list[_Message], Meta(min_length=1)]
     tools: list[Json] | None = None
     tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
@@ -61,7 +67,7 @@ def read_request(thinking: Thinking, body: Json) -> Read:
         fields,
         rest,
         thinking=thinking,
-        messages=[*map(_with_functions_only, body["messages"])],
+        messages=[*map(_plain_message, body["messages"])],
         tools=tools,
         tool_choice=form.named_choice(_chosen_name(choice)) if isinstance(choice, dict) else choice,
         parallel_tool_calls=fields.parallel_tool_calls,
@@ -81,7 +87,9 @@ def _chosen_name(choice: Json) -> str:
     return str(_tool(choice, "tool_choice")["function"]["name"])
 
 
-def _with_functions_only(message: Json) -> Json:
+def _plain_message(message: Json) -> Json:
+    if isinstance(parts := message.get("content"), list):
+        message = message | {"content": [*map(form.plain_part, parts)]}
     calls = message.get("tool_calls")
     return message | {"tool_calls": [*map(_as_function_call, calls)]} if calls else message
 

@@ -14,7 +14,7 @@ _CONSTRAINTS = {
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 }
 
-_Limit = Annotated[int, Meta(ge=-1)] | None  # llama.cpp's clients send -1 for none.
+_Limit = Annotated[int, Meta(ge=-2)] | None  # llama.cpp's clients send -1 or -2 for none.
 _Count = Annotated[int, Meta(ge=0)]
 
 
@@ -45,13 +45,13 @@ class CommonFields(Struct):
 
 def read_common(fields: CommonFields, rest: Json, **own: Any) -> Request:
     """`rest` holds the fields that no struct declares, and `own` the route's own part of the request."""
-    limits = {fields.max_tokens, fields.max_completion_tokens, fields.n_predict} - {None, -1}
-    if len(limits) > 1 or 0 in limits:
-        raise refusal("max_tokens", "must be at least 1, and agree with max_completion_tokens")
+    limits = (fields.n_predict, fields.max_completion_tokens, fields.max_tokens)  # As the servers rank them.
+    if 0 in limits:
+        raise refusal("max_tokens", "must be at least 1")
     rest = without_hints(rest)
     return Request(
         model=fields.model,
-        max_tokens=limits.pop() if limits else None,
+        max_tokens=next((limit for limit in limits if limit is not None and limit >= 0), None),
         n=fields.n,
         stream=fields.stream,
         stop=[fields.stop] if isinstance(fields.stop, str) else fields.stop,

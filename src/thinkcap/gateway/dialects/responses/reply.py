@@ -4,23 +4,21 @@ import time
 from collections import defaultdict
 from itertools import count
 
+import msgspec
+
 from thinkcap.chat.events import Begin, Content, Event, Finish, Reasoning, Sampled, ToolCallDelta
 from thinkcap.chat.request import Json
-from thinkcap.gateway.dialects.base import own_fields, sse, thought_tokens
+from thinkcap.gateway.dialects.base import CountTokens, own_fields, sse, thought_tokens
 from thinkcap.gateway.dialects.blocks import Block, BlockDialect
 from thinkcap.gateway.dialects.custom_tools import input_in
 from thinkcap.gateway.dialects.encoded_thought import encode_thought
 from thinkcap.gateway.dialects.openai.logprobs import AnswerTokens, LogprobsWriter
 from thinkcap.gateway.dialects.openai.reply import OpenAIDialect
 from thinkcap.gateway.dialects.responses.request import read_request
+from thinkcap.gateway.dialects.responses.settings import repeated_settings
+from thinkcap.gateway.dialects.responses.tools import SEARCH
 from thinkcap.gateway.errors import HttpError
 
-_ECHOED: Json = {
-    **dict.fromkeys(("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")),
-    "tools": [],
-    "tool_choice": "auto",
-    "parallel_tool_calls": True,
-}
 _UNFINISHED = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _ID_PREFIXES = {Reasoning: "rs", Content: "msg", ToolCallDelta: "fc"}
 
@@ -39,9 +37,10 @@ class Responses(BlockDialect):
             "status": "in_progress",
             "output": [],
             "store": False,
+            "background": False,
             "truncation": "disabled",
-            **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
-            **{name: usual if body.get(name) is None else body[name] for name, usual in _ECHOED.items()},
+            **dict.fromkeys(("completed_at", "error", "incomplete_details", "previous_response_id", "usage")),
+            **repeated_settings(self._read.served),
         }
         self._sequence = count()
         self._logprobs: dict[int, list[Json]] = defaultdict(list)  # The key is a text block's number.
@@ -82,14 +81,16 @@ class Responses(BlockDialect):
         return added + self._parts(block, item, "added")
 
     def _stream_text(self, block: Block, text: str) -> bytes:
-        if self._is_custom(block):
-            return b""  # Its input is a string inside the arguments, and is sent once they are whole.
+        if self._tool_type(block) in ("custom", SEARCH):
+            return b""  # Such a call is read from its arguments, and is sent once they are whole.
         return self._texts(block, "delta", self._add_logprobs(block, text), delta=text)
 
     def _stream_close(self, block: Block, finish: Finish | None) -> bytes:
         item = self._item(block, _status(finish))
         self._response["output"].append(item)
-        if self._is_custom(block):
+        if self._tool_type(block) == SEARCH:
+            texts = b""
+        elif self._tool_type(block) == "custom":
             texts = self._texts(block, "delta", delta=item["input"]) + self._texts(block, "done", input=item["input"])
         elif isinstance(block.first, ToolCallDelta):
             texts = self._texts(block, "done", arguments=block.text, name=item["name"])
@@ -113,15 +114,21 @@ class Responses(BlockDialect):
         self._logprobs[block.number] += entries
         return entries
 
-    def _is_custom(self, block: Block) -> bool:
-        return isinstance(block.first, ToolCallDelta) and block.first.name in self._read.custom_names
+    def _tool_type(self, block: Block) -> str | None:
+        tool = self._read.tools.get(block.first.name or "") if isinstance(block.first, ToolCallDelta) else None
+        return tool.type if tool else None
 
     def _item(self, block: Block, status: str) -> Json:
         item: Json = {"id": self._id(block), "status": status}
         first, text = block.first, block.text
         if isinstance(first, ToolCallDelta):
-            item |= {"call_id": first.id, **self._read.names.get(first.name or "", {"name": first.name})}
-            if self._is_custom(block):
+            item["call_id"], tool = first.id, self._read.tools.get(first.name or "")
+            if tool and tool.type == SEARCH:
+                return {"type": "tool_search_call", **item, "execution": "client", "arguments": _search_in(text)}
+            item |= (
+                {"namespace": tool.namespace, "name": tool.name} if tool and tool.namespace else {"name": first.name}
+            )
+            if tool and tool.type == "custom":
                 return {"type": "custom_tool_call", **item, "input": input_in(text)}
             return {"type": "function_call", **item, "arguments": text}
         if isinstance(first, Reasoning):
@@ -147,7 +154,7 @@ class Responses(BlockDialect):
     def _texts(self, block: Block, step: str, logprobs: list[Json] | None = None, **fields: object) -> bytes:
         """The events that carry a piece of an item's text, or all of it."""
         if isinstance(block.first, ToolCallDelta):
-            kind = "custom_tool_call_input" if self._is_custom(block) else "function_call_arguments"
+            kind = "custom_tool_call_input" if self._tool_type(block) == "custom" else "function_call_arguments"
             return self._about(block, f"{kind}.{step}", **fields)
         if isinstance(block.first, Content):
             return self._about(block, f"output_text.{step}", content_index=0, logprobs=logprobs, **fields)
@@ -163,6 +170,19 @@ class Responses(BlockDialect):
         return sse({"type": kind, "sequence_number": next(self._sequence), **fields}, kind)
 
 
+class CountResponses(Responses, CountTokens):
+    def count(self, tokens: int) -> Json:
+        return {"object": "response.input_tokens", "input_tokens": tokens}
+
+
+def _search_in(arguments: str) -> object:
+    """Text that is not JSON goes to the client as it is."""
+    try:
+        return msgspec.json.decode(arguments or "{}")
+    except (msgspec.DecodeError, RecursionError):
+        return arguments
+
+
 def _status(finish: Finish | None) -> str:
     return "incomplete" if finish and finish.reason in _UNFINISHED else "completed"
 
@@ -176,4 +196,5 @@ def _ending(finish: Finish) -> Json:
         "total_tokens": finish.prompt_tokens + finish.completion_tokens,
     }
     details = {"reason": _UNFINISHED[finish.reason]} if finish.reason in _UNFINISHED else None
-    return {"status": _status(finish), "incomplete_details": details, "usage": usage, **own_fields(finish)}
+    ending = {"completed_at": None if details else int(time.time()), "incomplete_details": details}
+    return {"status": _status(finish), **ending, "usage": usage, **own_fields(finish)}
