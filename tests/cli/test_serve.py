@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from http.client import HTTPConnection
 
 import psutil
@@ -18,21 +18,10 @@ from thinkcap.gateway.ops import supervisor
 from support.cases import ENDLESS
 from support.faults import Pause
 from support.full import full_server
-from support.gateway import QUESTION, Running, add_up, eventually, in_thread, listen, site, stand_in
+from support.gateway import QUESTION, Running, add_up, eventually, in_thread, listen, process, site, stand_in
 from support.servers import fetch, free_port
 from support.standin import StandIn
 from support.toy import prompt_ids, toy_tokenizer
-
-
-@contextmanager
-def process(*flags, **environment):
-    port = free_port()
-    command = [sys.executable, "-m", "thinkcap", "serve", "--port", str(port), *flags]
-    with subprocess.Popen(command, env=os.environ | environment, stderr=subprocess.PIPE, text=True) as serving:
-        try:
-            yield serving, f"http://127.0.0.1:{port}"
-        finally:
-            serving.terminate()
 
 
 def health(url):

@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import os
 import socket
+import subprocess
+import sys
 import time
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -22,6 +25,7 @@ from thinkcap.gateway.policy.config import Config, Source
 from thinkcap.gateway.policy.keys import Key
 from thinkcap.gateway.policy.settings import Settings
 
+from .servers import free_port
 from .standin import MODEL, StandIn
 from .toy import toy_tokenizer
 
@@ -134,6 +138,18 @@ def gateway_before(kind, layout="pre_opened", tokenizer=None, prepare=None, **se
         with gateway(upstream=upstream.url, **settings) as running:
             running.upstream = upstream
             yield running
+
+
+@contextmanager
+def process(*flags, **environment):
+    """`thinkcap serve` as a process, with its log on a pipe."""
+    port = free_port()
+    command = [sys.executable, "-m", "thinkcap", "serve", "--port", str(port), *flags]
+    with subprocess.Popen(command, env=os.environ | environment, stderr=subprocess.PIPE, text=True) as serving:
+        try:
+            yield serving, f"http://127.0.0.1:{port}"
+        finally:
+            serving.terminate()
 
 
 def add_up(chunks, choice=0):
