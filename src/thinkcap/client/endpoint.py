@@ -35,6 +35,7 @@ class EndpointKeywords(TypedDict, total=False):
     mode: Mode
     timeout: float  # The seconds for which a server may be silent.
     slots: int | None  # The requests that the server runs at once.
+    context: int | None  # The tokens that its context holds, in place of what the server or the model says.
 
 
 class Endpoint:
@@ -48,10 +49,10 @@ class Endpoint:
         self.timeout = amount("timeout", keywords.get("timeout")) or 600
         slots = whole_number("slots", keywords.get("slots"), least=1)
         markers = override(keywords.get("start"), keywords.get("end"), keywords.get("close"))
-        self._hints = Hints(keywords.get("tokenizer"), markers)
+        self._hints = Hints(keywords.get("tokenizer"), markers, whole_number("context", keywords.get("context"), 1))
         if self.mode not in get_args(Mode):
             raise refusal("mode", f"must be 'steer' or 'delegate'; got {self.mode!r}")
-        for_servers = [name for name in ("model", "api_key", "tokenizer", "slots") if keywords.get(name)]
+        for_servers = [name for name in ("model", "api_key", "tokenizer", "slots", "context") if keywords.get(name)]
         if for_servers and not self._is_url:
             raise refusal(for_servers[0], f"is for a server, and {self._source!r} is not a URL")
 
@@ -103,7 +104,7 @@ class Endpoint:
         ticket, began, was_answering = Ticket(handle.arrived), time.monotonic(), self.fault is None
         if model:
             known, apart = self.upstream.capabilities(model), self.upstream.loads_on_demand
-            order = known.priority_sign * handle.priority
+            order = known.priority_sign * handle.priority_in_force
             ticket = Ticket(handle.arrived, model.id, apart, known.slots, known.ranks, closes_by, order)
         handle.leases.append(lease := await self.queues.acquire(ticket))
         handle.queued = max(handle.queued, lease.granted_at - began)

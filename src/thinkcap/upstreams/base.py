@@ -33,6 +33,7 @@ class Hints:
 
     tokenizer: str | None = None
     markers: Block | None = None
+    context_tokens: int | None = None
 
 
 @dataclass(frozen=True)

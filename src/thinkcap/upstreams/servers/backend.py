@@ -129,7 +129,8 @@ class Backend(ABC):
 
     async def _compile(self, files: ModelFiles, context_tokens: int | None) -> Model:
         name, markers = self.card["id"], self._hints.markers
-        return await asyncio.to_thread(lambda: Model.compiled(name, detect(files, markers), context_tokens))
+        context = self._hints.context_tokens or context_tokens
+        return await asyncio.to_thread(lambda: Model.compiled(name, detect(files, markers), context))
 
     async def _look_for_markers(self, can_force: bool) -> None:
         self._visible = VisibleMarkers(self.model, self._probe)

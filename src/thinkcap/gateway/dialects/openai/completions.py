@@ -10,7 +10,7 @@ from thinkcap.chat.events import Choice
 from thinkcap.chat.request import Json
 from thinkcap.core import Token, refusal
 from thinkcap.gateway.dialects.base import split_fields, sse
-from thinkcap.gateway.dialects.openai.reply import OpenAIDialect, reasoning_fields
+from thinkcap.gateway.dialects.openai.reply import OpenAIDialect
 from thinkcap.gateway.dialects.openai.request import CommonFields, read_common
 from thinkcap.gateway.dialects.thinking_fields import take_thinking
 
@@ -57,4 +57,4 @@ class Completions(OpenAIDialect):
         return {"text": delta.pop("content", ""), **delta}
 
     def _body(self, choice: Choice) -> Json:
-        return {"text": choice.content, **reasoning_fields(choice.reasoning or None)}
+        return {"text": choice.content, **self._reasoning(choice.reasoning or None)}

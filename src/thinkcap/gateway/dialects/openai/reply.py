@@ -130,8 +130,3 @@ class OpenAIDialect(Dialect):
         if cached := [finish.cached_tokens for finish in firsts if finish.cached_tokens is not None]:
             usage["prompt_tokens_details"] = {"cached_tokens": sum(cached)}
         return {"usage": usage, **self._own_fields(min(finishes, key=lambda finish: finish.choice))}
-
-
-def reasoning_fields(text: str | None) -> Json:
-    """Clients disagree on the name."""
-    return {"reasoning_content": text, "reasoning": text}
