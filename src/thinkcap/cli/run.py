@@ -61,8 +61,11 @@ def run(
     from thinkcap.cli.screen import say_loading, show
     from thinkcap.client.images import image_urls, with_images
     from thinkcap.client.sync_client import Client
+    from thinkcap.formats.imports import do_without_torch
 
     images = image_urls(image or [])
+    if upstream:
+        do_without_torch()
     source, keywords = client_arguments(upstream, model, upstream_key, tokenizer)
     # A model that would be fetched and run here must think. A server is asked just as the gateway would ask it.
     thinking = None if upstream or options["budget"] == 0 else True

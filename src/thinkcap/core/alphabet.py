@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from enum import IntEnum, auto
 from typing import NamedTuple
 
-from thinkcap.core.loops import text_kind
+from thinkcap.core.loops import is_word, text_kind
 from thinkcap.core.vocabulary import Vocabulary
 
 WHITESPACE = " \t\r\n"
@@ -76,8 +76,22 @@ class Alphabet:
         """Return one token of each class, and each id's class. The last entry serves every unknown id."""
         abridge = _Abridger(patterns, keep_words)
         classes: dict[TokenClass, int] = {}
-        tokens = (self._describe(token, abridge(self.spell_token(token))) for token in range(self.size + 1))
-        class_of = [classes.setdefault(token, len(classes)) for token in tokens]
+        class_of: list[int] = []
+        class_of_shape: dict[tuple[str, bool], int] = {}
+        pieces, marked = self.vocabulary.pieces, {*self._symbols, *self.vocabulary.special, *self.eos_token_ids}
+
+        def number(token: int) -> int:
+            return classes.setdefault(self._describe(token, abridge(self.spell_token(token))), len(classes))
+
+        # Most tokens are words that no pattern touches, and those of one shape share a class.
+        for token, piece in enumerate(pieces):
+            if token in marked or not (shape := _word_shape(piece)) or abridge.touches(piece.decode("latin-1")):
+                class_of.append(number(token))
+                continue
+            if shape not in class_of_shape:
+                class_of_shape[shape] = number(token)
+            class_of.append(class_of_shape[shape])
+        class_of += map(number, range(len(pieces), self.size + 1))
         return list(classes), class_of
 
     def _piece(self, token: int) -> bytes:
@@ -103,6 +117,13 @@ def begins_with_word(spelling: str) -> bool:
 
 def has_added_token(spelling: str) -> bool:
     return ord(max(spelling, default="\0")) >= _FIRST_ADDED
+
+
+def _word_shape(piece: bytes) -> tuple[str, bool] | None:
+    """For a word with at most one sign before it: that sign, and whether the word's first letter is ASCII."""
+    text = piece.decode("utf-8", "replace").lower()
+    sign, word = ("", text) if text.isalpha() else (text[:1], text[1:])
+    return (sign, piece[len(sign)] < 0x80) if word.isalpha() and sign.isascii() and is_word(word) else None
 
 
 def _ending(text: str) -> Ending:
@@ -135,6 +156,11 @@ class _Abridger:
         self._head = any_of(p[i:] for p, i, _ in spans)
         self._reversed_tail = any_of(p[:j][::-1] for p, _, j in spans)
         self._whole = any_of(self._patterns)
+
+    def touches(self, spelling: str) -> object:
+        """True if any of it could take part in a match."""
+        whole = spelling in self._inner or self._whole.search(spelling)
+        return whole or self._head.match(spelling) or self._reversed_tail.match(spelling[::-1])
 
     def __call__(self, spelling: str) -> str:
         if spelling in self._inner or self._whole.search(spelling):

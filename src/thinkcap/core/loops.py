@@ -40,12 +40,12 @@ _CELL_VALUES = frozenset({"none", "null", "nil", "nan", "inf", "true", "false", 
 
 def text_kind(text: str) -> int:
     """The bits for what a token holds."""
-    has_word, has_digits = any(map(_is_word, _LETTERS.findall(text.lower()))), any(map(str.isdigit, text))
+    has_word, has_digits = any(map(is_word, _LETTERS.findall(text.lower()))), any(map(str.isdigit, text))
     punctuation = next((bit for bit, pattern in _PUNCTUATION.items() if pattern.search(text)), 0)
     return _WORD * has_word | _DIGITS * has_digits | punctuation
 
 
-def _is_word(letters: str) -> bool:
+def is_word(letters: str) -> bool:
     """A lone `x` is not one, nor is padding such as `AAAA`, nor what stands in an unused cell."""
     return not letters.isascii() or (len(set(letters)) > 1 and letters not in _CELL_VALUES)
 

@@ -40,7 +40,7 @@ class Machine:
         self.end_first_id = table.end_first_id
         line_break, self._words = self._encode_message()
         self._message = line_break + self._words
-        self.directives = [*table.directives, *(Directive(force=token) for token in reversed(self._message))]
+        self.directives = table.directives_with([Directive(force=token) for token in reversed(self._message)])
         self._with_exit: dict[tuple[int, int], Directive] = {}
 
     def check(self, max_tokens: int | None) -> None:

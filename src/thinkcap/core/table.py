@@ -1,9 +1,11 @@
 """The rule, run once over every parse state and token class of a model."""
 
 from collections import defaultdict
-from collections.abc import Collection
-from functools import cache, lru_cache
+from collections.abc import Callable, Collection
+from functools import lru_cache
 from itertools import chain
+from threading import RLock
+from typing import Any
 
 from thinkcap.core.alphabet import Alphabet, Ending, TokenClass
 from thinkcap.core.directive import LEAVE_ALONE, Directive
@@ -12,15 +14,24 @@ from thinkcap.core.parse_state import IN_BLOCK, ParseState, Phase, Reading
 from thinkcap.core.patterns import Patterns
 from thinkcap.core.reading import read
 from thinkcap.core.steering import Constraint, Move, constrain, settle
-from thinkcap.core.stepper import COUNTDOWNS, Decision, Edge, Stepper
+from thinkcap.core.stepper import COUNTDOWNS, STATE_STRIDE, Decision, Edge, Lookup, Stepper
 from thinkcap.core.strays import StrayPatterns
 from thinkcap.core.vocabulary import Vocabulary
 
+_MOST_DIRECTIVES = 1 << 20  # A lazy table does not know how many it will have.
+
 
 class Table:
-    """Immutable once built, and shared by all of a model's requests."""
+    """Shared by all of a model's requests.
 
-    def __init__(self, markers: Markers, vocabulary: Vocabulary, eos_token_ids: Collection[int]) -> None:
+    A `lazy` table works out each parse state when a response first reaches it, and few are ever reached. It serves
+    `Machine` alone: it cannot be pickled or copied to a device.
+    """
+
+    def __init__(
+        self, markers: Markers, vocabulary: Vocabulary, eos_token_ids: Collection[int], lazy: bool = False
+    ) -> None:
+        self._lazy = lazy
         self.markers = markers
         self.alphabet = alphabet = Alphabet(vocabulary, eos_token_ids)
         self.patterns = Patterns(markers, alphabet)
@@ -33,10 +44,15 @@ class Table:
         compiler = _Compiler(self.patterns, alphabet, end_ids[0] if len(end_ids) == 1 else None)
         self.first_state = {tools: compiler.number(self._first_state(tools)) for tools in (False, True, None)}
         """By `Policy.tools`, the number of the parse state in which a response begins."""
-        self.stepper = compiler.run()
+        self.stepper, self.closed_by = compiler.run(lazy)
+        """`closed_by` says for each edge how it ends a block, if it does."""
         self.parse_states, self.directives = compiler.parse_states, compiler.directives
-        self.closed_by = compiler.closed_by
-        """For each edge, how it ends a block, if it does."""
+
+    def directives_with(self, message: list[Directive]) -> Lookup:
+        """A request appends its message to the directives, last token first, so that `message_left` counts into it."""
+        if not self._lazy:
+            return [*self.directives, *message]
+        return _Memo(lambda n: self.directives[n] if n < _MOST_DIRECTIVES else message[n - _MOST_DIRECTIVES])
 
     def _first_state(self, tools: bool | None) -> ParseState:
         """A flag that makes no difference in this format stays off, which keeps the table small."""
@@ -45,12 +61,28 @@ class Table:
         return ParseState(Phase.BEFORE, calls_allowed, bool(tools) and patterns.tail[True] != patterns.tail[False])
 
 
+class _Memo(dict[Any, Any]):
+    """Computes each value when it is first looked up."""
+
+    _lock = RLock()  # Threads share a table, and must agree on the numbers that it gives out.
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self._compute = compute
+
+    def __missing__(self, key: Any) -> Any:
+        with self._lock:
+            return self.setdefault(key, self._compute(key))
+
+
 class _Compiler:
     def __init__(self, patterns: Patterns, alphabet: Alphabet, end_id: int | None) -> None:
         """`end_id` is the end marker, if it is one token."""
         self.parse_states: list[ParseState] = []
         self.directives = [LEAVE_ALONE]
-        self.closed_by: list[str | None] = []
+        self._at_boundary: list[bool] = []
+        self._rows, self._directive_at = _Memo(self._row), _Memo(self._find_directive)
+        self._moves = lru_cache(maxsize=4)(self._find_moves)
+        self._shared: dict[tuple[Edge, str | None], tuple[Edge, str | None]] = {}  # Most edges are equal to another.
         self._patterns, self._alphabet, self._end_id = patterns, alphabet, end_id
         self._state_numbers: dict[ParseState, int] = {}
         self._directive_numbers: dict[Constraint, int] = {}
@@ -68,54 +100,58 @@ class _Compiler:
         number = self._state_numbers.setdefault(state, len(self.parse_states))
         if number == len(self.parse_states):
             self.parse_states.append(state)
+            self._at_boundary.append(state.phase is Phase.THINKING and state.ending is Ending.BREAK)
         return number
 
-    def run(self) -> Stepper:
-        edges: list[Edge] = []
-        settled: list[tuple[int, int]] = []
-        shared: dict[Edge, Edge] = {}  # Most edges are equal to another.
-        for state in self.parse_states:  # The list grows until no new state turns up.
-            for token in self._classes:
-                reading = read(self._patterns, state, token)
-                edge = self._edge(state, token, reading)
-                edges.append(shared.setdefault(edge, edge))
-                self.closed_by.append(reading.closed_by)
-            settled += [(self.number(settle(self._patterns, state, each)), each.left) for each in COUNTDOWNS]
-        at_boundary = [state.phase is Phase.THINKING and state.ending is Ending.BREAK for state in self.parse_states]
-        decisions = self._decide(settled, edges)
-        return Stepper(
-            self._class_of, edges, decisions, at_boundary, len(self._classes), self._alphabet.size, self._end_class
+    def run(self, lazy: bool) -> tuple[Stepper, Lookup]:
+        width, rows = len(self._classes), self._rows
+        edges: Lookup = _Memo(lambda index: rows[index // width][index % width][0])
+        closed_by: Lookup = _Memo(lambda index: rows[index // width][index % width][1])
+        decisions: Lookup = _Memo(self._decision)
+        if not lazy:
+            steps, decisions = [], []
+            for number, _ in enumerate(self.parse_states):  # The list grows until no new state turns up.
+                steps += rows[number]
+                decisions += map(self._decision, range(number * STATE_STRIDE, (number + 1) * STATE_STRIDE))
+            edges, closed_by = map(list, zip(*steps, strict=True))
+            last = len(self.directives) - 1
+            decisions = [each._replace(directive=last) if each.in_message else each for each in decisions]
+        stepper = Stepper(
+            self._class_of, edges, decisions, self._at_boundary, width, self._alphabet.size, self._end_class
         )
+        return stepper, closed_by
+
+    def _row(self, number: int) -> list[tuple[Edge, str | None]]:
+        """Each class's edge from a parse state, and how it ends a block."""
+        state, row = self.parse_states[number], []
+        for token in self._classes:
+            reading = read(self._patterns, state, token)
+            step = self._edge(state, token, reading), reading.closed_by
+            row.append(self._shared.setdefault(step, step))
+        return row
 
     def _edge(self, state: ParseState, token: TokenClass, reading: Reading) -> Edge:
         after = reading.parse_state
         in_message, thinking = int(state.phase is Phase.MESSAGE), int(after.phase is Phase.THINKING)
         return Edge(self.number(after), *reading.charge, in_message, token.text_kind, thinking)
 
-    def _decide(self, settled: list[tuple[int, int]], edges: list[Edge]) -> list[Decision]:
-        """`settled` holds the number of a parse state and the tokens left there."""
+    def _decision(self, index: int) -> Decision:
+        number, countdown = divmod(index, STATE_STRIDE)
+        state = settle(self._patterns, self.parse_states[number], COUNTDOWNS[countdown])
+        number, left = self.number(state), COUNTDOWNS[countdown].left
+        if state.phase is Phase.MESSAGE:
+            return Decision(number, _MOST_DIRECTIVES - 1, in_message=1)
+        if state.phase not in IN_BLOCK:  # Outside a block it only matters whether any tokens are left.
+            left = min(left, 1)
+        return Decision(number, self._directive_at[number, left], in_message=0)
 
-        @cache
-        def directive_at(number: int, left: int) -> int:
-            state = self.parse_states[number]
-            if left > 1 and state.phase not in IN_BLOCK:  # Outside a block it only matters whether any are left.
-                return directive_at(number, 1)
-            return self._directive_number(constrain(self._patterns, state, left, moves(number)))
+    def _find_directive(self, place: tuple[int, int]) -> int:
+        number, left = place
+        return self._directive_number(constrain(self._patterns, self.parse_states[number], left, self._moves(number)))
 
-        @lru_cache(maxsize=4)
-        def moves(number: int) -> list[Move]:
-            width = len(self._classes)
-            row = zip(self._classes, edges[number * width : (number + 1) * width], strict=True)
-            return [Move(token, self.parse_states[edge.parse_state], edge.cost) for token, edge in row]
-
-        decisions = {
-            (number, left): Decision(number, directive_at(number, left), in_message=0)
-            for number, left in settled
-            if self.parse_states[number].phase is not Phase.MESSAGE
-        }
-        # A request appends its message to the directives, last token first, so `message_left` counts on from here.
-        last = len(self.directives) - 1
-        return [decisions.get((number, left)) or Decision(number, last, in_message=1) for number, left in settled]
+    def _find_moves(self, number: int) -> list[Move]:
+        row = zip(self._classes, self._rows[number], strict=True)
+        return [Move(token, self.parse_states[edge.parse_state], edge.cost) for token, (edge, _) in row]
 
     def _directive_number(self, constraint: Constraint) -> int:
         if not (constraint.force or constraint.allow or constraint.ban):

@@ -38,6 +38,7 @@ class Format:
     markers: Markers | None
     source: Source | None
     eos_token_ids: frozenset[int]
+    lazy: bool = False  # As for `Table`.
 
     @cached_property
     def table(self) -> Table:
@@ -47,7 +48,7 @@ class Format:
                 "name them, as in start='<think>' and end='</think>'",
                 settings=("start", "end"),
             )
-        return Table(self.markers, self.files.vocabulary, self.eos_token_ids)
+        return Table(self.markers, self.files.vocabulary, self.eos_token_ids, self.lazy)
 
 
 def override(start: str | None, end: str | None, close: str | None = None) -> Block | None:

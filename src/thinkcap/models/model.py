@@ -38,6 +38,7 @@ class Model:
     @classmethod
     def compiled(cls, name: str, detected: Format, context_tokens: int | None) -> "Model":
         """Does all the slow work, so that a thread can keep it off the event loop."""
+        detected = replace(detected, lazy=True)
         model = cls(name, detected, context_tokens, reasons=detected.markers is not None, id=name)
         template = detected.template
         if model.reasons:

@@ -15,6 +15,7 @@ from threading import Thread
 from aiohttp import web
 
 from thinkcap.client.pool import Pool
+from thinkcap.formats.imports import do_without_torch
 from thinkcap.gateway.app import Gateway
 from thinkcap.gateway.limits.connections import KEEP_ALIVE_SECONDS
 from thinkcap.gateway.ops.logs import log, log_as_json
@@ -43,8 +44,7 @@ def work(settings: Settings, ports: Ports, reloads: Iterable[Settings], joins_la
     """Serve until SIGTERM or SIGINT."""
     log_as_json()
     if all("://" in source.location for source in settings.sources):
-        # transformers imports torch wherever it finds it, which would more than double this process.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        do_without_torch()
     sys.setswitchinterval(_SWITCH_SECONDS)  # Beside a busy thread, the loop waits this long after each system call.
     try:
         from uvloop import run
