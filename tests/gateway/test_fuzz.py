@@ -79,6 +79,7 @@ BODIES = {
         ],
     },
 }
+BODIES["/responses/input_tokens"] = BODIES["/responses"]
 
 
 def places(value):

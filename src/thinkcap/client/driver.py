@@ -13,7 +13,7 @@ from thinkcap.chat.request import Request
 from thinkcap.client.choice import ChoiceLoop
 from thinkcap.client.endpoint import Endpoint
 from thinkcap.client.handle import RequestHandle
-from thinkcap.client.prompts import chat_prompt
+from thinkcap.client.prompts import chat_prompt, raw_prompt
 from thinkcap.client.route import (
     Route,
     check_delegated,
@@ -28,6 +28,7 @@ from thinkcap.models.tool_choice import as_prompted
 from thinkcap.session.closes.early import AnswerWithin, EarlyClose
 from thinkcap.session.delegation import Delegation
 from thinkcap.session.plan import Plan, make_plan
+from thinkcap.session.reply_form import in_form_asked
 from thinkcap.session.session import Session
 from thinkcap.upstreams.base import Job
 
@@ -49,11 +50,13 @@ class Driver:
     async def run(self, request: Request, emit: Emit) -> None:
         model, upstream, self.handle.priority = self.model, self.endpoint.upstream, request.priority
         request = await _in_thread_if(self.handle.is_large, _fitted, model, request)
+        request, emit = in_form_asked(model, request, emit)
         route = choose_route(model, request, self.defaults, upstream.capabilities(model), self.endpoint.mode)
-        plan = make_plan(model, self.defaults, request) if model.reasons or route is Route.STEER else None
+        steered = route is Route.STEER
+        plan = make_plan(model, self.defaults, request, steered) if model.reasons or steered else None
         if plan and request.max_tokens:
             plan.max_tokens(prompt_tokens=0)  # Refuse what we can before any call, and before weights are fetched.
-        if plan and route is Route.STEER:
+        if plan and steered:
             check_steered(upstream, plan)
             await self._steer(plan, emit)
         else:
@@ -67,7 +70,8 @@ class Driver:
             raise refusal("messages", "hold an image, whose tokens thinkcap cannot count; leave it out")
         request = await asyncio.to_thread(_fitted, self.model, request)
         if self.model.reasons:
-            return (await chat_prompt(self.endpoint.upstream, make_plan(self.model, self.defaults, request))).tokens
+            plan = make_plan(self.model, self.defaults, request, steered=True)
+            return (await chat_prompt(self.endpoint.upstream, plan)).tokens
         return (await self.endpoint.upstream.chat_prompt(self.model, as_prompted(request))).tokens
 
     async def _steer(self, plan: Plan, emit: Emit) -> None:
@@ -90,7 +94,7 @@ class Driver:
         size = len(plan.model.format.files.vocabulary.pieces)
         if any(max(prompt) >= size for prompt in plan.request.prompts if isinstance(prompt, list)):
             raise refusal("prompt", f"holds an id outside the model's {size} tokens")
-        return [await self.endpoint.upstream.raw_prompt(plan.model, prompt) for prompt in plan.request.prompts]
+        return [await raw_prompt(self.endpoint.upstream, plan, prompt) for prompt in plan.request.prompts]
 
     def _loops(self, request: Request, prompts: int, emit: Emit) -> list[ChoiceLoop]:
         job = Job(self.model, request, 0, self.handle.affinity, carried_headers=self.handle.headers)

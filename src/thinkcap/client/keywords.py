@@ -130,7 +130,7 @@ def _thinking(options: Json, wanted: bool | None, effort: str | None) -> Thinkin
     said = {"thinking": wanted, "budget": options.get("budget"), "effort": effort}
     off = [name for name, value in said.items() if value == _AMOUNTS[name]]
     on = [name for name, value in said.items() if value not in (None, -1, _AMOUNTS[name])]
-    if on and off:
+    if on and off and off != ["budget"]:  # Beside "on", a budget of 0 closes the thought at once.
         raise RequestError(f"{on[0]} and {off[0]} contradict each other; keep one", param="thinking")
     if effort == "none":
         return Thinking(options, enabled=False)

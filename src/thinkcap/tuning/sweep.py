@@ -86,7 +86,7 @@ class Sweep:
             options |= _LEFT_ALONE
         return Request(
             self.model.name,
-            Thinking(pick_options(options), enabled=True),
+            Thinking(pick_options(options), enabled=setting.budget != 0),
             messages=fit_history(question.messages(self.setup.system), self.model.template_limits),
             max_tokens=self.setup.max_tokens,
             tools=question.tools,

@@ -5,7 +5,7 @@ from thinkcap.gateway.dialects.base import Dialect
 from thinkcap.gateway.dialects.ollama.reply import OllamaChat, OllamaGenerate
 from thinkcap.gateway.dialects.openai.chat import Chat
 from thinkcap.gateway.dialects.openai.completions import Completions
-from thinkcap.gateway.dialects.responses.reply import Responses
+from thinkcap.gateway.dialects.responses.reply import CountResponses, Responses
 
 ROUTES: dict[str, type[Dialect]] = {
     "/api/chat": OllamaChat,
@@ -15,4 +15,5 @@ ROUTES: dict[str, type[Dialect]] = {
     "/messages": Messages,
     "/messages/count_tokens": CountMessages,
     "/responses": Responses,
+    "/responses/input_tokens": CountResponses,
 }

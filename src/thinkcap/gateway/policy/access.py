@@ -21,7 +21,7 @@ _TEXTLESS = (
     *("/rerank", "/reranking", "/v2/rerank", "/score", "/classify"),
     *("/audio/speech", "/images/generations"),
     *("/tokenize", "/detokenize", "/apply-template", "/api/show"),
-    *("/chat/completions/input_tokens", "/responses/input_tokens"),
+    "/chat/completions/input_tokens",
 )
 
 

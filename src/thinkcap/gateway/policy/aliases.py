@@ -61,7 +61,7 @@ class Alias(Rules, kw_only=True):
         has_system = any(message["role"] in ("system", "developer") for message in asked.messages)
         wants_system = self.system and asked.messages and not has_system
         system = [{"role": "system", "content": self.system}] if wants_system else []
-        max_tokens, stop = None if asked.max_tokens else self.max_tokens, [] if asked.stop else [*self.stop]
+        max_tokens, stop = self.max_tokens if asked.max_tokens is None else None, [] if asked.stop else [*self.stop]
         schema = self.schema if isinstance(self.schema, dict) and not asked.constraint else None
         constraint = {} if schema is None else schema_constraint(schema)
         own = self.extra_body | {name: value for name in _SAMPLING if (value := getattr(self, name)) is not None}
@@ -71,7 +71,7 @@ class Alias(Rules, kw_only=True):
             model=self.model,
             thinking=self._thinking(asked.thinking, effort),
             messages=system + asked.messages,
-            max_tokens=asked.max_tokens or max_tokens,
+            max_tokens=max_tokens or asked.max_tokens,
             stop=asked.stop or stop,
             template_options=self.chat_template_kwargs | asked.template_options,
             constraint=asked.constraint | constraint,

@@ -15,8 +15,7 @@ from thinkcap.client.retries import on_any
 from thinkcap.client.route import Forwarding, Route, choose_route, must_be_limited
 from thinkcap.core import ContextError, FormatError, ModelError, refusal
 from thinkcap.gateway.context import RequestContext
-from thinkcap.gateway.dialects.anthropic.reply import CountTokens
-from thinkcap.gateway.dialects.base import Dialect
+from thinkcap.gateway.dialects.base import CountTokens, Dialect
 from thinkcap.gateway.dialects.ollama.reply import OllamaDialect
 from thinkcap.gateway.dialects.openai.reply import OpenAIDialect
 from thinkcap.gateway.errors import HttpError

@@ -5,8 +5,7 @@ from dataclasses import replace
 from thinkcap.chat.events import Begin, Content, Finish, Reasoning, ToolCallDelta
 from thinkcap.chat.request import Json
 from thinkcap.gateway.dialects.anthropic.request import read_request
-from thinkcap.gateway.dialects.base import CountTokens as CountTokens
-from thinkcap.gateway.dialects.base import own_fields, sse, thought_tokens
+from thinkcap.gateway.dialects.base import CountTokens, own_fields, sse, thought_tokens
 from thinkcap.gateway.dialects.blocks import Block, BlockDialect
 from thinkcap.gateway.dialects.encoded_thought import encode_thought
 from thinkcap.gateway.dialects.whole_calls import parsed_arguments

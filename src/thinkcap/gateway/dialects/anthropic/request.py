@@ -110,7 +110,7 @@ class _OutputConfig(Struct):
 class _Fields(Struct):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     model: str | None = None
-    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
     system: str | list[Json] = []
     stream: bool = False
     stop_sequences: list[str] = []

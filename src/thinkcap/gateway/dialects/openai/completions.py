@@ -35,8 +35,6 @@ class Completions(OpenAIDialect):
         if not all(prompts):
             raise refusal("prompt", "is empty")
         self._start(read_common(fields, rest, thinking=thinking, prompts=prompts), fields)
-        if unused := self.request.prompt_fields:
-            raise refusal(min(unused), "does not apply to a raw prompt here; send token ids for exact control")
         self._offsets: Counter[int] = Counter()
 
     def _opening(self, choice: int) -> bytes:

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from thinkcap.chat.request import Json, Request
-from thinkcap.core import refusal
 from thinkcap.gateway.dialects.hints import without_hints
 
 _PROMPT_FIELDS = {"add_generation_prompt", "continue_final_message", "add_special_tokens", "documents", "chat_template"}
@@ -46,8 +45,6 @@ class CommonFields(Struct):
 def read_common(fields: CommonFields, rest: Json, **own: Any) -> Request:
     """`rest` holds the fields that no struct declares, and `own` the route's own part of the request."""
     limits = (fields.n_predict, fields.max_completion_tokens, fields.max_tokens)  # As the servers rank them.
-    if 0 in limits:
-        raise refusal("max_tokens", "must be at least 1")
     rest = without_hints(rest)
     return Request(
         model=fields.model,

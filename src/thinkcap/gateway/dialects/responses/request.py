@@ -96,7 +96,7 @@ class _Fields(Struct):
     input: str | Annotated[list[Json], Meta(min_length=1)]
     model: str | None = None
     instructions: str = ""
-    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_output_tokens: Annotated[int, Meta(ge=0)] | None = None
     stream: bool = False
     tools: list[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | _ToolChoice | None = None
