@@ -11,7 +11,7 @@ from thinkcap.chat import form
 from thinkcap.chat.request import Json
 from thinkcap.core import refusal
 
-Image = str | bytes | os.PathLike[str]
+ImageSource = str | bytes | os.PathLike[str]
 
 _SIGNATURES = {
     "png": rb"\x89PNG",
@@ -24,7 +24,7 @@ _SIGNATURES = {
 _URL = re.compile(r"data:|https?://", re.IGNORECASE)
 
 
-def image_urls(images: Image | Sequence[Image]) -> list[str]:
+def image_urls(images: ImageSource | Sequence[ImageSource]) -> list[str]:
     """A URL is passed on as it is. Only a server ever fetches one."""
     return [*map(_url, images if isinstance(images, list | tuple) else [images])]
 

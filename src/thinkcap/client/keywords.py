@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from thinkcap.chat import form
 from thinkcap.chat.request import EFFORTS, Json, Request, Thinking
-from thinkcap.client.images import Image, image_urls, with_images
+from thinkcap.client.images import ImageSource, image_urls, with_images
 from thinkcap.client.reply import Reply
 from thinkcap.client.schema import PydanticClass, Schema
 from thinkcap.core import OPTIONS, Keywords, RequestError, near_miss, pick_options, refusal
@@ -46,7 +46,7 @@ class _RequestKeywords(TypedDict, total=False):
 class ChatKeywords(BudgetKeywords, _RequestKeywords, total=False):
     effort: str | None
     schema: Json | PydanticClass | None
-    images: Image | Sequence[Image] | None
+    images: ImageSource | Sequence[ImageSource] | None
 
 
 class Question:
