@@ -139,6 +139,7 @@ def test_other_peoples_fields_are_left_alone():
         ({"reasoning_effort": "huge"}, "reasoning_effort must be none, minimal"),
         ({"enable_thinking": "maybe"}, "must be true or false"),
         ({"thinking": {"type": []}}, "thinking.type must be one of"),
+        (nested(".".join(["options"] * 20), 1), "limit of 16 option objects"),
         ({"extra_body": "x"}, "extra_body must be an object"),
     ],
 )

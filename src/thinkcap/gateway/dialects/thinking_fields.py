@@ -54,7 +54,7 @@ _WORTH_A_HINT = (
 _ON = {"enabled": True, "on": True, "disabled": False, "between_tools": False, "adaptive": None, "auto": None}
 _LEVELS = {level: level for level in ("none", *EFFORTS)} | {"off": "none", "no_think": "none", "ultra": "max"}
 _LEVELS |= dict.fromkeys(("", "auto", "default"), "")  # They leave the choice to the server.
-MOST_FIELDS = 256
+MOST_FIELDS, MOST_OBJECTS = 256, 16
 _LONGEST_NAME = 64
 
 Said = dict[str, list[tuple[str, Any]]]  # For each kind of field, the paths and values that were found.
@@ -99,6 +99,9 @@ def take_thinking(body: Json) -> tuple[Thinking, Json]:
 def _take(section: Json, prefix: str, said: Said) -> Json:
     if len(section) > MOST_FIELDS:
         raise RequestError(f"{prefix[:-1] or 'the body'} is over the limit of {MOST_FIELDS} fields")
+    said["object"].append((prefix, section))
+    if len(said["object"]) > MOST_OBJECTS:  # Each unknown name in one is compared with the known names.
+        raise RequestError(f"the body is over the limit of {MOST_OBJECTS} option objects")
     rest, extra = {}, {}
     for spelled, value in section.items():
         name = spelled.strip()
