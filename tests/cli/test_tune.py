@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
+from thinkcap import Client
+from thinkcap.gateway.policy.config import Config
 from thinkcap.tuning.results import locked
 
 from support.cases import CLOSE
-from support.gateway import in_thread, listen, site
+from support.gateway import gateway, in_thread, listen, site
 from support.script import Script, run_on
 from support.standin import StandIn
 from support.thinker import thinker_folder
@@ -57,7 +59,7 @@ def test_a_sweep_thinks_once_and_recommends_the_cheapest_of_the_best(thinkcap, s
         ("thinking off", 1, 0),
     ]
     assert (summary["command"], summary["settled"]) == (
-        f"thinkcap serve --upstream {server.command[3]} --budget 32",
+        "thinkcap serve --config quiz-tune/thinkcap.toml --budget 32",
         False,
     )
     prompts = [body["prompt"] for _, body, _ in server.calls]
@@ -80,7 +82,7 @@ def test_an_interrupted_sweep_resumes_with_nothing_lost(thinkcap, server):
         results.write('{"type":"outcome","quest')
 
     server.interfere = None
-    assert thinkcap(*server.command, "--json").out == whole
+    assert thinkcap(*server.command, "--json").out == whole.replace("whole/", "quiz-tune/")
     assert len(server.calls) == 2 * calls + 2  # Only the call that failed, and its one retry, were extra.
     assert "too small to tell" in thinkcap(*server.command).out
     assert len(server.calls) == 2 * calls + 2
@@ -235,8 +237,12 @@ def test_with_real_weights_a_branch_is_what_run_gives(thinkcap, tmp_path):
     shared = ["--model", thinker_folder(), "--max-tokens", 24, "--temperature", 0, "--json"]
     sweep = ["tune", tmp_path / "quiz.jsonl", "--budgets", 6, "--message", "", "--out", tmp_path]
     sweep += ["--grade", "operator:ne"]  # Any answer will do, and some setting must score to be recommended.
-    assert shlex.split(json.loads(thinkcap(*sweep, *shared).out)["command"])[2:4] == ["--model", str(thinker_folder())]
+    summary = json.loads(thinkcap(*sweep, *shared).out)
+    assert shlex.split(summary["command"])[2:4] == ["--model", str(thinker_folder())]
     records = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
     [branch] = [record for record in records if record.get("setting") == {"budget": 6}]
     ran = json.loads(thinkcap("run", "Why is the sky blue?", "--budget", 6, *shared).out)
     assert (branch["content"], branch["reasoning_tokens"]) == (ran["content"], 6)
+    with gateway(Config(Path(summary["config"])), model_name="tuned", model=thinker_folder()) as running:
+        served = running.chat([{"role": "user", "content": "Why is the sky blue?"}]).choices[0].message.content
+    assert served == eval(summary["client"], {"Client": Client, "prompt": "Why is the sky blue?"}).content

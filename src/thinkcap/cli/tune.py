@@ -1,11 +1,10 @@
 """`thinkcap tune`: accuracy against budget, on the user's own questions."""
 
-import shlex
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument, BadParameter, Option
 
@@ -15,6 +14,7 @@ from thinkcap.cli.terminal import printable, printable_json
 from thinkcap.core import OPTIONS, FormatError, Machine, Policy, amount
 
 if TYPE_CHECKING:
+    from thinkcap.tuning.deployment import Deployment
     from thinkcap.tuning.scores import Score
     from thinkcap.tuning.settings import Setting
     from thinkcap.tuning.verdict import Verdict
@@ -28,7 +28,7 @@ def tune(
     file: Annotated[
         Path, Argument(help="Prompts, with or without answers, as JSONL, JSON, CSV or text.", show_default=False)
     ],
-    upstream: Annotated[str | None, Option(help="The URL of the server to ask.")] = None,
+    upstream: flags.Upstream = None,
     model: Annotated[str | None, Option(help="The model to run here, or its name on the server.")] = None,
     max_tokens: Annotated[int, Option(min=1, help="The same for every setting.")] = 2048,
     budgets: Annotated[str | None, Option(help="Such as 128,256.  [default: 1/16 to 1/2 of max tokens]")] = None,
@@ -54,6 +54,9 @@ def tune(
     encoding: Annotated[str | None, Option(help="The file's, such as shift_jis.  [default: detected]")] = None,
     limit: Annotated[int | None, Option(min=1, help="Use only this many questions, from the top.")] = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    schema: Annotated[
+        str | None, Option(help="A JSON Schema, or its file, for every row that has none of its own.")
+    ] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy.  [default: the model's own]")] = None,
     seed: Annotated[int | None, Option(min=0, max=2**31 - 1, help="Makes sampling repeatable.")] = None,
     parallel: Annotated[int, Option(min=1, max=1024, help="Questions that a server is asked at once.")] = 4,
@@ -72,6 +75,7 @@ def tune(
     import asyncio
 
     from thinkcap.client.async_client import AsyncClient
+    from thinkcap.tuning.deployment import Deployment, Place
     from thinkcap.tuning.grading import choose_grader
     from thinkcap.tuning.identity import identify
     from thinkcap.tuning.questions import read_questions
@@ -87,7 +91,7 @@ def tune(
     rungs = default_budgets(max_tokens) if budgets is None else _numbers("--budgets", budgets, int)
     trials = _trial_settings(thresholds, trial_every, trial_text)
     confident = _numbers("--margins", margins, float)
-    questions = read_questions(file, question_column, answer_column, encoding, _tell)[:limit]
+    questions = read_questions(file, question_column, answer_column, encoding, _tell, _schema(schema))[:limit]
     grader = choose_grader(grade, [each for each in questions if each.answer])
     folder = out or Path(f"{file.stem}-tune")
     source, keywords = client_arguments(upstream, model, upstream_key, tokenizer)
@@ -115,20 +119,36 @@ def tune(
             await sweep.run(questions, parallel if upstream else 1)
             return sweep
 
-    where = ["--upstream", str(base_url(upstream).with_user(None))] if upstream else ["--model", source]
-    given = {"--tokenizer": tokenizer, "--start": start, "--end": end, "--close": close}
-    kept = [word for flag, value in given.items() if value is not None for word in (flag, value)]
+    url = base_url(upstream) if upstream else None
+    hints = {"tokenizer": tokenizer if upstream else None, "start": start, "end": end, "close": close}
+    place = Place(
+        str(url.with_user(None)) if url else None,
+        {name: value for name, value in hints.items() if value is not None},
+        has_key=bool(url and upstream_key),
+    )
     with ExitStack() as until_done:
         sweep = asyncio.run(swept(until_done))
         scores, verdict = judge(sweep, questions, grader, ":" in grade, tolerance)
-        chosen = verdict.chosen
-        command = shlex.join(["thinkcap", "serve", *where, *kept, *chosen.setting.flags]) if chosen else None
+        deployment = Deployment(place, sweep.setup, verdict.chosen.setting, questions) if verdict.chosen else None
         title = f"{Path(sweep.model.name).name} on {len(questions)} questions of {file.name}, max tokens {max_tokens}"
-        _conclude(scores, verdict, command, title, folder, as_json)
+        _conclude(scores, verdict, deployment, title, folder, as_json)
 
 
 def _tell(note: str) -> None:
     print(printable(note), file=sys.stderr)
+
+
+def _schema(given: str | None) -> dict[str, Any] | None:
+    from thinkcap.tuning.chat_rows import read_schema
+    from thinkcap.tuning.rows import read_text
+
+    if given is None:
+        return None
+    text = given if given.lstrip().startswith("{") else read_text(Path(given), None, _tell)
+    try:
+        return read_schema(text)
+    except (ValueError, RecursionError) as error:
+        raise BadParameter(f"this is no JSON Schema: {error}", param_hint="--schema") from None
 
 
 def _trial_settings(thresholds: str | None, every: int | None, text: str | None) -> list["Setting"]:
@@ -154,37 +174,57 @@ def _numbers(flag: str, text: str, kind: Callable[[str], Number]) -> list[Number
 
 
 def _conclude(
-    scores: list["Score"], verdict: "Verdict", command: str | None, title: str, folder: Path, as_json: bool
+    scores: list["Score"], verdict: "Verdict", deployment: "Deployment | None", title: str, folder: Path, as_json: bool
 ) -> None:
     from thinkcap.tuning import chart, table
+    from thinkcap.tuning.deployment import ALIAS
     from thinkcap.tuning.errors import TuneError
+    from thinkcap.tuning.files import as_csv, write_unless_edited
+    from thinkcap.tuning.wrong_rows import COLUMNS, first_few, wrong_rows
 
-    chosen = verdict.chosen
+    chosen, figures = verdict.chosen, [*map(table.figures, scores)]
+    examined = chosen or max(scores[1:], key=lambda score: score.accuracy)
+    wrong = wrong_rows(examined, unlimited=scores[0])
+    config = command = client = None
+    notes = [*verdict.notes]
     try:
-        table.write_csv(scores, folder / "table.csv")
+        (folder / "table.csv").write_bytes(as_csv(figures[0], figures))
         chart.draw(scores, chosen, title, folder / "chart.png")
+        wrong_file = write_unless_edited(folder / "wrong.csv", as_csv(COLUMNS, wrong))
+        if deployment:
+            config = write_unless_edited(folder / "thinkcap.toml", deployment.config())
+            command, client = deployment.command(config), deployment.client_line()
+            notes += deployment.notes()
     except OSError as error:
         raise TuneError(f"cannot write {error.filename}: {error.strerror}; the answers are saved") from None
     if chosen is None:
         print(verdict.headline, file=sys.stderr)
     if as_json:
         summary = {
-            "scores": [*map(table.figures, scores)],
+            "scores": figures,
             "recommended": chosen and chosen.name,
             "command": command,
+            "config": config and str(config),
+            "client": client,
+            "wrong": str(wrong_file),
             "settled": verdict.settled,
             "certified": [score.name for score in verdict.certified],
             "more_prompts": verdict.more_prompts,
-            "notes": verdict.notes,
+            "notes": notes,
         }
         print(printable_json(summary))
         return
-    advice = [verdict.headline, "", f"    {command}", ""] if chosen else []
-    parts = [
-        table.as_text(scores),
-        "",
-        *advice,
-        *verdict.notes,
-        f"The answers, the table and the chart are in {folder}.",
-    ]
+    parts = [table.as_text(scores), ""]
+    if deployment:
+        parts += [verdict.headline, "", f"To get it as measured, run this and ask for the model {ALIAS}:"]
+        parts += ["", f"    {command}", "", "Or in Python:", "", f"    {client}", ""]
+    if wrong:
+        fault = "wrong" if examined.has_gold else "changed"
+        count = f"{len(wrong)} of {len(examined.right)}"
+        parts += [
+            f"Under {examined.name}, {count} answers are {fault}. All are in {wrong_file}.",
+            *first_few(wrong),
+            "",
+        ]
+    parts += [*notes, f"The answers, the table and the chart are in {folder}."]
     print(*map(printable, "\n".join(parts).split("\n")), sep="\n")

@@ -40,18 +40,33 @@ def with_system(prompt: str | list[Json], system: str | None) -> list[Json]:
 def take_schema(cells: Cells) -> Json | None:
     if wanted := _json_in(cells.get("responseformat"), "response_format"):
         cells.pop("responseformat")
-        if not isinstance(wanted, dict) or wanted.get("type") not in ("text", "json_object", "json_schema"):
-            raise ValueError("the type of response_format must be text, json_object or json_schema")
-        if wanted["type"] != "json_schema":
-            return {"type": "object"} if wanted["type"] == "json_object" else None
-        if not isinstance(named := wanted.get("json_schema"), dict) or not isinstance(named.get("schema"), dict):
-            raise ValueError("response_format has no json_schema.schema")
-        return dict(named["schema"])
+        return _from_response_format(wanted)
     for key in ("schema", "jsonschema"):
         if isinstance(schema := _json_in(cells.get(key), key), dict) and schema.keys() & _SCHEMA_KEYWORDS:
             cells.pop(key)
             return schema
     return None
+
+
+def read_schema(text: str) -> Json:
+    """A JSON Schema, which may be wrapped as OpenAI's `response_format`."""
+    schema = json.loads(text)
+    if isinstance(schema, dict) and schema.get("type") in ("json_object", "json_schema"):
+        schema = _from_response_format(schema)
+    if not isinstance(schema, dict) or not schema.keys() & _SCHEMA_KEYWORDS:
+        raise ValueError("it has no keyword such as type or properties")
+    json.dumps(schema, ensure_ascii=False, allow_nan=False).encode()  # Python reads more than can be sent.
+    return schema
+
+
+def _from_response_format(wanted: Any) -> Json | None:
+    if not isinstance(wanted, dict) or wanted.get("type") not in ("text", "json_object", "json_schema"):
+        raise ValueError("the type of response_format must be text, json_object or json_schema")
+    if wanted["type"] != "json_schema":
+        return {"type": "object"} if wanted["type"] == "json_object" else None
+    if not isinstance(named := wanted.get("json_schema"), dict) or not isinstance(named.get("schema"), dict):
+        raise ValueError("response_format has no json_schema.schema")
+    return dict(named["schema"])
 
 
 def take_tools(cells: Cells) -> list[Json]:

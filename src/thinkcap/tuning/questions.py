@@ -41,6 +41,7 @@ class Question:
     tools: list[Json] = field(default_factory=list)
     also_right: Sequence[str] = ()
     choices: Sequence[str] = ()  # These are the choices' texts, if the answer is the letter of one.
+    is_joined: bool = field(default=False, compare=False)  # Its prompt was made of several cells.
 
     @property
     def is_plain(self) -> bool:
@@ -67,8 +68,9 @@ def read_questions(
     answer_column: str | None = None,
     encoding: str | None = None,
     tell: Callable[[str], object] = lambda _: None,
+    schema: Json | None = None,
 ) -> list[Question]:
-    """`tell` is given what the user should know of how the file was read."""
+    """`tell` is given what the user should know of how the file was read. `schema` serves rows that have none."""
     asking = [column_key(question_column)] if question_column else _QUESTION_NAMES
     answering = [column_key(answer_column)] if answer_column else _ANSWER_NAMES
     tell = cache(tell)  # Many rows give the same note.
@@ -77,7 +79,7 @@ def read_questions(
     rows = read_rows(path, read_text(path, encoding, tell), asking, answering, tell)
     for row in (inner for outer in rows for inner in unnested(outer, asking, answering)):
         try:
-            question, choices = _question(row, cells := Cells(row), asking, answering, tell)
+            question, choices = _question(row, cells := Cells(row), asking, answering, tell, schema)
             if not question.answer and (answer_column or (questions and questions[0].answer)):
                 raise ValueError(_lacking(row, "answer"))
         except ValueError as error:
@@ -105,9 +107,14 @@ def read_questions(
 
 
 def _question(
-    row: Row, cells: Cells, asking: Sequence[str], answering: Sequence[str], tell: Callable[[str], object]
+    row: Row,
+    cells: Cells,
+    asking: Sequence[str],
+    answering: Sequence[str],
+    tell: Callable[[str], object],
+    files_schema: Json | None,
 ) -> tuple[Question, Choices]:
-    schema, tools = take_schema(cells), take_tools(cells)
+    schema, tools = take_schema(cells) or files_schema, take_tools(cells)
     if schema and tools:
         raise ValueError("a schema for the answer would rule out every call; give a row a schema or tools")
     # Alpaca leaves the input empty where the instruction is the whole question.
@@ -134,9 +141,10 @@ def _question(
             _expected(each, row.decimal_comma and not choices.listed, bool(schema or tools), tell) for each in given
         ]
     prompt = messages or _whole_question(_text(asked, "question"), column, cells, choices)
+    is_joined = not messages and prompt != _text(asked, "question")
     if (system := cells.find(_SYSTEM_NAMES)) and with_system(prompt, "?") != prompt:
         prompt = with_system(prompt, as_text(cells.pop(system)))
-    question = Question(prompt, answers[0], row.line, schema, tools, answers[1:], choices.texts)
+    question = Question(prompt, answers[0], row.line, schema, tools, answers[1:], choices.texts, is_joined)
     _ = question.key  # It raises if JSON has spelled half a character, which no model can be sent.
     return question, choices
 

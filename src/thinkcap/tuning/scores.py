@@ -24,6 +24,7 @@ class Score:
     mean_reasoning_tokens: float
     mean_trial_tokens: float = 0
     has_gold: bool = True  # If not, a right answer is one that the model also gives with no budget.
+    answers: Sequence[tuple[Question, Outcome]] = ()
 
     @classmethod
     def of(cls, name: str, questions: Sequence[Question], outcomes: Sequence[Outcome], grade: Grader) -> "Score":
@@ -39,6 +40,7 @@ class Score:
             mean_tokens=fmean(outcome.tokens for outcome in outcomes),
             mean_reasoning_tokens=fmean(outcome.reasoning_tokens for outcome in outcomes),
             mean_trial_tokens=fmean(outcome.trial_tokens for outcome in outcomes),
+            answers=[*zip(questions, outcomes, strict=True)],
         )
 
     @property

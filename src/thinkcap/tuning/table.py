@@ -1,8 +1,6 @@
 """The scores as rows, for a file and for the terminal."""
 
-import csv
 from collections.abc import Sequence
-from pathlib import Path
 
 from thinkcap.tuning.scores import Score
 
@@ -11,7 +9,7 @@ def figures(score: Score) -> dict[str, str | float]:
     low, high = score.interval
     count, share = ("right", "accuracy") if score.has_gold else ("same", "agreement")
     return {
-        "setting": score.name,  # It begins with our own words, so a spreadsheet never takes it for a formula.
+        "setting": score.name,
         "questions": len(score.right),
         count: sum(score.right),
         share: round(score.accuracy, 4),
@@ -23,15 +21,6 @@ def figures(score: Score) -> dict[str, str | float]:
         "mean_reasoning_tokens": round(score.mean_reasoning_tokens, 1),
         "mean_trial_tokens": round(score.mean_trial_tokens, 1),
     }
-
-
-def write_csv(scores: Sequence[Score], path: Path) -> None:
-    rows = [figures(score) for score in scores]
-    # Quoted, since a spreadsheet set to semicolons would split a message at one. Excel needs the byte order mark.
-    with path.open("w", newline="", encoding="utf-8-sig") as file:
-        writer = csv.DictWriter(file, rows[0].keys(), quoting=csv.QUOTE_NONNUMERIC)
-        writer.writeheader()
-        writer.writerows(rows)
 
 
 def as_text(scores: Sequence[Score]) -> str:

@@ -57,7 +57,7 @@ def by_accuracy(scores: Sequence[Score], tolerance: float) -> Verdict:
         return Verdict(
             None,
             "No setting that thinkcap can serve got an answer right, so none is recommended. Grading may be at fault: "
-            "compare the answers in results.jsonl with yours, and try another --grade.",
+            "read wrong.csv, and try another --grade.",
         )
     good = [score for score in served if score.accuracy >= best - tolerance - 1e-9]
     chosen, notes = good[0], [*_about_trials(scores, good)]
@@ -67,7 +67,7 @@ def by_accuracy(scores: Sequence[Score], tolerance: float) -> Verdict:
             f"The sample of {len(chosen.right)} is too small to tell: another setting may be up to "
             f"{worst_loss * 100:.0f} points more accurate. Add questions and run this again."
         )
-    headline = f"The cheapest setting within {tolerance * 100:g} points of the best is {chosen.name}:"
+    headline = f"The cheapest setting within {tolerance * 100:g} points of the best is {chosen.name}."
     return Verdict(chosen, headline, notes, settled=worst_loss <= tolerance)
 
 
