@@ -247,6 +247,13 @@ def test_neither_the_flag_nor_its_variable_raises_the_others_ceiling(thinkcap, m
     assert served[0].config.rules("m").max_budget == 16
 
 
+def test_flags_reach_the_settings(thinkcap, monkeypatch):
+    served = []
+    monkeypatch.setattr(supervisor, "serve", lambda settings, *_: served.append(settings) or 0)
+    thinkcap("serve", "--upstream", "127.0.0.1:1", "--context", 200, "--reasoning-field", "reasoning")
+    assert (served[0].sources[0].keywords["context"], served[0].reasoning_field) == (200, "reasoning")
+
+
 def test_a_port_in_use(thinkcap):
     listener, url = listen()
     with listener:

@@ -1,10 +1,12 @@
+import re
+
 import pytest
 
 from thinkcap import BudgetError
 from thinkcap.gateway.policy.config import Config
 
 from support.cases import ENDLESS
-from support.gateway import eventually, gateway_before
+from support.gateway import QUESTION, config_of, eventually, gateway, gateway_before, stand_in
 
 FILE = """\
 # Règles
@@ -112,3 +114,35 @@ def test_a_table_that_matches_no_model_is_logged_with_the_nearest_name(tmp_path,
     assert caplog.messages == [
         'the table [models."tyo"] matches no model that is served now; the nearest name is "toy"'
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "flag", "names"),
+    [
+        ("", None, {"reasoning", "reasoning_content"}),
+        ("reasoning_field = 'reasoning'", None, {"reasoning"}),
+        ("reasoning_field = 'reasoning'", "reasoning_content", {"reasoning_content"}),
+    ],
+)
+def test_the_operator_names_the_thoughts_field(text, flag, names):
+    bodies = {
+        "/chat/completions": {"messages": QUESTION},
+        "/completions": {"prompt": "<|im_start|>assistant\n<think>\n"},
+    }
+    with gateway_before("vllm", config=config_of(text), reasoning_field=flag) as running:
+        running.upstream.say(ENDLESS)
+        for stream in (False, True):
+            for route, body in bodies.items():
+                reply = running.send(route, body | {"stream": stream, "thinking_budget": 3})
+                assert set(re.findall(r'"(reasoning|reasoning_content)":', reply.text)) == names
+
+
+def test_the_operator_gives_a_servers_context():
+    with (
+        stand_in("vllm") as upstream,
+        gateway(config_of(f"[[upstreams]]\nurl = '{upstream.url}'\ncontext = 200")) as running,
+    ):
+        upstream.say(ENDLESS)
+        running.chat(thinking_budget=3)
+    last = upstream.calls[-1][1]
+    assert len(last["prompt"]) + last["max_tokens"] == 200

@@ -3,6 +3,7 @@
 import json
 import logging
 from contextlib import ExitStack
+from itertools import product
 
 import pytest
 from aiohttp import web
@@ -97,11 +98,12 @@ def test_a_keys_models_hold_on_every_route(running, route, model):
 
 
 def test_a_held_key_passes_on_no_second_name(running):
-    for body in (b'{"model": "x", "model": "quick", "Model": "x", "input": 1.10}', b'{"input": 1.10}'):
+    for body in (b'{"model": "x", "model": "quick", "input": 1.10}', b'{"input": 1.10}'):
         assert read(running, "/v1/embeddings", body, **HELD)["body"] == '{"input":1.10,"model":"toy"}'
     assert read(running, "/v1/embeddings?model=x", {"model": "quick"}, **HELD)["path"] == "/v1/embeddings?model=toy"
     assert running.send("/v1/embeddings", b'{"model": "x", "input": NaN}', **HELD).status == 400
-    assert running.send(CHAT, {"model": "quick", "Model": "x", "messages": QUESTION}, **HELD).status == 400
+    for route, field in product((CHAT, "/v1/embeddings"), ("Model", "lora_path")):
+        assert running.send(route, {"model": "quick", field: "x", "messages": QUESTION}, **HELD).status == 403
 
 
 @pytest.mark.parametrize(("key", "names"), [(SEARCH, ["toy", "quick", "deep"]), (HELD, ["quick"]), (PROMETHEUS, [])])

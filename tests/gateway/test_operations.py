@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.cases import ENDLESS
-from support.gateway import QUESTION, config_of, eventually, gateway_before, in_thread, listen, site
+from support.faults import Pause
+from support.full import full_server
+from support.gateway import QUESTION, config_of, eventually, gateway, gateway_before, in_thread, listen, site
 
 CHAT, ASK = "/v1/chat/completions", {"messages": QUESTION, "thinking_budget": 4}
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -27,6 +30,24 @@ def test_a_clients_trace_and_priority_reach_every_call(before):
     running.send(CHAT, ASK, **carried)
     assert {name: sent(running, name) for name in carried} == {name: [value] * 2 for name, value in carried.items()}
     assert running.send(CHAT, ASK, tracestate="\xff").status == 200
+
+
+def test_the_priority_header_orders_the_queue_and_outranks_the_field():
+    def ask(name, priority=0, **headers):
+        threads.submit(running.send, CHAT, ASK | {"priority": priority}, X_Session_Id=name, **headers)
+
+    def waiting():
+        return json.loads(running.send("/ready").text)["upstreams"][0]["waiting"]
+
+    with full_server("vllm", 9) as server, gateway(upstream=server.url, slots=1) as running:
+        server.interfere = pause = Pause(1)
+        with ThreadPoolExecutor(4) as threads:
+            ask("a")
+            eventually(lambda: server.order)
+            ask("d", -9, X_Vllm_Priority="5"), ask("c", X_Vllm_Priority="soon"), ask("b", 9, X_Vllm_Priority="-2")
+            eventually(lambda: waiting() == 3)
+            pause.end()
+    assert [*dict.fromkeys(server.order)] == [*"abcd"]
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ from .standin import MODEL, StandIn
 from .toy import toy_tokenizer
 
 _CLIENT_FLAGS = {"upstream_key": "api_key", "stall_seconds": "timeout", "mode": "mode", "tokenizer": "tokenizer"}
-_CLIENT_FLAGS |= {"slots": "slots"}
+_CLIENT_FLAGS |= {"slots": "slots", "context": "context"}
 QUESTION = [{"role": "user", "content": "How many legs?"}]
 
 

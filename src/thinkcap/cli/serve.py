@@ -1,5 +1,6 @@
 """`thinkcap serve`: the gateway."""
 
+import signal
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
@@ -61,6 +62,9 @@ def serve(
     slots: Annotated[
         int | None, Option(min=1, help="Requests that each server runs at once.  [default: found from the server]")
     ] = None,
+    context: Annotated[
+        int | None, Option(min=1, help="Tokens that each server's context holds.  [default: found from the server]")
+    ] = None,
     workers: Annotated[int, Option(min=1, max=256, help="Processes that share the port.")] = 1,
     max_concurrency: Annotated[int, Option(min=1, help="Open requests for each worker.")] = 4096,
     stall_seconds: Annotated[float, Option(min=0.01, help="How long the upstream may be silent.")] = 600,
@@ -77,9 +81,9 @@ def serve(
     environment too: --max-budget is THINKCAP_MAX_BUDGET. SIGHUP reads the file again.
     """
     urls = upstream or []
-    if model and (workers > 1 or slots or tokenizer or upstream_key or mode is ModeFlag.delegate):
+    if model and (workers > 1 or slots or context or tokenizer or upstream_key or mode is ModeFlag.delegate):
         raise BadParameter(
-            "--workers, --slots, --tokenizer, --upstream-key and --mode need a server", param_hint="--model"
+            "--workers, --slots, --context, --tokenizer, --upstream-key and --mode need a server", param_hint="--model"
         )
     if tokenizer and len(urls) > 1:
         raise BadParameter("it fits one upstream; give each its own in the --config file", param_hint="--tokenizer")
@@ -88,6 +92,9 @@ def serve(
         raise BadParameter(
             "it is empty; leave it out for a gateway without a key", param_hint="--api-key or --metrics-key"
         )
+
+    if hasattr(signal, "SIGHUP"):  # The imports take seconds, and the file is read after them.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
     from thinkcap.gateway.ops import supervisor
     from thinkcap.gateway.policy.config import Config, Source
@@ -102,7 +109,7 @@ def serve(
         raise BadParameter("the file's upstreams name their own", param_hint="--upstream-key and --tokenizer")
     flagged = [Source(*client_arguments(url, model, upstream_key, tokenizer)) for url in ([None] if model else urls)]
     shared: Any = {"start": start, "end": end, "close": close, "mode": mode.value, "timeout": stall_seconds}
-    shared["slots"] = slots
+    shared |= {"slots": slots, "context": context}
     keys = [Key(f"key-{number}" if len(secrets) > 1 else "", each) for number, each in enumerate(secrets, 1)]
     if metrics_key and not (keys or rules.keys):
         raise BadParameter("without other keys, /metrics needs none", param_hint="--metrics-key")

@@ -40,6 +40,7 @@ class _Upstream(Struct, forbid_unknown_fields=True):
     tokenizer: str | None = None
     mode: Mode | None = None
     slots: Annotated[int, Meta(ge=1)] | None = None
+    context: Annotated[int, Meta(ge=1)] | None = None
     start: str | None = None
     end: str | None = None
     close: str | None = None

@@ -1,7 +1,7 @@
 """The keys that clients send, each with its own rules and models."""
 
 import hmac
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -9,6 +9,9 @@ from aiohttp import web
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.policy.rules import Rules
 from thinkcap.models.names import ByName
+
+# With these a server would run other weights than the request's `model`. Ollama reads a name in any case.
+_CHOOSING_FIELDS = {"model", "models", "lora", "lora_path", "adapters", "draft_model"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,11 @@ class Key:
         if not (found := ByName({name: name for name in self.models}).get(model or next(iter(self.models), ""))):
             raise HttpError("this API key may not use that model; /v1/models lists those that it may", 403)
         return found
+
+    def check_fields(self, names: Iterable[str]) -> None:
+        """Those that go to the upstream beside the model's name."""
+        if self.models and (found := _CHOOSING_FIELDS.intersection(map(str.casefold, names))):
+            raise HttpError(f"this API key is held to its models, so it may not choose another with {min(found)}", 403)
 
 
 NO_KEY = Key()

@@ -13,7 +13,7 @@ from thinkcap.client.endpoint import Endpoint
 from thinkcap.client.pool import Pool
 from thinkcap.client.retries import on_any
 from thinkcap.client.route import Forwarding, Route, choose_route, must_be_limited
-from thinkcap.core import ContextError, FormatError, ModelError, refusal
+from thinkcap.core import ContextError, FormatError, ModelError
 from thinkcap.gateway.context import RequestContext
 from thinkcap.gateway.dialects.base import CountTokens, Dialect
 from thinkcap.gateway.dialects.ollama.reply import OllamaDialect
@@ -37,10 +37,9 @@ async def generate(
     dialect, size = await bodies.open(context.http, take_body(), partial(_read_request, context.dialect))
     context.handle.is_large, context.handle.priority = size > LARGE, dialect.request.priority
     alias, effort = await context.resolve(dialect.request.model, pool)
+    context.key.check_fields(dialect.request.upstream_fields)
     if context.alias or alias.model != dialect.request.model:
         alias.fill(dialect, effort)
-    if context.key.models and "model" in map(str.casefold, dialect.request.upstream_fields):
-        raise refusal("model", "must be spelled in lower case")  # Ollama would read the other spelling.
     if isinstance(dialect, OpenAIDialect):
         dialect.reasoning_field = context.settings.reasoning_field or context.settings.config.reasoning_field
     endpoints = await context.endpoints_for(alias.model, pool)

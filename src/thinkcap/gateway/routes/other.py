@@ -19,7 +19,6 @@ from thinkcap.gateway.policy.access import (
     is_harmless_twice,
     is_inference,
     refuse_dot_segments,
-    route_of,
 )
 from thinkcap.gateway.routes import ollama_models
 from thinkcap.gateway.routes.listings import own_listing
@@ -52,7 +51,7 @@ async def other(
     if infers:  # A route that manages models gets the name as it came, so deleting an alias deletes no model.
         asked, name = name, (await context.resolve(name, pool))[0].model
         if name and (name != asked or is_held):
-            data = await asyncio.to_thread(_with_model, http, data, name, is_held)
+            data = await asyncio.to_thread(_with_model, context, data, name)
             url = url.update_query(model=name) if "model" in url.query else url
 
     async def serve(endpoint: Endpoint) -> web.StreamResponse:
@@ -90,15 +89,14 @@ def _model_in(http: web.Request, data: bytes) -> str | None:
     return named or http.query.get("model") or (http.method == "GET" and http.path.partition("/models/")[2]) or None
 
 
-def _with_model(http: web.Request, data: bytes, model: str, alone: bool) -> bytes:
-    """The body, naming this model. Only JSON can be made to name it `alone`, since servers read forms differently."""
-    if not alone and (field := _FORM_MODEL.search(data)):
+def _with_model(context: RequestContext, data: bytes, model: str) -> bytes:
+    """The body, naming this model. Servers read forms differently, so a key that is held to its models sends none."""
+    if context.key.models is None and (field := _FORM_MODEL.search(data)):
         return data[: field.start(1)] + model.encode() + data[field.end(1) :]
     try:
         fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise HttpError("the body must be a JSON object, for its model to be checked") from None
-    names = ("model", "name") if route_of(http.path).startswith("/api/") else ("model",)
-    return msgspec.json.encode(
-        {key: each for key, each in fields.items() if key.casefold() not in names} | {"model": model}
-    )
+        raise HttpError("the body must be a JSON object, for its model to be set") from None
+    fields.pop("model", None)
+    context.key.check_fields(fields)
+    return msgspec.json.encode(fields | {"model": model})
