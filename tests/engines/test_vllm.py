@@ -147,3 +147,14 @@ def test_a_refusal_is_a_value_error_that_names_thinkcap(params, says):
 def test_sampling_that_moves_between_ranks_stops_start_up(tokenizer):
     with environment(), pytest.raises(BudgetError, match="--enable-batch-sharded-sampling"):
         Runner(tokenizer, enable_batch_sharded_sampling=True)
+
+
+def test_the_tables_survive_a_sleep_that_wipes_the_memory_pool_of_start_up(play, tokenizer, monkeypatch):
+    batches, make_batch = [], plugin().make_batch
+    monkeypatch.setattr(
+        plugin(), "make_batch", lambda *given, **named: batches.append(make_batch(*given, **named)) or batches[-1]
+    )
+    runner = Runner(tokenizer)
+    for batch in batches:
+        batch._cells[:], batch._tables[:] = 0, 0
+    assert play(runner, sampling_params(thinking_budget=6)) == [f"{run_on(6)}{CLOSE}{ANSWER}"]

@@ -1,11 +1,12 @@
 """The budget inside vLLM: `vllm serve MODEL --logits-processors thinkcap.engines.vllm:ThinkingBudget`."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from thinkcap.core import UNLIMITED, BudgetError, Machine, MissingExtraError, Policy
-from thinkcap.engines._shared.batch import Rows, make_batch
+from thinkcap.engines._shared.batch import Batch, Rows, make_batch
 from thinkcap.engines._shared.plugin import BUDGET, Settings, fits, is_explicit, request_machine, signed
 from thinkcap.formats.hub import declared_eos
 
@@ -33,13 +34,16 @@ class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
             self._machine = self._settings.compile(
                 cached_tokenizer_from_config(model), eos_token_ids, req_states.vocab_size
             )
-            self._most_drafts = drafts = vllm_config.num_speculative_tokens
-            self._batch = make_batch(self._machine, req_states.device, req_states.max_num_reqs, ring=drafts + 2)
-        self._warm_up(req_states.vocab_size, req_states.device)
+            self._most_drafts, self._requests = vllm_config.num_speculative_tokens, req_states
+            self._warm_batch()
 
         self._context_tokens = model.max_model_len
-        self._requests = req_states
         self._arrivals: dict[int, tuple[Machine, int, bool]] = {}
+
+    @cached_property
+    def _batch(self) -> Batch:
+        """vLLM 0.32 runs `__init__` in the weights' memory pool, which sleep at level 2 wipes, so this comes later."""
+        return self._warm_batch()
 
     @classmethod
     def validate_params(cls, sampling_params: Any) -> None:
@@ -89,11 +93,14 @@ class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
             self._batch.steer(logits, Rows(ctx.expanded_idx_mapping, ctx.input_ids, ctx.pos, depth))
         return logits
 
-    def _warm_up(self, width: int, device: torch.device) -> None:
+    def _warm_batch(self) -> Batch:
         """A padding row, of the types that vLLM uses, compiles the kernels before any request has to wait for that."""
+        width, device = self._requests.vocab_size, self._requests.device
+        batch = make_batch(self._machine, device, self._requests.max_num_reqs, ring=self._most_drafts + 2)
         padding = torch.full((1,), -1, dtype=torch.int64, device=device)
         rows = Rows(slots=padding, tokens=padding.int(), positions=torch.zeros_like(padding), depth=0)
-        self._batch.steer(torch.zeros(1, width, dtype=torch.float32, device=device), rows)
+        batch.steer(torch.zeros(1, width, dtype=torch.float32, device=device), rows)
+        return batch
 
 
 def _check_server(vllm_config: Any) -> None:
