@@ -41,6 +41,7 @@ class StandIn:
         self.kind, self.context_tokens = kind, context_tokens
         self.card = {}  # Fields to change in the model's card.
         self.intercept = None  # Given any request's path and body, a reply to send instead, or None.
+        self.own_routes = []  # More paths, for `intercept` to answer.
         self.hidden = []  # Tokens that a text route gives no text.
         self.counts_cached = None  # Given a call's prompt, how much of it was cached.
         self.requests = []  # The path and body of every request.
@@ -64,15 +65,14 @@ class StandIn:
 
     def application(self):
         app = web.Application(client_max_size=1 << 30)
-        for path in self._routes():
-            app.router.add_route("*", path, self.handle)
+        app.router.add_route("*", "/{path:.*}", self.handle)
         return app
 
     async def handle(self, request, path=None):
         path = path or request.path
         body = await request.json() if request.body_exists else {}
         self.requests.append((path, body))
-        if path not in self._routes():
+        if path not in (*self._routes(), *self.own_routes):
             raise web.HTTPNotFound
         reply = self.intercept(path, body) if self.intercept else None
         reply = await self._routes()[path](request, body) if reply is None else reply

@@ -37,6 +37,18 @@ def test_a_whole_answer_is_kept_whatever_its_end_is_called(served, mode, given, 
     assert (reply.content, reply.finish_reason) == ("42", reason)
 
 
+def test_a_finish_reason_of_the_word_null_ends_nothing(served):
+    server, client = served("text")
+    stream = server._stream
+
+    def spelled(event):
+        return event | {"choices": [{"finish_reason": "null"} | choice for choice in event["choices"]]}
+
+    server._stream = lambda request, body, events: stream(request, body, map(spelled, events))
+    reply = client.chat("Hi", budget=9)
+    assert (reply.report.reasoning_tokens, reply.content) == (9, "42")
+
+
 def test_a_thought_that_the_server_ends_as_a_repetition_is_closed(served):
     server, client = served("tensorrt_llm")
     server.say(" so we<|im_end|>")

@@ -1,6 +1,7 @@
 """What a client needs of an upstream."""
 
 import logging
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -46,6 +47,7 @@ class Capabilities:
     images: bool = False  # It can be steered with images beside the prompt.
     chat: bool = True  # It has a chat route, to delegate to.
     chat_token_ids: bool = False  # That route returns ids if asked.
+    chat_only_fields: tuple[str, ...] = ()  # Only that route takes them, and they must not be left out.
     unsteerable_reason: str | None = None  # Why it cannot be steered at all.
     slots: int | None = None  # The requests that it says it runs at once.
     ranks: int = 1  # Data-parallel ones, each with a cache of its own.
@@ -72,6 +74,8 @@ class Job:
     def upstream_fields(self, greedy: bool = False) -> Json:
         """The request's fields that are the upstream's business, in a new dict."""
         passed = dict(self.request.upstream_fields)
+        if isinstance(passed.get("rid"), str):  # SGLang refuses one that is still live, and aborts by prefix.
+            passed["rid"] += f"-{secrets.token_hex(4)}"
         if greedy:
             return {name: value for name, value in passed.items() if name not in _SAMPLING} | {"temperature": 0}
         if isinstance(seed := passed.get("seed"), int) and seed >= 0 and self.sibling:

@@ -223,7 +223,7 @@ class Backend(ABC):
                 if accepted or not may_show_a_limit(error, call):
                     raise
                 await self._probe_limits(call)
-                if error.kind is not Fault.OVERFLOW:
+                if error.kind is Fault.REFUSED:
                     call = replace(call, ban=())  # Beside the request's own biases, it may be too much.
                 elif fitted(call, self.learned) == call:
                     raise

@@ -15,7 +15,7 @@ _FAILURES = ("abort", "error", "cancelled", "timeout", "network_error", "insuffi
 
 def finish_reason(given: str | None) -> str | None:
     """OpenAI's name for it. Servers have many for an ordinary end, such as `eos` and `eos_token`."""
-    if not given:
+    if not given or given == "null":  # As KoboldCpp and DashScope spell it.
         return None
     if given in _FAILURES:
         raise UpstreamError(f"the upstream gave up on the request: {given}", kind=Fault.FAILED)

@@ -63,8 +63,8 @@ class Completions(Backend):
             self._tokenize_route = None
         if self._tokenize_route and not files.chat_template:  # The server has its own code for this model.
             files = server_rendered(files, "enable_thinking thinking", partial(self._render_there, files))
-        self.model = await self._compile(files, self._context_tokens() or files.context_tokens)
-        if self._tokenize_route and SENTENCE not in decode(self.model, await self._identify() or []):
+        self.model = await self._compile(files, await self._context_tokens() or files.context_tokens)
+        if self._tokenize_route and SENTENCE not in decode(self.model, await self._sample_ids()):
             raise self._wrong_tokenizer()
         return self.model
 
@@ -76,13 +76,14 @@ class Completions(Backend):
     def _tokenizer_name(self) -> str:
         return str(self.card.get("root") or self.card["id"])
 
-    def _context_tokens(self) -> int | None:
+    async def _context_tokens(self) -> int | None:
         declared = self.card.get("max_model_len")
         return declared - 2 if isinstance(declared, int) and declared > 2 else None  # SGLang keeps back two.
 
-    async def _identify(self) -> list[int] | None:
-        if not self._tokenize_route:
-            return None
+    async def _identify(self) -> object:
+        return self._tokenize_route and await self._sample_ids()
+
+    async def _sample_ids(self) -> list[int]:
         return await self._tokenized({"model": self.card["id"], "prompt": self._sample_text(self.model)})
 
     @contextmanager
@@ -184,7 +185,9 @@ class Completions(Backend):
         return await asyncio.to_thread(self._encode_here, model, text, add_special_tokens=True)
 
     def _prompt_fields(self, model: Model, request: Request) -> Json:
-        return self._chat_fields(model, request)
+        """Some models are shown the schema in their prompt."""
+        shown = {name: value for name, value in request.constraint.items() if name == "response_format"}
+        return self._chat_fields(model, request) | shown
 
     async def _tokenized(self, body: Json) -> list[int]:
         assert self._tokenize_route
@@ -249,7 +252,7 @@ class Completions(Backend):
         tokens = [*map(Token, ids or ())]
         if logprobs := choice.get("logprobs"):
             _add_logprobs(tokens, logprobs, vocabulary)
-        end = _end(reason) if reason else None
+        end = _end(reason)
         stopped_at, eos = choice.get("stop_reason", choice.get("matched_stop")), None
         if end == "stop" and isinstance(stopped_at, int) and stopped_at >= 0:
             eos = tokens.pop() if tokens and tokens[-1].id == stopped_at else Token(stopped_at)
@@ -261,10 +264,12 @@ class Completions(Backend):
         return NativeBudget({"thinking_token_budget": budget}, holds=True)
 
 
-def _end(reason: str) -> End:
+def _end(reason: str | None) -> End | None:
     if (known := finish_reason(reason)) == "content_filter":  # To go on from here would be to evade the filter.
         raise UpstreamError("the upstream's content filter stopped the reply", 400, kind=Fault.REFUSED)
-    return "loop" if reason == "repetition" else "length" if known == "length" else "stop"
+    if known == "length":
+        return "loop" if reason == "repetition" else "length"
+    return "stop" if known else None
 
 
 def _has_ids(sample: Chunk) -> bool:

@@ -23,10 +23,10 @@ def fitted(call: GenerateRequest, learned: Learned) -> GenerateRequest:
 
 
 def may_show_a_limit(error: UpstreamError, call: GenerateRequest) -> bool:
-    """Whether a smaller call might have been accepted."""
+    """Whether a smaller call might have been accepted. Some servers refuse a ban by breaking the stream."""
     if error.kind is Fault.OVERFLOW:
         return _context_within(error, _size(call)) > call.prompt.tokens
-    return error.kind is Fault.REFUSED and bool(call.ban)
+    return error.kind in (Fault.REFUSED, Fault.BROKEN, Fault.FAILED) and bool(call.ban)
 
 
 async def find_limits(
@@ -48,6 +48,18 @@ async def find_limits(
         else:
             return size if size < _size(refused) else None, ban != refused.ban
     return None, False
+
+
+async def stated_in_refusal(probe: Awaitable[object], number: re.Pattern[str]) -> int:
+    """For a probe that is meant to be refused. Returns 0 if it was not, or not with that number."""
+    try:
+        await probe
+    except UpstreamError as error:
+        if error.kind in (Fault.BUSY, Fault.UNREACHABLE, Fault.BROKEN, Fault.STALLED):
+            raise
+        if stated := number.search(str(error)):
+            return int(stated[1])
+    return 0
 
 
 async def stop_at_once(_: object) -> bool:

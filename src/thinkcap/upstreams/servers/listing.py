@@ -32,7 +32,8 @@ class Listing:
         by_root: dict[str, list[Json]] = {}
         for card in self.cards:
             if not card.get("parent"):
-                by_root.setdefault(str(card.get("root") or card["id"]), []).append(card)
+                root = card.get("root") != card.get("owned_by") and card.get("root")  # KoboldCpp's is its own name.
+                by_root.setdefault(str(root or card["id"]), []).append(card)
         self.bases = [_entry(*cards) for cards in by_root.values()]
         named = {name: (entry, name) for entry in self.bases for name in (entry.id, *entry.aliases)}
         bases = ByName(named)

@@ -10,8 +10,10 @@ from thinkcap.upstreams.faults import ShapeError
 from thinkcap.upstreams.http import Http
 from thinkcap.upstreams.servers.backend import Backend
 from thinkcap.upstreams.servers.completions import Completions
+from thinkcap.upstreams.servers.koboldcpp import KoboldCpp
 from thinkcap.upstreams.servers.listing import Listing
 from thinkcap.upstreams.servers.llama_cpp import LlamaCpp
+from thinkcap.upstreams.servers.lm_studio import LmStudio
 from thinkcap.upstreams.servers.ollama import Ollama
 from thinkcap.upstreams.servers.sglang import Sglang
 from thinkcap.upstreams.servers.trtllm import TrtllmServe
@@ -23,7 +25,8 @@ _OWNERS: dict[str, type[Backend]] = {
     "sglang": Sglang,
     "tensorrt_llm": TrtllmServe,
     "self_hosted": Sglang,  # Its router.
-    "koboldcpp": Completions,  # It imitates Ollama's routes, without the raw mode that we need there.
+    "organization_owner": LmStudio,
+    "koboldcpp": KoboldCpp,  # It imitates Ollama's routes, without the raw mode that we need there.
 }
 _SWAP = "llama-swap"
 _NO_SUCH_ROUTE = (Fault.MISSING, Fault.REFUSED, Fault.UNAUTHORISED)
@@ -42,7 +45,8 @@ async def recognise(http: Http) -> tuple[Kind, Listing]:
     if (owner := str(first.get("owned_by"))) == _SWAP:
         return Kind(_SWAP, loads_on_demand=True), listing
     if backend := _OWNERS.get(owner):
-        return Kind(backend.name, loads_on_demand="status" in first), listing  # llama.cpp's router gives a status.
+        # llama.cpp's router gives a status. KoboldCpp gives one even when it has only one model.
+        return Kind(backend.name, len(listing.cards) > 1 if backend is KoboldCpp else "status" in first), listing
     try:
         if "version" in (await http.if_served("/api/version", None, dict) or {}):
             return Kind(Ollama.name, loads_on_demand=True, is_ollama=True), listing

@@ -1,6 +1,7 @@
 """SGLang's server."""
 
 import asyncio
+from pathlib import Path
 from typing import TypedDict
 
 from thinkcap.chat.generation import NativeBudget
@@ -16,6 +17,7 @@ class _Scheduler(TypedDict, total=False):
 
 
 class _Info(TypedDict, total=False):
+    model_path: str | None
     tokenizer_path: str | None
     sampling_defaults: str | None
     reasoning_parser: str | None
@@ -41,8 +43,13 @@ class Sglang(TokenServer):
         await self._read_info()
         model = await super()._read_model()
         wanted = self._info.get("sampling_defaults", "model") == "model"
-        self._defaults = await asyncio.to_thread(sampling_defaults, self._source) if wanted else {}
+        self._defaults = await asyncio.to_thread(self._sampling_defaults) if wanted else {}
         return model
+
+    def _sampling_defaults(self) -> Json:
+        """It reads those beside the weights. Where we cannot see them, the tokenizer's folder stands in."""
+        weights = self._info.get("model_path") or self._source
+        return sampling_defaults(weights) or ({} if Path(weights).is_dir() else sampling_defaults(self._source))
 
     async def _read_slots(self) -> None:
         await self._read_info()
@@ -55,13 +62,27 @@ class Sglang(TokenServer):
     def _tokenizer_name(self) -> str:
         return self._info.get("tokenizer_path") or super()._tokenizer_name()
 
-    def _context_tokens(self) -> int | None:
+    async def _context_tokens(self) -> int | None:
         """The card shows neither the size of the KV pool nor the tokens kept back for drafts."""
-        return min(filter(None, (super()._context_tokens(), self._info.get("max_req_input_len"))), default=None)
+        limits = await super()._context_tokens(), self._info.get("max_req_input_len")
+        return min(filter(None, limits), default=None)
+
+    def _chat_fields(self, model: Model, request: Request) -> Json:
+        """Of a message that it continues it reads only the content, so the thought is written there."""
+        fields, template, last = super()._chat_fields(model, request), model.format.template, request.messages[-1]
+        thought, answer = last.get("reasoning_content"), last.get("content") or ""
+        if not (fields.get("continue_final_message") and thought and isinstance(answer, str)):
+            return fields
+        if not (template and (markers := model.format.markers)):
+            return fields
+        opened = template.sample(**request.template_options).rstrip().endswith(markers.start)
+        start = "" if opened else markers.start + markers.close.partition(markers.end)[0]
+        content = start + thought + (answer and markers.close + answer)
+        return fields | {"messages": [*request.messages[:-1], {"role": "assistant", "content": content}]}
 
     def _prompt_fields(self, model: Model, request: Request) -> Json:
         """It continues a message by writing it after a generation prompt, and refuses to be told to add none."""
-        fields = self._chat_fields(model, request)
+        fields = super()._prompt_fields(model, request)
         if fields.get("continue_final_message"):
             fields.pop("add_generation_prompt", None)
         return fields

@@ -6,17 +6,16 @@ from typing import ClassVar
 
 from thinkcap.chat.generation import Call, GenerateRequest
 from thinkcap.chat.request import Json, Request
-from thinkcap.core import Fault, UpstreamError
 from thinkcap.models.model import Model
-from thinkcap.upstreams.base import Job, Receive
+from thinkcap.upstreams.base import PROBE_HEADERS, Job, Receive
 from thinkcap.upstreams.load import read_load
 from thinkcap.upstreams.servers.learned import Learned
-from thinkcap.upstreams.servers.limits import stop_at_once
+from thinkcap.upstreams.servers.limits import stated_in_refusal, stop_at_once
 from thinkcap.upstreams.servers.text import decode
 from thinkcap.upstreams.servers.token_server import TokenServer
 
 _HARMONY_EFFORTS = ("low", "medium", "high")
-_STATED_CAP = re.compile(r"min_tokens\b.*\bmax_tokens=(\d+)")
+_STATED_MAX_TOKENS = re.compile(r"min_tokens\b.*\bmax_tokens=(\d+)")
 _PROMPT_TAIL = 16  # Tokens in which a template's own empty thought is looked for.
 
 
@@ -37,21 +36,21 @@ class Vllm(TokenServer):
 
     async def _probe_steering(self) -> None:
         await super()._probe_steering()
-        self._learn(output_tokens=await self._operators_cap())
+        await self._probe_max_tokens()
 
-    async def _operators_cap(self) -> int | None:
-        """It lowers `max_tokens` to the cap in silence, but names the result when it refuses a larger `min_tokens`."""
+    async def _probe_max_tokens(self) -> None:
+        """No route shows its cap on `max_tokens` or its default, but it names them to refuse a larger `min_tokens`."""
         prompt = await self._sample_prompt()
         if (room := (self.model.context_tokens or 0) - prompt.tokens) <= 0:
-            return None
-        try:
-            await self._send_probe(GenerateRequest(prompt, [], room), stop_at_once, min_tokens=room + 1)
-        except UpstreamError as error:
-            if error.kind in (Fault.BUSY, Fault.UNREACHABLE, Fault.BROKEN, Fault.STALLED):
-                raise
-            if (stated := _STATED_CAP.search(str(error))) and 0 < int(stated[1]) < room:
-                return int(stated[1])
-        return None
+            return
+        too_many = {"min_tokens": room + prompt.tokens + 2}
+        chat = self._chat_fields(self.model, self._probe_request()) | too_many | {"stream": True}
+        capped = self._send_probe(GenerateRequest(prompt, [], room), stop_at_once, None, **too_many)
+        cap = await stated_in_refusal(capped, _STATED_MAX_TOKENS)
+        unbounded = self.http.stream("/v1/chat/completions", chat, dict, PROBE_HEADERS, stop_at_once)
+        default = await stated_in_refusal(unbounded, _STATED_MAX_TOKENS)
+        self._learn(output_tokens=cap if 0 < cap < room else None)
+        self.model = replace(self.model, default_tokens=default if 0 < default < room else None)
 
     async def _after_a_thought(self, job: Job, call: GenerateRequest) -> GenerateRequest:
         """Under a reasoning parser a grammar waits for an end marker, which a turn with no thought may lack."""
