@@ -214,7 +214,7 @@ def test_a_grammar_that_spells_the_markers_opens_no_thought(before, layout, budg
 
 
 @pytest.mark.parametrize("kind", ["llamacpp", "vllm"])
-@pytest.mark.parametrize(("then", "closed_by"), [(CLOSE, "model"), ("</think>", "model"), (ENDLESS, "budget")])
+@pytest.mark.parametrize(("then", "closed_by"), [(CLOSE, "model"), ("</think>", "model"), (" A new one", "budget")])
 def test_a_thought_that_the_model_was_closing_itself_is_not_reported_as_cut(before, kind, then, closed_by):
     running = before(kind)
     running.upstream.say(f"{run_on(14)}.{then}{ANSWER}", ANSWER)

@@ -95,7 +95,7 @@ CASES = {
     "no_made_up_turn": Case(ENDLESS, cut(5), after_close="<|im_start|>" + ANSWER),
     "no_second_end_marker": Case(ENDLESS, cut(5), after_close="</think>" + ANSWER),
     "character_is_never_cut": Case("兔兔兔兔兔兔", "兔兔" + cut(0), budget=8),
-    "cut_lands_on_a_sentence_end": Case(run_on(36) + "." + ENDLESS, run_on(36) + "." + cut(0), budget=40),
+    "cut_lands_on_a_sentence_end": Case(run_on(36) + ". A" + ENDLESS, run_on(36) + "." + cut(0), budget=40),
     "early_sentence_end_is_passed": Case(run_on(35) + "." + ENDLESS, run_on(35) + "." + cut(4), budget=40),
     "window_0_cuts_exactly": Case(
         run_on(36) + "." + ENDLESS, run_on(36) + "." + cut(3), budget=40, options={"window": 0}
