@@ -73,8 +73,8 @@ class Sglang(TokenServer):
         thought, answer = last.get("reasoning_content"), last.get("content") or ""
         if not (fields.get("continue_final_message") and thought and isinstance(answer, str)):
             return fields
-        if not (template and (markers := model.format.markers)):
-            return fields
+        if not (template and (markers := model.format.markers)) or model.format.files.renderer:
+            return fields  # A template that the server renders cannot be tried from the event loop.
         opened = template.sample(**request.template_options).rstrip().endswith(markers.start)
         start = "" if opened else markers.start + markers.close.partition(markers.end)[0]
         content = start + thought + (answer and markers.close + answer)
