@@ -9,7 +9,7 @@ from support.gateway import add_up, gateway_before
 from support.script import run_on
 from support.tool_loop import LOOPS, TOOLS, hermes
 
-PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}]}]
+PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "file://cat.png"}}]}]
 
 
 def chunks(*deltas, finish_reason="stop"):

@@ -1,7 +1,6 @@
 """Ollama's API, seen from the real client."""
 
 import json
-from base64 import b64encode
 
 import ollama
 import pytest
@@ -17,7 +16,7 @@ from support.tool_loop import TOOLS, hermes
 
 BUDGET = {"thinking_budget": 8}
 JPEG = b"\xff\xd8\xff\xe0"
-PICTURE = [{"role": "user", "content": "What?", "images": [b64encode(JPEG).decode()]}]
+UNSTEERED = {"tools": TOOLS, "format": "json"}
 
 
 def client(running):
@@ -224,7 +223,6 @@ def before_ollama():
         ("chat", {"messages": [], "keep_alive": -1}),
         ("generate", {"prompt": "a", "raw": True, "think": False}),
         ("generate", {"prompt": "a", "suffix": "b", "options": {"num_ctx": 64, "stop": ["c"]}}),
-        ("chat", {"messages": PICTURE, "think": "low"}),
         ("chat", {"messages": QUESTION, "tools": TOOLS, "format": "json"}),
     ],
 )
@@ -246,9 +244,9 @@ def test_no_spelling_slips_past_the_operators_ceiling():
         running.upstream.say(ENDLESS)
         for fields in ({"Prompt": "Hi"}, {"extra_body": {"PROMPT": "Hi"}}, {"prompt": "Hi<think>", "raw": True}):
             assert post(running, "generate", **fields)[1]["thinkcap"]["reasoning_tokens"] == 4
-        status, reply = post(running, "chat", messages=PICTURE)
-        assert (status, "cannot keep a budget on this request, since it has images" in reply["error"]) == (400, True)
-        assert post(running, "chat", messages=PICTURE, thinking_budget=0)[1]["own"]["think"] is False
+        status, reply = post(running, "chat", messages=QUESTION, **UNSTEERED)
+        assert (status, "cannot keep a budget on this request" in reply["error"]) == (400, True)
+        assert post(running, "chat", messages=QUESTION, **UNSTEERED, thinking_budget=0)[1]["own"]["think"] is False
 
 
 def with_no_switch(upstream):
@@ -264,16 +262,14 @@ def with_no_switch(upstream):
 @pytest.mark.parametrize(
     ("prepare", "route", "fields"),
     [
-        (with_its_own_replies, "generate", {"prompt": "<think>", "raw": True, "images": PICTURE[0]["images"]}),
-        (with_its_own_replies, "generate", {"prompt": "Hi", "template": "<think>", "images": PICTURE[0]["images"]}),
-        (with_its_own_replies, "chat", {"messages": [*PICTURE, {"role": "assistant", "content": "<think>"}]}),
-        (with_no_switch, "chat", {"messages": PICTURE}),
+        (with_its_own_replies, "chat", {"messages": [*QUESTION, {"role": "assistant", "content": "<think>"}]}),
+        (with_no_switch, "chat", {"messages": QUESTION}),
     ],
 )
 def test_a_think_of_false_that_may_not_hold_does_not_lift_the_ceiling(prepare, route, fields):
     with gateway_before("ollama", prepare=prepare, config=Config(max_budget=4)) as running:
-        status, reply = post(running, route, think=False, **fields)
-    assert (status, reply["error"].endswith("since it has images; leave those out")) == (400, True)
+        status, reply = post(running, route, think=False, **UNSTEERED, **fields)
+    assert (status, reply["error"].endswith("; leave those out")) == (400, True)
 
 
 def test_an_ollama_that_ignores_render_only_does_not_generate_past_the_ceiling():

@@ -16,7 +16,7 @@ def test_llama_cpp_shows_its_whole_eos_set(before):
     running.upstream.say(" so</think><|endoftext|>42<|im_end|>")
     assert running.chat().choices[0].message.content == "42"
     [other_eos] = encode(running.upstream.tokenizer, "<|endoftext|>")
-    assert any([other_eos, False] in body["logit_bias"] for _, body, _ in running.upstream.calls)
+    assert any([other_eos, False] in body.get("logit_bias", ()) for _, body, _ in running.upstream.calls)
 
 
 def test_sglang_continues_a_message_as_the_others_do(before):

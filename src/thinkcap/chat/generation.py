@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Raw, Struct, json
 
+from thinkcap.chat.images import Image
 from thinkcap.chat.request import Json
 from thinkcap.core import NO_HINT, Feature, Machine, State, Token
 
@@ -31,14 +32,15 @@ class TokenPrompt:
 
 @dataclass(frozen=True)
 class TextPrompt:
-    """For an upstream that takes only text."""
+    """For an upstream that takes only text, or takes images only beside text."""
 
     text: str
     last_ids: list[int]  # Of enough of its end to hold the current turn.
-    tokens: int  # An estimate.
+    tokens: int  # An estimate, unless the upstream has counted them.
+    images: tuple[Image, ...] = ()
 
     def extended(self, ids: list[int], text: str) -> "TextPrompt":
-        return TextPrompt(self.text + text, self.last_ids + ids, self.tokens + len(ids))
+        return TextPrompt(self.text + text, self.last_ids + ids, self.tokens + len(ids), self.images)
 
 
 Prompt = TokenPrompt | TextPrompt

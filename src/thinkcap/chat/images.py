@@ -6,12 +6,16 @@ server to server, and since a user's text may look like it.
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar, cast
+
+from msgspec import json
 
 from thinkcap.chat.request import TEXT_PARTS, Json
 
 _DATA_URL = re.compile(r"data:(?:image/[^,]*)?;base64,")
 _WORD_JOINER = "\u2060"  # It has no width.
+
+Value = TypeVar("Value")
 
 
 class Image(NamedTuple):
@@ -29,22 +33,22 @@ def has_other_media(messages: Sequence[Json]) -> bool:
     return not all(map(_base64, _media(messages)))
 
 
-def escaped(value: Any, marker: re.Pattern[str]) -> Any:
-    """Any JSON, in which no text can be taken for the marker. Servers have no escape, so the look-alike is split."""
-    if isinstance(value, dict):
-        return {escaped(name, marker): escaped(each, marker) for name, each in value.items()}
-    if isinstance(value, list):
-        return [escaped(each, marker) for each in value]
-    if isinstance(value, str):
-        return marker.sub(lambda found: found[0][0] + _WORD_JOINER + found[0][1:], value)
-    return value
+def escaped(value: Value, marker: re.Pattern[str]) -> Value:
+    """Any JSON, in which no text can be taken for the marker. Servers have no escape, so a look-alike is split."""
+    text = marker.sub(lambda found: found[0][0] + _WORD_JOINER + found[0][1:], json.encode(value).decode())
+    return cast(Value, json.decode(text))
 
 
 def without_markers(rendered: str, marker: re.Pattern[str], images: Sequence[str]) -> tuple[str, tuple[Image, ...]]:
-    """The text, and the images in their places. A server that shortens a history leaves out the first ones."""
+    """The text, and the images in their places.
+
+    The pattern's group, if it has one, is an image's number. Otherwise they are counted from the last, since a server
+    that shortens a history leaves out the first.
+    """
     found, placed, removed = [*marker.finditer(rendered)], [], 0
-    for each, base64 in zip(found, images[-len(found) :], strict=False):
-        placed.append(Image(each.start() - removed, base64))
+    for place, each in enumerate(found, len(images) - len(found)):
+        if 0 <= (number := int(each[1]) if each.lastindex else place) < len(images):
+            placed.append(Image(each.start() - removed, images[number]))
         removed += len(each[0])
     return marker.sub("", rendered), tuple(placed)
 

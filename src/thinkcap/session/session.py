@@ -19,6 +19,8 @@ from thinkcap.session.output import Output
 from thinkcap.session.plan import Plan
 from thinkcap.session.states import UNSTEERED, Stage, Status
 
+_WORTH_A_CALL = 32  # Fewer tokens are read again about as quickly.
+
 
 class Session:
     def __init__(
@@ -119,7 +121,7 @@ class Session:
         if stage is Stage.RETRY:
             max_tokens = MAX_CHAR_TOKENS  # The whole ban holds for one character only.
         elif steers and may_think:
-            max_tokens = self._machine.tokens_to_cut(self._out.state)
+            max_tokens = self._tokens_to_think()
         ban = self._judge.bans.for_call(self._out.state, retrying=stage is Stage.RETRY) if steers else ()
         watching = self._early_closes if may_think or self._out.phase is Phase.PREAMBLE else []
         wanted = (request.logprobs, *(close.logprobs for close in watching))
@@ -133,6 +135,15 @@ class Session:
             logprobs=max((count for count in wanted if count is not None), default=None),
             steering=Steering(self._machine, self._out.state, self._out.tokens_left) if steers else None,
         )
+
+    def _tokens_to_think(self) -> int:
+        """A server runs past a cut that comes before the call's end, and then has to take those tokens back.
+
+        With a recurrent model it can only return to where a call began, so the stretch with the cut gets its own call.
+        """
+        tokens = self._machine.tokens_to_cut(self._out.state)
+        before_cut = tokens - self._out.state.cursor.window - MAX_CHAR_TOKENS
+        return before_cut if self._plan.model.is_recurrent and before_cut >= _WORTH_A_CALL else tokens
 
     def _new_tokens(self, chunk: Chunk) -> list[Token]:
         """No server can take a grammar up in the middle, so after a fault such a call is made again from its start.

@@ -48,7 +48,7 @@ def template_form(message: Json) -> Json:
     """Templates expect text as one string, and a call's arguments as an object."""
     content = message.get("content") or ""
     if isinstance(content, list):
-        content = "\n".join(str(part.get("text", "")) for part in content)
+        content = "\n".join(str(part["text"]) for part in content if "text" in part)
     calls = {"tool_calls": [*map(with_parsed_arguments, message["tool_calls"])]} if message.get("tool_calls") else {}
     return {name: value for name, value in message.items() if value is not None} | {"content": content} | calls
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # llama-server and llama-cpp-python compiled for this CPU, conda-forge's llama-server, the test model as smollm2.gguf,
-# the thinker*.gguf files, a real reasoning model as smollm3.gguf, and one that sees images as smolvlm*.gguf.
+# thinker*.gguf, hybrid.gguf, a real reasoning model as smollm3.gguf, and one that sees images as smolvlm*.gguf.
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/common.sh"
 
@@ -77,6 +77,27 @@ convert_vision_model() {
     "${convert[@]}" "$folder" --outtype q8_0 --outfile smolvlm-mmproj.gguf --mmproj
 }
 
+# Random weights, with one recurrent layer and one that attends.
+make_hybrid() {
+    "$PY" - "$(fetch_model)" <<'PYTHON'
+import sys
+
+import transformers
+
+transformers.set_seed(0)
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
+ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+config = transformers.Lfm2Config(vocab_size=len(tokenizer), **sizes, **ids, **layers)
+transformers.Lfm2ForCausalLM(config).save_pretrained("hybrid")
+tokenizer.save_pretrained("hybrid")
+PYTHON
+    printf %s "$1" >hybrid/chat_template.jinja
+    "$PY" "$SOURCE/vendor/llama.cpp/convert_hf_to_gguf.py" hybrid --outtype f32 --outfile hybrid.gguf
+    rm -r hybrid
+}
+
 install_packaged_server() {
     rm -rf conda
     micromamba create -y -q -p "$ROOT/conda" --override-channels -c conda-forge "llama.cpp=$1=cpu*" >/dev/null
@@ -100,4 +121,5 @@ step make_float32_thinker "$(thinking_template)"
 step install_packaged_server 9222
 step make_reversed_thinker
 step convert_vision_model HuggingFaceTB/SmolVLM-256M-Instruct
+step make_hybrid "$(thinking_template)"
 finish

@@ -1,11 +1,15 @@
 """Ollama, which takes and returns only text."""
 
 import asyncio
+import re
+from ast import literal_eval
+from dataclasses import replace
 from math import inf
 from typing import Any, TypedDict
 
 from thinkcap.chat.form import CONTINUE
 from thinkcap.chat.generation import Chunk, End, GenerateRequest, NativeBudget, Prompt, TextPrompt
+from thinkcap.chat.images import escaped, inline_images, with_markers, without_markers
 from thinkcap.chat.logprobs import read_step
 from thinkcap.chat.request import Json, Request
 from thinkcap.core import ModelError, Policy, Token, UpstreamError, Vocabulary, refusal
@@ -21,6 +25,11 @@ from thinkcap.upstreams.servers.learned import Learned
 from thinkcap.upstreams.servers.shapes import Count, Step
 from thinkcap.upstreams.servers.text import decode, text_prompt
 
+# The second is from models that Ollama leaves to llama-server to render.
+IMAGE_MARKER = re.compile(r"\[img-(\d+)\]|<__ollama_media_\d+_\d+__>")
+# A Modelfile's parameters, as Go prints them. Python reads its quoted strings and its numbers alike.
+_STOP = re.compile(r'^stop +(".*")$', re.MULTILINE)
+_NUM_PREDICT = re.compile(r"^num_predict +(\d[\d.e+]*)$", re.MULTILINE)
 _MOST_REPEATS = 30  # It gives up on a model that writes one token more often in a row.
 _FIELDS = {"keep_alive", "truncate", "shift", "runner"}  # Its own, beside the options.
 _OPTIONS = {
@@ -29,8 +38,12 @@ _OPTIONS = {
 }
 
 
-class _Debug(TypedDict):
+class _Text(TypedDict):
     rendered_template: str
+
+
+class _Debug(_Text, total=False):
+    image_count: Count
 
 
 class _Rendered(TypedDict, total=False):
@@ -55,6 +68,7 @@ class _Tags(TypedDict):
 
 class _Shown(TypedDict, total=False):
     template: str
+    parameters: str
     capabilities: list[str] | None
     remote_host: str
     model_info: dict[str, Any] | None
@@ -70,7 +84,7 @@ class _Event(TypedDict, total=False):
 
 
 class Ollama(Backend):
-    name, assumed = "Ollama", Learned(token_ids=False, takes_bans=False, checks_text=False)
+    name, assumed = "Ollama", Learned(token_ids=False, takes_bans=False, checks_text=False, images=True)
     lifetime = inf  # A probe without a client's `num_ctx` would make it load the model again.
 
     async def answers(self) -> bool:
@@ -87,7 +101,16 @@ class Ollama(Backend):
         levels = " reasoning_effort 'low' 'medium' 'high'" if ".ThinkLevel" in shown.get("template", "") else ""
         mentions = f"{shown.get('template', '')} {switches}{levels}"
         files = server_rendered(await self._files(shown.get("model_info") or {}), mentions, self._render)
-        return await self._compile(files, None)
+        self._sees_images = "vision" in (shown.get("capabilities") or [])
+        parameters, vocabulary = shown.get("parameters", ""), files.vocabulary
+        stops = [literal_eval(quoted) for quoted in _STOP.findall(parameters)]
+        # One with an added token ends the turn. Plain words are looked for in the answer alone, as a request's are.
+        self._stop_tokens = [text for text in stops if vocabulary.added.keys() & vocabulary.split(text.encode())]
+        return replace(
+            await self._compile(files, None),
+            default_stop=tuple(text for text in stops if text not in self._stop_tokens),
+            default_tokens=next((int(float(number)) for number in _NUM_PREDICT.findall(parameters)), None),
+        )
 
     async def _files(self, metadata: Json) -> ModelFiles:
         if self._hints.tokenizer:
@@ -98,6 +121,11 @@ class Ollama(Backend):
         return await asyncio.to_thread(from_metadata, self.card["id"], metadata)
 
     async def _probe_steering(self) -> None:
+        # Raw mode adds a BOS even to a prompt that has one.
+        bos, prompt = _bos(self.model), await self._sample_prompt()
+        if bos and isinstance(prompt, TextPrompt) and prompt.text.startswith(bos):
+            read = await self._probe(GenerateRequest(text_prompt(self.model, bos), [], 1))
+            self._learn(adds_bos=read.prompt_tokens == 2)
         await self._look_for_markers(can_force=False)
 
     async def _identify(self) -> object:
@@ -109,22 +137,47 @@ class Ollama(Backend):
         known, why = {"enable_thinking", "reasoning_effort"}, "cannot reach Ollama's templates; leave it out"
         refuse_unknown(request.template_options, known, why, prefix="chat_template_kwargs.")
         options = {**request.template_options, "tools": request.tools}
-        return text_prompt(model, await self._render(request.messages, options, request.upstream_fields))
+        if not (images := inline_images(request.messages)):
+            return text_prompt(model, await self._render(request.messages, options, request.upstream_fields))
+        self._refuse_unless_it_sees()
+        messages, options = escaped(request.messages, IMAGE_MARKER), escaped(options, IMAGE_MARKER)
+        debug = await self._debug_render(messages, options, request.upstream_fields)
+        kept = images[len(images) - debug.get("image_count", 0) :]  # It drops the first messages to fit the context.
+        return text_prompt(model, *without_markers(debug["rendered_template"], IMAGE_MARKER, kept))
+
+    def _refuse_unless_it_sees(self) -> None:
+        """Some versions would drop the images, and answer as if there were none."""
+        if not self._sees_images:
+            raise refusal("model", f"{self.card['id']} does not take images; leave them out, or use a vision model")
+
+    def _prompt_fields(self, model: Model, call: GenerateRequest, own_images: list[str] | None) -> Json:
+        """`own_images` are those of a request to /api/generate, whose prompt has its markers already."""
+        prompt = call.prompt
+        assert isinstance(prompt, TextPrompt)
+        text = prompt.text + decode(model, call.generated)
+        if prompt.images:
+            text = with_markers(text, prompt.images, IMAGE_MARKER, "[img-{}]".format)
+        if images := [image.base64 for image in prompt.images] or own_images:
+            self._refuse_unless_it_sees()
+        return {"prompt": text.removeprefix(_bos(model)) if self.learned.adds_bos else text, "images": images}
 
     async def encode(self, model: Model, text: str) -> Prompt:
         return text_prompt(model, text)
 
     async def _send(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
-        assert isinstance(call.prompt, TextPrompt)
         refuse_unknown(job.request.constraint, {"response_format"}, "is unknown to Ollama; use response_format")
+        passed, own_options = (
+            job.upstream_fields(call.greedy),
+            {"num_predict": call.max_tokens, "stop": self._stop_tokens},
+        )
         body = {
             "model": job.model.name,
-            "prompt": call.prompt.text + decode(job.model, call.generated),
+            **self._prompt_fields(job.model, call, passed.pop("images", None) if job.request.prompts else None),
             "raw": True,
             "think": False,  # Or it would take the markers out of the text.
             "format": job.schema() if call.constrained else None,
             **_fields(job.request.upstream_fields),
-            "options": combine({"num_predict": call.max_tokens}, _options(job.upstream_fields(call.greedy))),
+            "options": combine(own_options, _options(passed)),
         }
         if call.logprobs is not None:
             body |= {"logprobs": True, "top_logprobs": call.logprobs}
@@ -158,19 +211,22 @@ class Ollama(Backend):
         return True
 
     async def _render(self, messages: list[Json], options: Json, passed: Json | None = None) -> str:
+        return (await self._debug_render(messages, options, passed or {}))["rendered_template"]
+
+    async def _debug_render(self, messages: list[Json], options: Json, passed: Json) -> _Debug:
         body = {
             "model": self.card["id"],
-            "messages": [_message(template_form(message)) for message in messages],
+            "messages": [*map(_message, messages)],
             "tools": options.get("tools") or None,
             "think": options.get("reasoning_effort", options.get("enable_thinking")),
-            **_fields(passed or {}),
-            "options": _options(passed or {}),  # The same as for generating, or the model would be loaded twice.
+            **_fields(passed),
+            "options": _options(passed),  # The same as for generating, or the model would be loaded twice.
             "stream": False,
             "_debug_render_only": True,
         }
         if not (debug := (await self.http.json("/api/chat", body, _Rendered)).get("_debug_info")):
             raise ModelError("this Ollama cannot show the prompt that it makes of a chat; upgrade it")
-        return debug["rendered_template"]
+        return debug
 
 
 class _Reader:
@@ -194,7 +250,12 @@ class _Reader:
 
 
 def _message(message: Json) -> Json:
-    return message | {"thinking": message.get("reasoning_content") or message.get("reasoning") or ""}
+    thought, images = message.get("reasoning_content") or message.get("reasoning") or "", inline_images([message])
+    return template_form(message) | {"thinking": thought} | ({"images": images} if images else {})
+
+
+def _bos(model: Model) -> str:
+    return model.format.files.special_tokens.get("bos_token", "")
 
 
 def _fields(passed: Json) -> Json:

@@ -4,19 +4,21 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 
 from thinkcap.chat.generation import Chunk, GenerateRequest, Prompt, TextPrompt
+from thinkcap.chat.images import Image
 from thinkcap.core import BudgetError, Fault, Machine, Phase, Policy, UpstreamError
 from thinkcap.models.model import Model
 
 _PROMPT_TAIL = 16384  # Characters in which the current turn is looked for.
+_IMAGE_TOKENS = 768  # What Ollama itself assumes of an image that it has not read.
 _FORCED = 100  # The strongest bias that OpenAI's API allows.
 
 Probe = Callable[..., Awaitable[Chunk]]  # As `Backend._probe`.
 
 
-def text_prompt(model: Model, text: str) -> TextPrompt:
+def text_prompt(model: Model, text: str, images: tuple[Image, ...] = ()) -> TextPrompt:
     tail = text[-_PROMPT_TAIL:]
     ids = model.format.files.vocabulary.encode(tail.encode())
-    return TextPrompt(text, ids, len(ids) * len(text) // max(len(tail), 1))
+    return TextPrompt(text, ids, len(ids) * len(text) // max(len(tail), 1) + _IMAGE_TOKENS * len(images), images)
 
 
 def decode(model: Model, tokens: Iterable[int]) -> str:
@@ -64,7 +66,7 @@ class VisibleMarkers:
             machine = Machine(self._model.format.table, Policy())
             phase = machine.phase(machine.start(prompt.last_ids))
             if phase is Phase.BEFORE and self._markers.end not in prompt.text[-64:]:
-                return text_prompt(self._model, prompt.text + self._markers.start)
+                return text_prompt(self._model, prompt.text + self._markers.start, prompt.images)
         return prompt
 
     async def _opens_unseen(self, prompt: TextPrompt) -> bool:
