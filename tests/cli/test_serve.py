@@ -247,6 +247,11 @@ def test_neither_the_flag_nor_its_variable_raises_the_others_ceiling(thinkcap, m
     assert served[0].config.rules("m").max_budget == 16
 
 
+def test_a_blank_key_in_the_environment_does_not_open_the_gateway(thinkcap, monkeypatch):
+    monkeypatch.setenv("THINKCAP_API_KEY", " ")
+    assert "is empty" in thinkcap("serve", "--check", "--model", "m").err
+
+
 def test_flags_reach_the_settings(thinkcap, monkeypatch):
     served = []
     monkeypatch.setattr(supervisor, "serve", lambda settings, *_: served.append(settings) or 0)

@@ -1,12 +1,13 @@
 """`thinkcap serve`: the gateway."""
 
+import os
 import signal
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import BadParameter, Exit, Option
+from typer import BadParameter, Context, Exit, Option
 
 from thinkcap.chat.defaults import lowest_ceiling
 from thinkcap.cli import flags
@@ -24,6 +25,12 @@ class ReasoningFlag(str, Enum):
     both = "both"
 
 
+def _whole_keys(context: Context, keys: list[str] | None) -> list[str] | None:
+    """A repeatable flag's variable is split at spaces, which would make each word of a key into a key."""
+    source, whole = context.get_parameter_source("api_key"), os.environ.get("THINKCAP_API_KEY")
+    return [whole] if whole and source and source.name != "COMMANDLINE" else keys
+
+
 @flags.with_budget_flags
 def serve(
     upstream: Annotated[list[str] | None, Option(help="The URL of a server to stand in front of. Repeatable.")] = None,
@@ -39,10 +46,8 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The port to listen on.")] = 8484,
     api_key: Annotated[
-        list[str] | None, Option(allow_from_autoenv=False, help="A key that clients may send. Repeatable.")
+        list[str] | None, Option(callback=_whole_keys, help="A key that clients may send. Repeatable.")
     ] = None,
-    # A repeatable flag's variable would be split at spaces, and each word of a key would then be a key.
-    api_key_variable: Annotated[str | None, Option(envvar="THINKCAP_API_KEY", hidden=True)] = None,
     metrics_key: Annotated[str | None, Option(help="A key that reads /metrics and can use no model.")] = None,
     reasoning_field: Annotated[
         ReasoningFlag | None, Option(help="The thought's name in OpenAI's replies.  [default: both]")
@@ -87,7 +92,7 @@ def serve(
         )
     if tokenizer and len(urls) > 1:
         raise BadParameter("it fits one upstream; give each its own in the --config file", param_hint="--tokenizer")
-    secrets = [each.strip() for each in api_key or ([] if api_key_variable is None else [api_key_variable])]
+    secrets = [each.strip() for each in api_key or ()]
     if "" in (*secrets, metrics_key and metrics_key.strip()):
         raise BadParameter(
             "it is empty; leave it out for a gateway without a key", param_hint="--api-key or --metrics-key"
