@@ -56,3 +56,14 @@ def test_sglang_is_given_a_prefills_thought_in_its_content(mode, layout, start):
         running.chat([*QUESTION, prefill], continue_final_message=True, thinking_budget=20)
     last = [body["messages"][-1] for _, body in running.upstream.requests if "messages" in body][-1]
     assert last == {"role": "assistant", "content": f"{start}so we\n</think>\n\n4"}
+
+
+def test_each_chunk_counts_the_tokens_so_far_if_asked():
+    with gateway_before("vllm") as running:
+        running.upstream.say(run_on())
+        options = {"include_usage": True, "continuous_usage_stats": True}
+        *chunks, total = running.chat(stream=True, thinking_budget=4, stream_options=options)
+    thought = [each.usage.completion_tokens for each in chunks if getattr(each.choices[0].delta, "reasoning", None)]
+    assert thought == [1, 2, 3, 4]
+    assert {each.usage.prompt_tokens for each in chunks} == {total.usage.prompt_tokens}
+    assert chunks[-1].usage.total_tokens == total.usage.total_tokens

@@ -68,6 +68,7 @@ class Request:
     parallel_tool_calls: bool | None = None
     logprobs: int | None = None  # The candidates wanted at each step; 0 is the chosen token's alone.
     token_ids: bool = False  # Whether the reply must give the model's own ids.
+    running_usage: bool = False  # Whether each chunk of a stream must count the tokens so far.
     template_options: Json = field(default_factory=dict)  # The template's own variables.
     prompt_fields: Json = field(default_factory=dict)  # Others that shape the prompt, as continue_final_message.
     constraint: Json = field(default_factory=dict)  # A schema or grammar, for the answer only.

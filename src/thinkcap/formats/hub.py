@@ -79,7 +79,7 @@ def declared_context(configs: list[Mapping[str, Any]]) -> int | None:
 
 
 def sampling_defaults(name: str) -> dict[str, Any]:
-    config = _read_config(name, "generation_config.json", download=False)
+    config = _read_config(name, "generation_config.json", download=True)
     return {key: config[key] for key in _SAMPLING_KEYS if config.get(key) is not None}
 
 

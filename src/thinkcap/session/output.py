@@ -29,7 +29,7 @@ class Output:
         self._reported: State | None = None  # Once a block is hidden, the report stays as it was before it.
         # If the model stopped at a call inside its thought: what was settled then, and how many events there had been.
         self._before_call: tuple[tuple[int, State], int] | None = None
-        self._streams_tokens = plan.request.stream and plan.request.wants_tokens
+        self._streams_tokens = plan.request.stream and (plan.request.wants_tokens or plan.request.running_usage)
         can_rewrite = schemas and not self._streams_tokens  # A rewrite takes tokens back.
         request, model, self._requested_stops = plan.request, plan.model, plan.request.stop
         stops = model.turn_ends + (() if request.stop else model.default_stop)

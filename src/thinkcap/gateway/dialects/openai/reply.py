@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import ClassVar, Literal
 
 from thinkcap.chat.events import Begin, Choice, Content, Event, Finish, Reasoning, Sampled
@@ -31,10 +31,13 @@ class OpenAIDialect(Dialect):
         self._head: Json = {}
         self._tokens_by_id = fields.return_tokens_as_token_ids
         self._unsent: dict[int, list[Token]] = defaultdict(list)  # Each choice's tokens go with its next chunk.
+        self._counts = Counter[int]()  # Each choice's tokens so far.
 
     def stream(self, event: Event) -> bytes:
         if isinstance(event, Begin):
             self._head = self._envelope(event, streamed=True)
+            if self.request.running_usage:
+                self._head["usage"] = _usage(event.prompt_tokens, 0)
             return b"".join(map(self._opening, range(self._choice_count)))
         if isinstance(event, Sampled):
             self._unsent[event.choice].append(event.token)
@@ -46,7 +49,8 @@ class OpenAIDialect(Dialect):
         assert isinstance(event, Finish), "only a chat has calls"
         self._finishes.append(event)
         choice = {"index": event.choice, **self._delta({}), **self._ending(event, self._unsent.pop(event.choice, []))}
-        last = sse({**self._head, "choices": [choice], **self._own_fields(event)})
+        usage = {"usage": _usage(event.prompt_tokens, event.completion_tokens)} if self.request.running_usage else {}
+        last = sse({**self._head, "choices": [choice], **self._own_fields(event), **usage})
         if self._sends_usage and len(self._finishes) == self._choice_count:
             return last + sse({**self._head, "choices": [], **self._totals(self._finishes)})
         return last
@@ -97,9 +101,15 @@ class OpenAIDialect(Dialect):
         return {"id": self.id, "object": self._objects[streamed], "created": int(time.time()), "model": begin.model}
 
     def _chunk(self, choice: int, fields: Json) -> bytes:
+        head = self._head
+        if self.request.running_usage:  # A chat route shows no tokens, so there a chunk counts as one until the end.
+            prompts = self._begin.prompts
+            self._counts[choice] += len(self._unsent[choice]) if prompts else 1
+            prompt_tokens = prompts[choice // self.request.n].tokens if prompts else 0
+            head = head | {"usage": _usage(prompt_tokens, self._counts[choice])}
         if self._unsent:
             fields |= self._token_fields(choice, self._unsent.pop(choice, []))
-        return sse({**self._head, "choices": [{"index": choice, **fields, "finish_reason": None}]})
+        return sse({**head, "choices": [{"index": choice, **fields, "finish_reason": None}]})
 
     def _token_fields(self, choice: int, tokens: list[Token]) -> Json:
         fields: Json = {"token_ids": [token.id for token in tokens]} if self.request.token_ids else {}
@@ -121,12 +131,12 @@ class OpenAIDialect(Dialect):
         firsts = [finish for finish in finishes if finish.choice % self.request.n == 0]  # Of each prompt.
         prompt = sum(finish.prompt_tokens for finish in firsts)
         completion = sum(finish.completion_tokens for finish in finishes)
-        usage = {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "completion_tokens_details": {"reasoning_tokens": sum(map(thought_tokens, finishes))},
-        }
+        usage = _usage(prompt, completion)
+        usage["completion_tokens_details"] = {"reasoning_tokens": sum(map(thought_tokens, finishes))}
         if cached := [finish.cached_tokens for finish in firsts if finish.cached_tokens is not None]:
             usage["prompt_tokens_details"] = {"cached_tokens": sum(cached)}
         return {"usage": usage, **self._own_fields(min(finishes, key=lambda finish: finish.choice))}
+
+
+def _usage(prompt: int, completion: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

@@ -19,6 +19,7 @@ _Count = Annotated[int, Meta(ge=0)]
 
 class _StreamOptions(Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class CommonFields(Struct):
@@ -56,6 +57,7 @@ def read_common(fields: CommonFields, rest: Json, **own: Any) -> Request:
         constraint={name: rest.pop(name) for name in _CONSTRAINTS.intersection(rest)},
         logprobs=fields.candidates,
         token_ids=fields.return_token_ids,
+        running_usage=bool(fields.stream_options and fields.stream_options.continuous_usage_stats),
         upstream_fields=rest,
         **own,
     )
