@@ -85,7 +85,7 @@ def test_an_eos_that_is_spelled_out_ends_the_turn():
         reply = json.loads(running.send("/v1/messages", ask).text)
         assert (reply["stop_reason"], reply["stop_sequence"]) == ("end_turn", None)
 
-        running.upstream.say(ENDLESS, after_close=hermes("clock") + "</assistant>")
+        running.upstream.say(ENDLESS, after_close=hermes("clock") + "</assistant>" + hermes("weather"))
         [choice] = running.chat(thinking_budget=5, tools=TOOLS).choices
         assert [call.function.name for call in choice.message.tool_calls] == ["clock"]
         assert (choice.message.content or "", choice.finish_reason) == ("", "tool_calls")

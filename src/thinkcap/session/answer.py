@@ -18,18 +18,21 @@ class Answer:
         choice: int,
         say: Callable[[Content | ToolCallDelta], None],
         can_rewrite: bool = False,
-        servers_stops: Sequence[str] = (),
+        default_stop: Sequence[str] = (),
+        turn_ends: Sequence[str] = (),
     ) -> None:
-        self.stops = Stops([*request.stop, *servers_stops])
+        self.stops = Stops([*(request.stop or default_stop), *turn_ends])
+        self._turn_end = Stops([*turn_ends])  # It sees all of the text, since a tag after a call is never content.
         self.repair = CallRepair(request, form, choice, can_rewrite)
         self._choice, self._say = choice, say
 
     @property
     def over(self) -> bool:
         """Whether the turn must end here: at a stop string, or with all the calls that it may make."""
-        return self.repair.over or bool(self.stops.matched)
+        return self.repair.over or bool(self.stops.matched or self._turn_end.matched)
 
     def feed(self, text: str) -> None:
+        self._turn_end.feed(text)
         self._send(self.repair.feed(text))
 
     def flush(self) -> None:

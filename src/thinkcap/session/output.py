@@ -32,8 +32,8 @@ class Output:
         self._streams_tokens = plan.request.stream and (plan.request.wants_tokens or plan.request.running_usage)
         can_rewrite = schemas and not self._streams_tokens  # A rewrite takes tokens back.
         request, model, self._requested_stops = plan.request, plan.model, plan.request.stop
-        stops = model.turn_ends + (() if request.stop else model.default_stop)
-        self._new_answer = partial(Answer, request, model.calls, choice, self.events.append, can_rewrite, stops)
+        stops = model.default_stop, model.turn_ends
+        self._new_answer = partial(Answer, request, model.calls, choice, self.events.append, can_rewrite, *stops)
         self.answer = self._new_answer()
 
     @property
