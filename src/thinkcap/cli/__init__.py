@@ -1,5 +1,7 @@
 """The `thinkcap` command. Each subcommand imports what is heavy only once it runs."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -36,6 +38,9 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> int:
     """Run a command and return its exit status. A fault of the user's gets one line and no traceback."""
+    if arguments is None:  # The process is ours. A start makes many objects and little garbage.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     logging.lastResort = Complaints(logging.WARNING)  # Only `serve` sets up a log of its own.

@@ -1,6 +1,7 @@
 """Imports as little of transformers as will do. The whole takes a second, and two more where it finds torch."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,3 +56,4 @@ def do_without_torch() -> None:
     """For a process of our own that runs no model. Once transformers has looked for torch, it is too late."""
     if "transformers" not in sys.modules:
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Or numpy starts a busy thread on each core.
