@@ -1,12 +1,14 @@
 """The gateway in front of a real vLLM that has a reasoning parser and no plug-in."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from support.live_gateway import GREEDY, Delegating, Steering, chat_at_once, gateway_before_server, metric, readiness
 from support.served import STORY
 from support.servers import vllm_server
+from support.thinker import thinker_folder
 
 
 @pytest.fixture(scope="module")
@@ -49,3 +51,14 @@ class TestTheOperatorsLimits:
             _, [upstream] = readiness(running)
         assert upstream["slots"] == 2
         assert [reply.thinkcap["reasoning_tokens"] for reply in replies] == [6] * 5
+
+
+def test_a_models_own_max_new_tokens_is_only_a_default(tmp_path):
+    for file in Path(thinker_folder()).iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    config = json.loads((path := tmp_path / "generation_config.json").read_text())
+    path.unlink()
+    path.write_text(json.dumps(config | {"max_new_tokens": 16}))
+    with vllm_server(model=tmp_path) as url, gateway_before_server(url) as running:
+        replies = [running.chat(STORY, thinking_budget=4, **GREEDY, **limit) for limit in ({}, {"max_tokens": 20})]
+    assert [reply.usage.completion_tokens for reply in replies] == [16, 20]
