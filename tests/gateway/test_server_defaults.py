@@ -29,12 +29,13 @@ def llama_cpp(verbose=True, **applied):
     return gateway_before("llamacpp", prepare=prepare)
 
 
-def ollama(parameters):
+def ollama(parameters="", metadata=None):
     def prepare(server):
         show = server._show
 
         async def with_parameters(request, body):
-            return await show(request, body) | {"parameters": parameters}
+            shown = await show(request, body)
+            return shown | {"parameters": parameters, "model_info": shown["model_info"] | (metadata or {})}
 
         server._show = with_parameters
         server.say(ENDLESS)
@@ -135,3 +136,9 @@ def test_a_recurrent_model_gets_a_checkpoint_just_before_the_cut(recurrent, limi
         reply = running.chat(thinking_budget=200)
         assert (reply.thinkcap["reasoning_tokens"], reply.choices[0].message.content) == (200, "42")
         assert [body["n_predict"] for _, body, _ in running.upstream.calls[:-1]] == limits
+
+
+def test_ollamas_metadata_shows_a_recurrent_model():
+    with ollama(metadata={"qwen35.ssm.state_size": 128}) as running:
+        assert answer(running, thinking_budget=200) == "42"
+        assert [body["options"]["num_predict"] for _, body, _ in running.upstream.calls[:-1]] == [176, 24]

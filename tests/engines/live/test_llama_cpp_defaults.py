@@ -18,21 +18,21 @@ def test_the_operators_bans_and_length_limit_hold(build):
     """The model wants to end at once, so the answer takes a call with a ban of ours."""
     [cat, dog], eos = ids_of(" cat dog"), tokenizer().eos_token_id
     biases = [flag for bias in (f"{eos}+90", f"{cat}+60") for flag in ("--logit-bias", bias)]
-    with llama_server("-n", "20", *biases, model="thinker.gguf", build=build) as url:
-        with gateway_before_server(url) as running:
-            heeded = direct(url, temperature=0)["usage"]["completion_tokens"] == 1  # Older builds ignore the flag.
-            assert heeded == (build == "compiled")
-            assert (running.chat(STORY, **GREEDY).choices[0].message.content.split() == ["cat"]) == heeded
-            limited = running.chat(STORY, logit_bias={dog: 60}, **GREEDY)
-            assert (limited.usage.completion_tokens, limited.thinkcap["closed_by"]) == (20, "answer_reserve")
-            assert running.chat(STORY, logit_bias={dog: 60}, max_tokens=30).usage.completion_tokens == 30
+    server = llama_server("-n", "20", *biases, model="thinker.gguf", build=build)
+    with server as url, gateway_before_server(url) as running:
+        heeded = direct(url, temperature=0)["usage"]["completion_tokens"] == 1  # Older builds ignore the flag.
+        assert heeded == (build == "compiled")
+        assert (running.chat(STORY, **GREEDY).choices[0].message.content.split() == ["cat"]) == heeded
+        limited = running.chat(STORY, logit_bias={dog: 60}, **GREEDY)
+        assert (limited.usage.completion_tokens, limited.thinkcap["closed_by"]) == (20, "answer_reserve")
+        assert running.chat(STORY, logit_bias={dog: 60}, max_tokens=30).usage.completion_tokens == 30
 
 
 def test_an_eos_that_is_spelled_out_ends_the_turn():
     [template] = engine_folder("llama_cpp").glob("*/vendor/llama.cpp/models/templates/poolside-Laguna-XS.2.jinja")
-    with llama_server("--chat-template-file", template, model="hybrid.gguf") as url:
-        with gateway_before_server(url) as running:
-            reply = running.chat(STORY, thinking_budget=4, grammar='root ::= "42</assistant> and on"')
+    server = llama_server("--chat-template-file", template, model="hybrid.gguf")
+    with server as url, gateway_before_server(url) as running:
+        reply = running.chat(STORY, thinking_budget=4, grammar='root ::= "42</assistant> and on"')
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("42", "stop")
 
 

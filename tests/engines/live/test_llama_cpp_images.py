@@ -1,11 +1,13 @@
 """A real image, steered on llama-server."""
 
+import json
+
 import openai
 import pytest
 
 from support.live_gateway import GREEDY, direct, gateway_before_server
 from support.pictures import TEMPLATE, asking, picture
-from support.servers import LLAMA_SERVERS, engine_folder, llama_server
+from support.servers import LLAMA_SERVERS, engine_folder, fetch, llama_server
 
 QUESTION = "Describe this image in detail."
 
@@ -26,8 +28,15 @@ def test_a_thought_about_an_image_is_cut_and_only_the_close_is_read_again(url):
     report, message = reply.thinkcap, reply.choices[0].message
     assert (report["mode"], report["closed_by"], report["reasoning_tokens"]) == ("steer", "budget", 6)
     assert "red" in message.content and "red" not in message.reasoning
-    assert reply.usage.prompt_tokens == own["usage"]["prompt_tokens"] > 100
+    assert reply.usage.prompt_tokens == own["usage"]["prompt_tokens"] > 64
     assert reply.timings["prompt_n"] <= 2 + report["forced_tokens"]  # Each call reads the last token before it too.
+
+
+def test_text_that_looks_like_the_marker_stays_text(url):
+    marker = json.loads(fetch(f"{url}/props")[1])["media_marker"]
+    with gateway_before_server(url) as running:
+        reply = running.chat(asking(f"What is {marker}?", picture("red")), thinking_budget=2, max_tokens=12)
+    assert reply.choices[0].message.content
 
 
 def test_a_broken_image_is_the_clients_fault(url):
@@ -36,6 +45,6 @@ def test_a_broken_image_is_the_clients_fault(url):
 
 
 def test_a_text_model_refuses_an_image():
-    with llama_server(model="thinker.gguf") as url, gateway_before_server(url) as running:
-        with pytest.raises(openai.BadRequestError, match="image input is not supported"):
-            running.chat(asking(QUESTION, picture("red")), thinking_budget=6)
+    refused = pytest.raises(openai.BadRequestError, match="image input is not supported")
+    with llama_server(model="thinker.gguf") as url, gateway_before_server(url) as running, refused:
+        running.chat(asking(QUESTION, picture("red")), thinking_budget=6)

@@ -77,6 +77,11 @@ convert_vision_model() {
     "${convert[@]}" "$folder" --outtype q8_0 --outfile smolvlm-mmproj.gguf --mmproj
 }
 
+# It would enlarge every image to 17 tiles, which take minutes on a CPU.
+shrink_images() {
+    "$PY" -m gguf.scripts.gguf_set_metadata --force smolvlm-mmproj.gguf clip.vision.preproc_image_size 512
+}
+
 # Random weights, with one recurrent layer and one that attends.
 make_hybrid() {
     "$PY" - "$(fetch_model)" <<'PYTHON'
@@ -122,4 +127,5 @@ step install_packaged_server 9222
 step make_reversed_thinker
 step convert_vision_model HuggingFaceTB/SmolVLM-256M-Instruct
 step make_hybrid "$(thinking_template)"
+step shrink_images
 finish

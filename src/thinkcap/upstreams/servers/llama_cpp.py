@@ -9,20 +9,20 @@ from itertools import pairwise
 from typing import Annotated, Any, TypedDict, TypeVar
 from urllib.parse import quote
 
-from msgspec import Meta, structs
+from msgspec import Meta
 
-from thinkcap.chat.generation import Chunk, GenerateRequest, NativeBudget, Prompt, TextPrompt, TokenPrompt
+from thinkcap.chat.generation import GenerateRequest, NativeBudget, Prompt, TextPrompt, TokenPrompt
 from thinkcap.chat.images import escaped, inline_images, with_markers, without_markers
-from thinkcap.chat.logprobs import read_step
 from thinkcap.chat.request import Json, Request
-from thinkcap.core import Fault, Feature, ModelError, Token, UpstreamError, Vocabulary, refusal
+from thinkcap.core import Fault, Feature, ModelError, UpstreamError, Vocabulary, refusal
 from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.load import read_model
 from thinkcap.formats.text import Splitter
 from thinkcap.models.model import Model
 from thinkcap.upstreams.base import PROBE_HEADERS, Job, Receive, combine, refuse_unknown
 from thinkcap.upstreams.servers.backend import PROBE_TOKENS, SENTENCE, Backend
-from thinkcap.upstreams.servers.shapes import Byte, Count, Step, Timings, Tokenized
+from thinkcap.upstreams.servers.llama_cpp_stream import Event, Reader
+from thinkcap.upstreams.servers.shapes import Byte, Count, Tokenized
 from thinkcap.upstreams.servers.text import decode, text_prompt
 
 _LONGEST_WAIT = 1.0
@@ -99,16 +99,6 @@ class _Ended(TypedDict):
 
 
 _Verbose = TypedDict("_Verbose", {"__verbose": _Ended})
-
-
-class _Event(TypedDict, total=False):
-    content: str
-    tokens: list[Count] | None
-    tokens_predicted: Count
-    completion_probabilities: list[Step] | None
-    stop: bool
-    stop_type: str
-    timings: Timings | None
 
 
 class LlamaCpp(Backend):
@@ -244,8 +234,8 @@ class LlamaCpp(Backend):
             own |= constraint
         if call.logprobs is not None:
             own["n_probs"] = max(call.logprobs, 1)
-        reader = _Reader(job.model.format.files.vocabulary)
-        return await self._stream(job, "/completion", combine(own, passed), _Event, reader.read, receive)
+        reader = Reader(job.model.format.files.vocabulary)
+        return await self._stream(job, "/completion", combine(own, passed), Event, reader.read, receive)
 
     async def wait_after_cancel(self, seconds_per_token: float) -> None:
         """The server notices a closed connection a token or two later. Till then the slot with our cache is busy."""
@@ -331,53 +321,3 @@ def _constraint(job: Job) -> Json:
     refuse_unknown(job.request.constraint, known, "is unknown to llama.cpp; use response_format or grammar")
     fields = {name: value for name, value in job.request.constraint.items() if name != "response_format"}
     return fields if (schema := job.schema()) is None else fields | {"json_schema": schema}
-
-
-class _Reader:
-    """The stream leaves out the ids inside a character, and says only afterwards that a token was the EOS."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._count = 0
-        self._silent: list[Token] = []
-
-    def read(self, event: _Event) -> Chunk:
-        timings = {name: value for name, value in (event.get("timings") or {}).items() if value is not None}
-        cached = int(timings["cache_n"]) if "cache_n" in timings else None
-        return structs.replace(
-            self._tokens_of(event), text=event.get("content", ""), timings=timings, cached_tokens=cached
-        )
-
-    def _tokens_of(self, event: _Event) -> Chunk:
-        earlier, self._silent = self._silent, []
-        if event.get("stop"):
-            if event.get("stop_type") == "limit":
-                return Chunk(earlier, "length")
-            return Chunk([], "stop", earlier[0] if earlier else None)
-        ids, count = event.get("tokens") or [], event.get("tokens_predicted", self._count)
-        if ids and count - self._count > len(ids):
-            ids = self._restored(event.get("content", "").encode(), count - self._count, ids[-1])
-        self._count, tokens = count, [*map(Token, ids)]
-        if tokens and (steps := event.get("completion_probabilities")):
-            tokens[-1:] = read_step({**steps[-1], "id": ids[-1]}, self._vocabulary)
-        if len(tokens) == 1 and not event.get("content"):
-            self._silent, tokens = tokens, []
-        return Chunk(earlier + tokens)
-
-    def _restored(self, text: bytes, count: int, last: int) -> list[int]:
-        head = text.removesuffix(self._vocabulary.piece(last))
-        # Bytes that were not UTF-8 arrive as U+FFFD, and no spelling has the right count.
-        return [*(self._spelled(head, count - 1) or self._vocabulary.encode(head)), last]
-
-    def _spelled(self, text: bytes, count: int) -> Sequence[int] | None:
-        """`text` in exactly `count` tokens. Each state is kept once, since a run of characters has many spellings."""
-        if count > len(text):  # Each token has a byte at least, so the server's count is wrong.
-            return None
-        ways: dict[int, tuple[int, ...]] = {0: ()}
-        for _ in range(count):
-            ways = {
-                at + size: (*tokens, token)
-                for at, tokens in ways.items()
-                for size, token in self._vocabulary.prefixes(text[at:])
-            }
-        return ways.get(len(text))

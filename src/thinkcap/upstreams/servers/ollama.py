@@ -30,6 +30,7 @@ IMAGE_MARKER = re.compile(r"\[img-(\d+)\]|<__ollama_media_\d+_\d+__>")
 # A Modelfile's parameters, as Go prints them. Python reads its quoted strings and its numbers alike.
 _STOP = re.compile(r'^stop +(".*")$', re.MULTILINE)
 _NUM_PREDICT = re.compile(r"^num_predict +(\d[\d.e+]*)$", re.MULTILINE)
+_RECURRENT_LAYER = re.compile(r"\.(?:ssm|shortconv|wkv)\.")  # In the keys of a GGUF file.
 _MOST_REPEATS = 30  # It gives up on a model that writes one token more often in a row.
 _FIELDS = {"keep_alive", "truncate", "shift", "runner"}  # Its own, beside the options.
 _OPTIONS = {
@@ -108,6 +109,7 @@ class Ollama(Backend):
         self._stop_tokens = [text for text in stops if vocabulary.added.keys() & vocabulary.split(text.encode())]
         return replace(
             await self._compile(files, None),
+            is_recurrent=any(map(_RECURRENT_LAYER.search, shown.get("model_info") or {})),
             default_stop=tuple(text for text in stops if text not in self._stop_tokens),
             default_tokens=next((int(float(number)) for number in _NUM_PREDICT.findall(parameters)), None),
         )
@@ -166,10 +168,7 @@ class Ollama(Backend):
 
     async def _send(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
         refuse_unknown(job.request.constraint, {"response_format"}, "is unknown to Ollama; use response_format")
-        passed, own_options = (
-            job.upstream_fields(call.greedy),
-            {"num_predict": call.max_tokens, "stop": self._stop_tokens},
-        )
+        passed = job.upstream_fields(call.greedy)
         body = {
             "model": job.model.name,
             **self._prompt_fields(job.model, call, passed.pop("images", None) if job.request.prompts else None),
@@ -177,7 +176,7 @@ class Ollama(Backend):
             "think": False,  # Or it would take the markers out of the text.
             "format": job.schema() if call.constrained else None,
             **_fields(job.request.upstream_fields),
-            "options": combine(own_options, _options(passed)),
+            "options": combine({"num_predict": call.max_tokens, "stop": self._stop_tokens}, _options(passed)),
         }
         if call.logprobs is not None:
             body |= {"logprobs": True, "top_logprobs": call.logprobs}
