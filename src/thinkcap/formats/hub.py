@@ -18,6 +18,7 @@ _CONFIG_FILES = ("config.json", "generation_config.json", "genai_config.json")
 _NESTED_CONFIGS = ("text_config", "model")
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _CONTEXT_KEYS = ("max_position_embeddings", "context_length", "n_positions")
+_ANY_LENGTH = {"model_max_length": 1 << 62}  # Or it warns of a long prompt, which we hold to the context ourselves.
 
 
 def load_tokenizer(name: str) -> Any:
@@ -25,10 +26,10 @@ def load_tokenizer(name: str) -> Any:
     with quiet_transformers() as transformers:
         automatic = transformers.AutoTokenizer
         try:
-            return automatic.from_pretrained(name, trust_remote_code=False)
+            return automatic.from_pretrained(name, trust_remote_code=False, **_ANY_LENGTH)
         except Exception as error:  # Each loader raises its own kinds, bare Exception among them.
             with suppress(Exception):  # A model with custom classes usually has a plain tokenizer.json too.
-                return transformers.PreTrainedTokenizerFast.from_pretrained(name)
+                return transformers.PreTrainedTokenizerFast.from_pretrained(name, **_ANY_LENGTH)
             raise ModelError(f"cannot load the tokenizer of {name}: {first_line(error)}") from error
 
 

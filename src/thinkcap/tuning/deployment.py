@@ -50,8 +50,10 @@ class Deployment:
         alias = {"model": self.setup.model, **self.keywords}
         if "schema" in alias:  # TOML has no null, and would move tables after other keys.
             alias["schema"] = json.dumps(alias["schema"], ensure_ascii=False)
-        upstreams = {"upstreams": [{"url": self.place.url, **self.place.hints}]} if self._lists_upstream else {}
-        return msgspec.toml.encode({"version": 1, **upstreams, "aliases": {ALIAS: alias}})
+        parts = [b"version = 1\n", msgspec.toml.encode({"aliases": {ALIAS: alias}})]
+        if self._lists_upstream:  # The encoder would write an inline array, to which no table can be added.
+            parts.append(b"[[upstreams]]\n" + msgspec.toml.encode({"url": self.place.url, **self.place.hints}))
+        return b"\n".join(parts)
 
     def command(self, config: Path) -> str:
         """Its flags give the budget also to requests that name the model, and not the alias."""
