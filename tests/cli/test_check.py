@@ -116,7 +116,7 @@ def test_the_cure_is_quoted_and_holds_no_secret(thinkcap, monkeypatch):
 def test_no_cure_is_offered_for_a_server_on_which_no_cut_could_be_made(check):
     status, result = check(owner="someone")
     assert (status, result["server"], result["cure"]) == (1, None, None)
-    assert "needs that route" in result["no_cure"]
+    assert "shows no thought" in result["no_cure"]
 
 
 def test_a_server_that_hides_its_tokenizer_is_cured_once_it_is_named(thinkcap):

@@ -57,7 +57,7 @@ def test_the_plugin_is_preferred_and_markers_are_split_without_a_parser(kind, se
 
 @pytest.mark.parametrize("kind", ["sglang", "ollama"])
 def test_a_budget_that_the_upstream_would_ignore_is_refused(before, kind):
-    with pytest.raises(openai.BadRequestError, match="which this request needs"):
+    with pytest.raises(openai.BadRequestError, match="no budget can be kept"):
         before(kind).chat(PICTURE, thinking_budget=50)
 
 
@@ -95,7 +95,7 @@ def test_calls_that_cannot_be_read_go_to_the_upstreams_parser(before):
     [call], [(_, body, _)] = reply.choices[0].message.tool_calls, running.upstream.calls
     assert (call.id, call.function.arguments, reply.choices[0].finish_reason) == ("c1", "{}", "tool_calls")
     assert (reply.thinkcap["mode"], body["tools"], body["tool_choice"]) == ("delegate", TOOLS, "required")
-    with pytest.raises(openai.BadRequestError, match=r"does not list tools.*no thinking cap of its own"):
+    with pytest.raises(openai.BadRequestError, match=r"does not list tools.*own cap is ruled out"):
         before("ollama", "named_channel").chat(tools=TOOLS, thinking_budget=50)
 
 

@@ -43,7 +43,7 @@ def test_delegate_refuses_what_it_cannot_do():
     asked = {"think_seconds": 0, "confidence_margin": 1, "thinking_message": "so", "thinking_window": 5}
     with gateway_before("vllm", mode="delegate") as running:
         for name, value in (asked | {"loop_rescue": True}).items():
-            with pytest.raises(openai.BadRequestError, match=f"{name} needs steer mode"):
+            with pytest.raises(openai.BadRequestError, match=f"{name} needs a cut that vLLM does not allow"):
                 running.chat(**{name: value})
         running.upstream.chat_chunks = [{"choices": [{"delta": {"content": "42"}, "finish_reason": "stop"}]}]
         reply = running.chat(confidence_margin=0, thinking_message="", thinking_window=0, loop_rescue=False)

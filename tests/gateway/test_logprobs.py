@@ -1,10 +1,12 @@
 """`logprobs`, `top_logprobs` and `return_token_ids`, across a cut."""
 
+import json
+
 import openai
 import pytest
 
 from support.cases import CLOSE
-from support.gateway import gateway_before
+from support.gateway import QUESTION, gateway_before
 from support.toy import prompt_ids
 
 
@@ -57,9 +59,13 @@ def test_a_chat_gives_its_ids(before):
 
 
 @pytest.mark.parametrize(("kind", "field"), [("ollama", "return_token_ids"), ("tensorrt_llm", "logprobs")])
-def test_what_an_upstream_cannot_give_is_refused(before, kind, field):
+def test_what_steering_cannot_give_is_refused_beside_a_budget_and_else_left_to_the_upstream(before, kind, field):
     with pytest.raises(openai.BadRequestError, match=field):
-        before(kind).chat(**{field: True})
+        before(kind).chat(thinking_budget=5, **{field: True})
+    reply = before(kind).send("/v1/chat/completions", {"messages": QUESTION, "enable_thinking": False, field: True})
+    assert reply.headers["X-Thinkcap-Mode"] == "none"
+    off = {"chat_template_kwargs": {"enable_thinking": False}}
+    assert json.loads(reply.text)["echo"] == {"messages": QUESTION, field: True, **off}
 
 
 def test_a_delegated_chat_passes_on_the_upstreams_own():

@@ -245,8 +245,21 @@ def test_no_spelling_slips_past_the_operators_ceiling():
         for fields in ({"Prompt": "Hi"}, {"extra_body": {"PROMPT": "Hi"}}, {"prompt": "Hi<think>", "raw": True}):
             assert post(running, "generate", **fields)[1]["thinkcap"]["reasoning_tokens"] == 4
         status, reply = post(running, "chat", messages=QUESTION, **UNSTEERED)
-        assert (status, "cannot keep a budget on this request" in reply["error"]) == (400, True)
-        assert post(running, "chat", messages=QUESTION, **UNSTEERED, thinking_budget=0)[1]["own"]["think"] is False
+        assert (status, "no budget can be kept" in reply["error"]) == (400, True)
+
+
+def test_tools_beside_a_format_are_budgeted_on_ollamas_own_chat_route():
+    call = {"function": {"name": "clock", "arguments": {}}}
+    deltas = [*[{"reasoning": " so"}] * 3000, {"tool_calls": [call]}]
+    with gateway_before("ollama", config=Config(budget=16)) as running:
+        running.upstream.can_stop_thinking = True
+        running.upstream.chat_chunks = [{"choices": [{"delta": delta}]} for delta in deltas]
+        _, reply = post(running, "chat", messages=QUESTION, options={"num_ctx": 999}, **UNSTEERED)
+    [made] = reply["message"]["tool_calls"]
+    assert (reply["message"]["thinking"].split(), made["function"]["name"]) == (["so"] * 16, "clock")
+    assert {"mode": "reask", "closed_by": "budget"}.items() <= reply["thinkcap"].items()
+    sent = [(body["think"], body["options"]["num_ctx"], body["format"]) for _, body, _ in running.upstream.calls]
+    assert sent == [(True, 999, {"type": "object"}), (False, 999, {"type": "object"})]
 
 
 def with_no_switch(upstream):
@@ -269,7 +282,7 @@ def with_no_switch(upstream):
 def test_a_think_of_false_that_may_not_hold_does_not_lift_the_ceiling(prepare, route, fields):
     with gateway_before("ollama", prepare=prepare, config=Config(max_budget=4)) as running:
         status, reply = post(running, route, think=False, **UNSTEERED, **fields)
-    assert (status, reply["error"].endswith("; leave those out")) == (400, True)
+    assert (status, "ceiling" in reply["error"]) == (400, True)
 
 
 def test_an_ollama_that_ignores_render_only_does_not_generate_past_the_ceiling():

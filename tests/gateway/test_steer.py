@@ -185,13 +185,11 @@ def test_fields_that_are_not_ours_reach_the_upstream(before, kind):
         ("vllm", {"prompt_logprobs": 1}),
         ("vllm", {"ignore_eos": True}),
         ("vllm", {"prompt": "another"}),
-        ("llamacpp", {"guided_regex": "a+"}),
-        ("ollama", {"logit_bias": {"1": 2}}),
     ],
 )
 def test_fields_that_cannot_be_carried_are_refused_by_name(before, kind, field):
     with pytest.raises(openai.BadRequestError) as refused:
-        before(kind).chat(**field)
+        before(kind).chat(thinking_budget=5, **field)
     assert refused.value.param == next(iter(field))
 
 

@@ -48,6 +48,7 @@ class StandIn:
         self.writes = self.interfere = None
         self.chat_chunks = []  # What the chat route streams.
         self.chat_message = {"reasoning": "so", "content": "42"}  # What it says when it does not stream.
+        self.can_stop_thinking = False  # Whether Ollama's own chat route heeds `think: false`.
         self.chat_refusal = None  # Given a chat body, a reason for HTTP 400 or None.
         self.server_info = {}
         self.calls = []  # The path, body and headers of each request that generates.
@@ -95,7 +96,7 @@ class StandIn:
             "tensorrt_llm": {"/v1/completions": self._completions},
             "text": {"/v1/completions": self._text_completions},
             "ollama": {"/api/version": self._version, "/api/show": self._show}
-            | {"/api/chat": self._render_only, "/api/generate": self._generate},
+            | {"/api/chat": self._ollama_chat, "/api/generate": self._generate},
         }[self.kind]
         return {"/v1/models": self._models, "/v1/chat/completions": self._chat, **own}
 
@@ -148,6 +149,20 @@ class StandIn:
 
     async def _apply_template(self, request, body):
         return {"prompt": self._render(body)}
+
+    async def _ollama_chat(self, request, body):
+        if body.get("_debug_render_only") or "X-Session-Id" not in request.headers:
+            return await self._render_only(request, body)
+        deltas = [choice["delta"] for chunk in self.chat_chunks for choice in chunk["choices"]]
+        deltas = [self._probed(body)] if is_probe(request) else deltas
+        thinks = body["think"] is not False or not self.can_stop_thinking
+        messages = (
+            {"thinking": each.get("reasoning", "") * thinks, "content": each.get("content", "")}
+            | {"tool_calls": each.get("tool_calls")}
+            for each in deltas
+        )
+        ending = {"done": True, "done_reason": "stop", "prompt_eval_count": 300, "eval_count": 80}
+        return await self._stream(request, body, chain(({"message": each} for each in messages), [ending]), "{}\n")
 
     async def _render_only(self, request, body):
         for message in body["messages"]:
@@ -290,10 +305,16 @@ class StandIn:
         if reason := self.chat_refusal and self.chat_refusal(body):
             return web.json_response({"error": {"message": reason}}, status=400)
         if not body.get("stream"):
-            if "custom_params" in body and not self.server_info.get("enable_strict_thinking"):
-                return {"choices": [{"message": {"reasoning": run_on(16)}, "finish_reason": "length"}]}
             return {"echo": body, "choices": [{"message": self.chat_message}]}
-        return await self._stream(request, body, chain(self.chat_chunks, ["[DONE]"]))
+        chunks = [{"choices": [{"delta": self._probed(body), "finish_reason": "length"}]}]
+        return await self._stream(request, body, chain(chunks if is_probe(request) else self.chat_chunks, ["[DONE]"]))
+
+    def _probed(self, body):
+        """A model with no markers has no thought, and SGLang's cap needs a flag."""
+        if not any(text.startswith(tuple(map(bytes.decode, self._files.vocabulary.added))) for text in _STARTS):
+            return {"content": "42"}
+        ignores_cap = "custom_params" in body and not self.server_info.get("enable_strict_thinking")
+        return {"reasoning": run_on(16)} if ignores_cap else self.chat_message
 
     async def _stream(self, request, body, events, framing="data: {}\n\n"):
         interfere = None if is_probe(request) else self.interfere

@@ -34,7 +34,7 @@ def test_a_budget_is_refused_where_the_text_lacks_the_markers(served, kind):
     deltas = {"reasoning": "so"}, {"content": "42"}
     server.chat_chunks = [{"choices": [{"delta": delta, "finish_reason": "stop"}]} for delta in deltas]
     reply = client.chat("Hi")
-    assert (reply.reasoning, reply.content, reply.report.mode) == ("so", "42", "delegate")
+    assert (reply.reasoning, reply.content, reply.report.mode) == ("so", "42", "none")
 
 
 def test_markers_that_the_first_probe_could_not_see_are_looked_for_again(served):
@@ -52,7 +52,7 @@ def test_a_thought_is_opened_for_a_server_that_swallows_its_start(served):
     assert (reply.reasoning.split(), reply.content) == (run_on(6).split(), "42")
     assert server.calls[0][1]["prompt"].endswith("assistant\n<think>")
     server.chat_refusal = lambda body: "unknown field" if "thinking_token_budget" in body else None
-    with pytest.raises(RequestError, match="leaves <tool_call> out of the text"):
+    with pytest.raises(BudgetError, match="leaves <tool_call> out of the text"):
         client.chat("Hi", budget=6, tools=TOOLS)
 
 
@@ -74,7 +74,7 @@ def test_a_server_that_refuses_unknown_fields_is_sent_none(served):
 @pytest.mark.parametrize("kind", ["text", "vllm"])
 def test_a_chat_only_server_is_told_apart_from_a_wrong_url(served, kind):
     server, client = served(kind, intercept=lambda path, _: refusal("no", 404) if path == "/v1/completions" else None)
-    with pytest.raises(ModelError, match=r"on /v1/completions.*needs that route"):
+    with pytest.raises(BudgetError, match="not served on /v1/completions"):
         client.chat("Hi", budget=6)
     with Client(f"{server.url}/elsewhere") as lost, pytest.raises(ModelError, match="check the URL"):
         lost.chat("Hi")
@@ -98,5 +98,5 @@ def test_the_models_name_is_taken_for_its_tokenizer(served):
     with Client(server.url) as client:
         assert client.chat("Hi", budget=6).content == "42"
     server.card = {"id": "./not-a-model"}
-    with Client(server.url) as client, pytest.raises(ModelError, match="name its tokenizer"):
+    with Client(server.url) as client, pytest.raises(BudgetError, match="name its tokenizer"):
         client.chat("Hi", budget=6)

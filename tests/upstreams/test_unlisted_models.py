@@ -23,7 +23,7 @@ def server():
 def test_a_gateways_client_cannot_name_files_to_load(server):
     with (
         gateway(upstream=server.url, model_name=server.tokenizer.name_or_path) as running,
-        pytest.raises(openai.NotFoundError, match=r"lists no models.*--tokenizer"),
+        pytest.raises(openai.BadRequestError, match="Steering is ruled out, since it is not listed"),
     ):
         running.chat(thinking_budget=3)
     assert "/v1/completions" not in dict(server.requests)

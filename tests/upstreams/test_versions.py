@@ -95,12 +95,7 @@ def test_a_ban_too_long_for_the_server_keeps_the_token_that_was_tried(served, mo
 
 
 def test_a_cap_that_is_accepted_and_ignored_is_not_relied_on(served):
-    def ignore(path, body):
-        if path == "/v1/chat/completions" and not body.get("stream"):
-            return {"choices": [{"message": {"reasoning_content": run_on(16)}, "finish_reason": "length"}]}
-        return None
-
-    server, client = served(intercept=ignore)
+    server, client = served(chat_message={"reasoning_content": run_on(16)})
     with pytest.raises(BudgetError, match="it ignores thinking_token_budget"):
         client.chat(PICTURE, budget=20)
     deltas = {"reasoning": run_on(200)}, {"content": "42"}
@@ -253,15 +248,15 @@ def test_ollama_giving_up_on_a_loop_closes_the_thought(served):
     assert (reply.report.closed_by, reply.content) == ("loop", "42")
 
 
-@pytest.mark.parametrize(
-    ("shown", "message"), [({"model_info": {}}, "name its tokenizer"), ({"remote_host": "cloud"}, "pull a local model")]
-)
-def test_an_ollama_model_with_no_vocabulary_is_refused_with_its_cure(served, shown, message):
+@pytest.mark.parametrize("shown", [{"model_info": {}}, {"remote_host": "cloud"}])
+def test_an_ollama_model_with_no_vocabulary_is_budgeted_on_its_chat_route(served, shown):
+    shown = shown | {"capabilities": ["thinking"]}
     server, client = served("ollama", intercept=lambda path, _: shown if path == "/api/show" else None)
-    with pytest.raises(ModelError, match=message):
-        client.chat("Hi", budget=4)
+    server.can_stop_thinking = True
+    server.chat_chunks = [{"choices": [{"delta": delta}]} for delta in [*[{"reasoning": " so"}] * 9, {"content": "42"}]]
+    reply = client.chat("Hi", budget=4)
+    assert (reply.reasoning, reply.content, reply.report.mode) == (" so" * 4, "42", "reask")
     if "model_info" in shown:
-        shown["capabilities"] = ["thinking"]
         with Client(server.url, tokenizer=server.tokenizer.name_or_path) as cured:
             assert cured.chat("Hi", budget=4).content == "42"
 

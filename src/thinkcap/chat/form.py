@@ -97,6 +97,19 @@ def schema_constraint(schema: Json, name: str = "answer") -> Json:
     return {"response_format": {"type": "json_schema", "json_schema": {"name": name, "schema": schema}}}
 
 
+def schema_in(fields: Json) -> Json | None:
+    """The JSON schema of `response_format`, for upstreams that spell it their own way."""
+    wanted = fields.get("response_format")
+    if wanted is None:
+        return None
+    kind = wanted.get("type") if isinstance(wanted, dict) else None
+    holder = wanted.get("json_schema", wanted) if kind in ("json_object", "json_schema") else None
+    schema = holder.get("schema", {"type": "object"}) if isinstance(holder, dict) else None
+    if not isinstance(schema, dict):
+        raise refusal("response_format", "must be of type text, json_object, or json_schema with a schema")
+    return schema
+
+
 def add_thought(messages: list[Json], text: str) -> None:
     _assistant_turn(messages).setdefault("reasoning_content", []).append(text)  # `history` joins them.
 

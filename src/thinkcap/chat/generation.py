@@ -9,7 +9,7 @@ from msgspec import Raw, Struct, json
 
 from thinkcap.chat.images import Image
 from thinkcap.chat.request import Json
-from thinkcap.core import NO_HINT, Feature, Machine, State, Token
+from thinkcap.core import NO_HINT, Feature, FinishReason, Machine, State, Token
 
 End = Literal["stop", "length", "loop"]  # With "loop", the upstream gave up on a model that repeats itself.
 Timings = dict[str, float]  # As llama.cpp writes them: prompt_n, prompt_ms, predicted_n and so on.
@@ -81,10 +81,39 @@ class NativeBudget:
 
 
 @dataclass(frozen=True)
+class ChatWay:
+    """How a request is served on the upstream's own chat route."""
+
+    mode: Literal["delegate", "chat", "reask", "none"]
+    budget: NativeBudget
+    can_reask: bool = False
+    opens_thought: bool = False  # The prompt does, and the upstream sends the thought as if it were the answer.
+    is_billed: bool = False  # Each call may be paid for, even after it is cancelled.
+
+    @property
+    def cuts(self) -> bool:
+        return self.mode in ("chat", "reask")
+
+    @property
+    def adds_up(self) -> bool:
+        """Whether the usage is that of every call, and not of the one turn that they make."""
+        return self.mode == "reask" or self.is_billed
+
+
+@dataclass(frozen=True)
 class ChatRequest:
-    """Answer the request's messages on the upstream's own chat route, which makes the prompt itself."""
+    """Answer the request's messages on the upstream's own chat route, going on from `thought` and `answer`."""
 
     budget: NativeBudget
+    max_tokens: int | None
+    thought: str = ""
+    answer: str = ""
+    thinks: bool = True  # Otherwise the thought is closed.
+    prefills: bool = False  # The turn so far is sent as the assistant's own, and otherwise as notes.
+
+    @property
+    def goes_on(self) -> bool:
+        return bool(self.thought or self.answer or self.prefills)
 
 
 Call = GenerateRequest | ChatRequest
@@ -102,7 +131,7 @@ class Parsed(Struct, frozen=True):
 
     reasoning: str
     calls: list[CallPiece]
-    finish_reason: str | None
+    finish_reason: FinishReason | None
     completion_tokens: int | None
     reasoning_tokens: int | None
     prompt_ids: list[int] | None

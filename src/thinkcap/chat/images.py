@@ -33,6 +33,13 @@ def has_other_media(messages: Sequence[Json]) -> bool:
     return not all(map(_base64, _media(messages)))
 
 
+def without_media(messages: Sequence[Json]) -> list[Json]:
+    def text_only(content: object) -> object:
+        return [part for part in content if part.get("type") in TEXT_PARTS] if isinstance(content, list) else content
+
+    return [message | {"content": text_only(message.get("content"))} for message in messages]
+
+
 def escaped(value: Value, marker: re.Pattern[str]) -> Value:
     """Any JSON, in which no text can be taken for the marker. Servers have no escape, so a look-alike is split."""
     text = marker.sub(lambda found: found[0][0] + _WORD_JOINER + found[0][1:], json.encode(value).decode())

@@ -9,6 +9,7 @@ from thinkcap.check import verdicts
 from thinkcap.check.replies import MARKER, ChatReply, leave_markers_in
 from thinkcap.check.verdicts import TINY_BUDGET, TURN_START, FieldVerdict, Finding
 from thinkcap.client.async_client import AsyncClient
+from thinkcap.client.modes import COSTS
 from thinkcap.core import Fault, ModelError, ThinkcapError, UpstreamError
 from thinkcap.upstreams.http import Http
 from thinkcap.upstreams.servers.completions import Completions
@@ -41,6 +42,8 @@ class Result:
     promises: dict[str, Finding]
     cure: str | None
     no_cure: str | None  # Why the gateway could not make a cut on this server.
+    mode: str | None  # The one in which the gateway would serve it.
+    cost: str | None
 
 
 async def examine(url: str, model: str | None = None, key: str | None = None, tokenizer: str | None = None) -> Result:
@@ -59,12 +62,15 @@ async def examine(url: str, model: str | None = None, key: str | None = None, to
 
     verdict = _overall(fields, promises)
     server = "thinkcap" if uncapped.from_gateway else None if kind.name == Completions.name else kind.name
-    cure = no_cure = None
+    mode = cure = no_cure = None
+    if not uncapped.from_gateway:
+        mode, no_cure = await _try_cut(url, examination.model, key, tokenizer)
     if verdict == "fail" and not uncapped.from_gateway:
-        no_cure = await _why_no_cut(url, examination.model, key, tokenizer)
         command = ["thinkcap", "serve", "--upstream", http.url, *(("--tokenizer", tokenizer) if tokenizer else ())]
         cure = None if no_cure else shlex.join(command)
-    return Result(http.url, server, examination.model, verdict, fields, promises, cure, no_cure)
+    return Result(
+        http.url, server, examination.model, verdict, fields, promises, cure, no_cure, mode, mode and COSTS[mode]
+    )
 
 
 async def _recognise(http: Http) -> tuple[Kind, Listing]:
@@ -75,17 +81,17 @@ async def _recognise(http: Http) -> tuple[Kind, Listing]:
         return Kind(Completions.name), Listing({"data": []})
 
 
-async def _why_no_cut(url: str, model: str, key: str | None, tokenizer: str | None) -> str | None:
-    """Tries a cut as the gateway would make it. Returns why it failed, or None if it worked."""
+async def _try_cut(url: str, model: str, key: str | None, tokenizer: str | None) -> tuple[str | None, str | None]:
+    """Tries a cut as the gateway would make it. Returns its mode, and why it failed if it did."""
     source = url if "://" in url else f"http://{url}"
     try:
         async with AsyncClient(source, model=model, api_key=key, tokenizer=tokenizer) as client:
             reply = await client.chat(_QUESTION, budget=TINY_BUDGET, max_tokens=_MAX_TOKENS, temperature=0)
     except ThinkcapError as error:
-        return f"{error} (see --tokenizer)" if "tokenizer" in error.settings else str(error)
+        return None, f"{error} (see --tokenizer)" if "tokenizer" in error.settings else str(error)
     if reply.report.closed_by != "budget":
-        return "the model ended its thought before there was anything to cut"
-    return None if reply.content.strip() else "no answer followed the cut"
+        return reply.report.mode, "the model ended its thought before there was anything to cut"
+    return reply.report.mode, None if reply.content.strip() else "no answer followed the cut"
 
 
 class _Examination:

@@ -32,7 +32,7 @@ def check(
 ) -> None:
     """Show which budget fields a server honours, and which promises it breaks.
 
-    It sends at most 16 short chats, and tries a cut of its own before it prescribes the gateway.
+    It sends at most 16 short chats, and then tries a cut as the gateway would make it.
     The exit status is 0 for a pass, 1 for a fault and 3 if it could not tell.
     """
     if api_key and not (api_key.isascii() and api_key.isprintable()):
@@ -62,6 +62,8 @@ def _lines(result: "Result", needs_key: bool) -> Iterator[str]:
     for promise, finding in result.promises.items():
         yield f"  {_PROMISES[promise]:<24}{_WORDS.get(finding.verdict, finding.verdict)}: {finding.detail}"
     yield ""
+    if result.mode:
+        yield f"thinkcap would serve it in {result.mode} mode: {result.cost}."
     if result.verdict == "pass":
         yield "Pass: no budget field is ignored, and no promise is broken."
     elif result.verdict == "unknown":

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 def inspect(
     model: Annotated[
-        str, typer.Argument(help="A Hub id, a folder, a GGUF file or a server's URL.", show_default=False)
+        str,
+        typer.Argument(
+            envvar="THINKCAP_UPSTREAM", help="A Hub id, a folder, a GGUF file or a server's URL.", show_default=False
+        ),
     ],
     name: Annotated[str | None, typer.Option("--model", help="The model to show, if the server has several.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="The model's Hub id or folder, if the server hides it.")] = None,
@@ -32,7 +35,8 @@ def inspect(
     from thinkcap.formats.detect import detect, override
     from thinkcap.formats.load import read_model
 
-    given = override(start, end, close)
+    given, urls = override(start, end, close), model.split()
+    model = urls[0] if urls and all(map(is_url, urls)) else model  # `serve` reads several from the variable.
     if is_url(model):
         client = AsyncClient(model, model=name, tokenizer=tokenizer, api_key=api_key, start=start, end=end, close=close)
         facts = asyncio.run(_served_facts(client, name))
@@ -51,24 +55,27 @@ def inspect(
 
 
 async def _served_facts(client: "AsyncClient", name: str | None) -> dict[str, Any]:
+    from thinkcap.client.modes import COSTS, find_mode
+
     async with client:
         upstream = await client.connect()
         model = await upstream.model(name)
+        mode = await find_mode(upstream, model) if model.reasons else None
+        image_mode = await find_mode(upstream, model, with_image=True) if model.reasons else None
     capabilities = upstream.capabilities(model)
-    steered_on = (
-        None
-        if capabilities.unsteerable_reason or not model.reasons
-        else "token ids"
-        if capabilities.token_ids
-        else "text"
-    )
     served = {
         "server": upstream.name,
         "model": model.id,
-        "steered_on": steered_on,
+        "mode": mode,
+        "cost": mode and COSTS[mode],
+        "image_mode": image_mode,
+        "steered_on": ("token ids" if capabilities.token_ids else "text") if mode == "steer" else None,
         "hindrance": capabilities.unsteerable_reason,
     }
-    return served | _facts(model.format) | {"context_tokens": model.context_tokens}
+    facts = _facts(model.format)
+    if not model.has_vocabulary:
+        facts = dict.fromkeys(facts) | {"reasoning": model.reasons}
+    return served | facts | {"context_tokens": model.context_tokens}
 
 
 def _facts(detected: "Format") -> dict[str, Any]:

@@ -58,8 +58,9 @@ def _show_on_terminal(stream: Stream) -> None:
 
 def _summary(reply: Reply) -> str:
     report, ending = reply.report, "stopped at max tokens" if reply.finish_reason == "length" else "finished"
-    if report.mode == "delegate":
+    if report.mode in ("delegate", "none"):
         return f"thought {report.reasoning_tokens} tokens, {ending}"
     closed = f"closed by {report.closed_by}" if report.closed_by else "no block closed"
-    spent = f"{report.forced_tokens} forced" + (f", {report.trial_tokens} in trials" if report.trials else "")
+    spent = f"{report.forced_tokens} forced" if report.mode == "steer" else f"in {report.mode} mode"
+    spent += f", {report.trial_tokens} in trials" if report.trials else ""
     return f"thought {report.reasoning_tokens}/{report.budget} tokens, {closed}, {spent}, {ending}"

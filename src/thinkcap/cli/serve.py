@@ -17,6 +17,8 @@ from thinkcap.cli.flags import client_arguments
 class ModeFlag(str, Enum):
     steer = "steer"
     delegate = "delegate"
+    chat = "chat"
+    reask = "reask"
 
 
 class ReasoningFlag(str, Enum):
@@ -61,9 +63,7 @@ def serve(
         list[str] | None, Option(help="A web origin that may call, or *. By default the upstreams say. Repeatable.")
     ] = None,
     tokenizer: flags.Tokenizer = None,
-    mode: Annotated[
-        ModeFlag, Option(help="With delegate, every chat goes to the upstream's own cap.")
-    ] = ModeFlag.steer,
+    mode: Annotated[ModeFlag, Option(help="The way to keep a budget, wherever that way works.")] = ModeFlag.steer,
     slots: Annotated[
         int | None, Option(min=1, help="Requests that each server runs at once.  [default: found from the server]")
     ] = None,
@@ -86,7 +86,7 @@ def serve(
     environment too: --max-budget is THINKCAP_MAX_BUDGET. SIGHUP reads the file again.
     """
     urls = upstream or []
-    if model and (workers > 1 or slots or context or tokenizer or upstream_key or mode is ModeFlag.delegate):
+    if model and (workers > 1 or slots or context or tokenizer or upstream_key or mode is not ModeFlag.steer):
         raise BadParameter(
             "--workers, --slots, --context, --tokenizer, --upstream-key and --mode need a server", param_hint="--model"
         )

@@ -14,7 +14,7 @@ from thinkcap.client.retries import Retries
 from thinkcap.client.slots import Lease, Step
 from thinkcap.core import Fault, FormatError, ModelError, RequestError, ThinkcapError, UpstreamError
 from thinkcap.models.model import Model
-from thinkcap.session.delegation import Delegation
+from thinkcap.session.chat_session import ChatSession
 from thinkcap.session.session import Session
 from thinkcap.upstreams.base import Job
 
@@ -27,7 +27,7 @@ class ChoiceLoop:
     """Drives one choice, in one slot. `endpoints` are all that list its model, `endpoint` among them."""
 
     _lease: Lease
-    _session: Session | Delegation
+    _session: Session | ChatSession
 
     def __init__(
         self, endpoints: Sequence[Endpoint], endpoint: Endpoint, job: Job, handle: RequestHandle, emit: Emit
@@ -44,7 +44,7 @@ class ChoiceLoop:
         """When the thought must end, for this answer and those in the queue to be on time."""
         return min(self._closes_by() or 0, self._lease.granted_at + self._lease.think_seconds)
 
-    async def run(self, session: Session | Delegation) -> None:
+    async def run(self, session: Session | ChatSession) -> None:
         self._session = session
         await self._take_lease()
         try:
@@ -53,7 +53,7 @@ class ChoiceLoop:
             self._lease.release()
         await self._emit(session.take_events())
 
-    async def _loop(self, session: Session | Delegation) -> None:
+    async def _loop(self, session: Session | ChatSession) -> None:
         was_cancelled, was_thinking = False, True
         while call := session.next_call(time.monotonic()):
             if events := session.take_events():  # Of a close that was forced.
@@ -105,14 +105,12 @@ class ChoiceLoop:
     async def _recover(self, call: Call, error: ThinkcapError) -> None:
         """Leave the session ready for its next call, or raise."""
         session = self._session
-        if not (isinstance(session, Session) and isinstance(call, GenerateRequest)):
-            raise error  # A chat route cannot go on from the middle of a reply.
-        if call.greedy:
+        if isinstance(call, GenerateRequest) and call.greedy:
             log.warning("a trial failed, and the thought goes on: %s", error)
             session.end_call()
-        elif _may_refuse_schema(error) and session.drop_schema():
-            log.warning("a tool's schema was refused, so its call is not guided: %s", error)
-        elif isinstance(error, UpstreamError) and self._handle.has_output:
+        elif _may_be_refusal(error) and (dropped := session.simplify_call()):
+            log.warning("a call was refused, and is made again without %s: %s", dropped, error)
+        elif isinstance(error, UpstreamError) and self._handle.has_output and session.can_resume:
             if self._retries is None or session.progress > self._progress:
                 self._retries = Retries(self._endpoints, self._endpoint, self._handle)
             self._progress = session.progress
@@ -143,7 +141,9 @@ class ChoiceLoop:
         except (ModelError, FormatError):
             return None
         ours, theirs = self._endpoint.upstream.capabilities(self._job.model), endpoint.upstream.capabilities(model)
-        steers_alike = ours.token_ids == theirs.token_ids and not theirs.unsteerable_reason
+        steers_alike = ours.token_ids == theirs.token_ids and bool(ours.unsteerable_reason) == bool(
+            theirs.unsteerable_reason
+        )
         return model if steers_alike and self._job.model.writes_like(model) else None
 
     async def _take_lease(self) -> None:
@@ -160,7 +160,7 @@ class ChoiceLoop:
         return self._handle.arrived + seconds - min(2 * self._endpoint.cut_seconds + _LEAST_LEAD, seconds / 2)
 
 
-def _may_refuse_schema(error: ThinkcapError) -> bool:
-    """Servers answer a schema that they cannot compile with a refusal, or with an error of their own."""
+def _may_be_refusal(error: ThinkcapError) -> bool:
+    """Servers answer a schema or a prefill that they cannot take with a refusal, or with an error of their own."""
     kind = error.kind if isinstance(error, UpstreamError) else None
     return isinstance(error, RequestError) or kind in (Fault.REFUSED, Fault.FAILED)

@@ -5,28 +5,24 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import msgspec
+
 from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.events import Begin, Emit
-from thinkcap.chat.generation import ChatRequest, NativeBudget, Prompt
+from thinkcap.chat.generation import ChatWay, NativeBudget, Prompt
 from thinkcap.chat.history import fit_history
+from thinkcap.chat.images import without_media
 from thinkcap.chat.request import Request
 from thinkcap.client.choice import ChoiceLoop
 from thinkcap.client.endpoint import Endpoint
 from thinkcap.client.handle import RequestHandle
 from thinkcap.client.prompts import chat_prompt, raw_prompt
-from thinkcap.client.route import (
-    Route,
-    check_delegated,
-    check_steered,
-    choose_route,
-    native_budget,
-    why_media_is_not_steered,
-)
+from thinkcap.client.route import Route, check_steered, choose_chat_way, choose_route, why_media_is_not_steered
 from thinkcap.core import refusal
 from thinkcap.models.model import Model
 from thinkcap.models.tool_choice import as_prompted
+from thinkcap.session.chat_session import ChatSession
 from thinkcap.session.closes.early import AnswerWithin, EarlyClose
-from thinkcap.session.delegation import Delegation
 from thinkcap.session.plan import Plan, make_plan
 from thinkcap.session.reply_form import in_form_asked
 from thinkcap.session.session import Session
@@ -60,15 +56,17 @@ class Driver:
             check_steered(upstream, plan)
             await self._steer(plan, emit)
         else:
-            budget = await native_budget(upstream, plan) if plan else NativeBudget()
-            check_delegated(upstream, model, request)
-            await self._delegate(plan.request if plan else request, plan, ChatRequest(budget), emit)
+            await self._chat(plan.request if plan else request, plan, emit)
 
     async def count(self, request: Request) -> int:
         """The length of the prompt that `run` would send."""
         if why_media_is_not_steered(request, self.endpoint.upstream.capabilities(self.model)):
-            raise refusal("messages", "hold an image, whose tokens thinkcap cannot count; leave it out")
+            request = replace(request, messages=without_media(request.messages))  # Only its server knows their size.
         request = await asyncio.to_thread(_fitted, self.model, request)
+        if not self.model.has_vocabulary:
+            return await asyncio.to_thread(
+                self.model.count, msgspec.json.encode([request.messages, request.tools]).decode()
+            )
         if self.model.reasons:
             plan = make_plan(self.model, self.defaults, request, steered=True)
             return (await chat_prompt(self.endpoint.upstream, plan)).tokens
@@ -82,11 +80,19 @@ class Driver:
         await emit([Begin(self.model.name, self.model.format.files.vocabulary, prompts)])
         await together(map(ChoiceLoop.run, loops, handle.sessions))
 
-    async def _delegate(self, request: Request, plan: Plan | None, call: ChatRequest, emit: Emit) -> None:
-        self.handle.delegated = plan is not None
+    async def _chat(self, request: Request, plan: Plan | None, emit: Emit) -> None:
+        way, handle = ChatWay("delegate", NativeBudget()), self.handle
+        if plan:
+            way = await choose_chat_way(self.endpoint.upstream, plan, self.defaults, self.endpoint.mode)
+        handle.delegated = plan is not None and not way.cuts
         await emit([begin := Begin(self.model.name, self.model.format.files.vocabulary)])
-        sessions = [Delegation(begin, self.model, request, plan, choice, call) for choice in range(request.n)]
-        await together(map(ChoiceLoop.run, self._loops(request, 1, emit), sessions))
+        loops = self._loops(request, 1, emit)
+        sessions = [
+            ChatSession(begin, self.model, request, plan, choice, way, self._closes(plan, loop) if plan else ())
+            for choice, loop in enumerate(loops)
+        ]
+        handle.sessions = sessions if way.cuts else []
+        await together(map(ChoiceLoop.run, loops, sessions))
 
     async def _prompts(self, plan: Plan) -> list[Prompt]:
         if plan.request.messages:
@@ -103,16 +109,16 @@ class Driver:
 
     def _sessions(self, plan: Plan, prompts: list[Prompt], loops: list[ChoiceLoop]) -> list[Session]:
         """Each prompt is read once, however many choices go on from it."""
-        starts, sessions = [*map(plan.start, prompts)], list[Session]()
-        schemas, seconds = self.endpoint.upstream.capabilities(self.model).schemas, plan.machine.policy.answer_within
-        for choice, loop in enumerate(loops):
-            closes: list[EarlyClose] = [self.handle.close]
-            if seconds is not None:
-                loop.answer_within = seconds
-                closes.append(AnswerWithin(loop.closes_at))
-            number = choice // plan.request.n
-            sessions.append(Session(plan, prompts[number], choice, closes, schemas, starts[number]))
-        return sessions
+        starts, n = [*map(plan.start, prompts)], plan.request.n
+        schemas = self.endpoint.upstream.capabilities(self.model).schemas
+        return [
+            Session(plan, prompts[choice // n], choice, self._closes(plan, loop), schemas, starts[choice // n])
+            for choice, loop in enumerate(loops)
+        ]
+
+    def _closes(self, plan: Plan, loop: ChoiceLoop) -> list[EarlyClose]:
+        loop.answer_within = plan.machine.policy.answer_within
+        return [self.handle.close] if loop.answer_within is None else [self.handle.close, AnswerWithin(loop.closes_at)]
 
 
 async def _in_thread_if(takes_long: bool, work: Callable[..., Result], *arguments: object) -> Result:

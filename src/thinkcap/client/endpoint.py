@@ -51,7 +51,7 @@ class Endpoint:
         markers = override(keywords.get("start"), keywords.get("end"), keywords.get("close"))
         self._hints = Hints(keywords.get("tokenizer"), markers, whole_number("context", keywords.get("context"), 1))
         if self.mode not in get_args(Mode):
-            raise refusal("mode", f"must be 'steer' or 'delegate'; got {self.mode!r}")
+            raise refusal("mode", f"must be one of {', '.join(get_args(Mode))}; got {self.mode!r}")
         for_servers = [name for name in ("model", "api_key", "tokenizer", "slots", "context") if keywords.get(name)]
         if for_servers and not self._is_url:
             raise refusal(for_servers[0], f"is for a server, and {self._source!r} is not a URL")

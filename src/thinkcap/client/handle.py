@@ -4,11 +4,12 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from thinkcap.client.slots import Lease
 from thinkcap.core import BudgetError, Fault
+from thinkcap.session.chat_session import ChatSession
 from thinkcap.session.closes.early import AnswerNow
 from thinkcap.session.session import Session
 
@@ -23,7 +24,7 @@ class RequestHandle:
     arrived: float = field(default_factory=time.monotonic)
     is_large: bool = False  # Its messages are so many or so long that work on them leaves the event loop.
 
-    sessions: list[Session] = field(default_factory=list)
+    sessions: Sequence[Session | ChatSession] = ()
     leases: list[Lease] = field(default_factory=list)
     close: AnswerNow = field(default_factory=AnswerNow)
     delegated: bool = False
@@ -51,7 +52,7 @@ class RequestHandle:
 
     def answer_now(self) -> None:
         if self.delegated:
-            raise BudgetError("this request went to the upstream's own cap, which cannot close a thought early")
+            raise BudgetError("this request went to a chat route that cannot close a thought early")
         self.close.requested = True
 
     def release_slots(self) -> None:

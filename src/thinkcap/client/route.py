@@ -1,18 +1,31 @@
 """The one choice of route: sets a request against what its upstream can do, and refuses what the route cannot keep."""
 
+import asyncio
 from dataclasses import replace
 from enum import Enum, auto
+from functools import lru_cache
 
+from thinkcap.chat.continuation import split_prefill
 from thinkcap.chat.defaults import BudgetDefaults
-from thinkcap.chat.generation import NativeBudget
+from thinkcap.chat.generation import ChatWay, NativeBudget
 from thinkcap.chat.images import has_other_media
 from thinkcap.chat.request import Request
-from thinkcap.core import OPTIONS, UNLIMITED, BudgetError, Feature, FormatError, Mode, refusal, unsupported
+from thinkcap.core import (
+    OPTIONS,
+    UNLIMITED,
+    BudgetError,
+    Feature,
+    FormatError,
+    Mode,
+    RequestError,
+    refusal,
+    unsupported,
+)
 from thinkcap.models.model import Model
 from thinkcap.models.tool_choice import why_not_steered
 from thinkcap.session.open_thought import open_thought
 from thinkcap.session.plan import Plan, make_plan
-from thinkcap.upstreams.base import Capabilities, Upstream
+from thinkcap.upstreams.base import Capabilities, Upstream, log
 
 # Events have no place for what these return, or they would undo the session's own stops and counts.
 _UNCARRIED = {
@@ -20,11 +33,12 @@ _UNCARRIED = {
     *("use_beam_search", "ignore_eos", "min_tokens", "include_stop_str_in_output", "no_stop_trim", "stop_regex"),
     *("functions", "function_call", "truncate_prompt_tokens", "best_of", "n_cmpl"),
 }
+_CUT_FEATURES = Feature.MESSAGE | Feature.RULE | Feature.CLOCK  # Those of a cut on a chat route.
 
 
 class Route(Enum):
     STEER = auto()
-    DELEGATE = auto()  # To the upstream's chat route, with its own cap if the model reasons.
+    CHAT = auto()  # To the upstream's chat route. `choose_chat_way` says how a budget is kept there.
     FORWARD = auto()  # The request goes to the upstream as it came, and the reply comes back as it is.
 
 
@@ -46,24 +60,30 @@ def choose_route(
     forwarding: Forwarding = Forwarding.NONE,
 ) -> Route:
     """An operator's default holds where it can, and a ceiling or a request's own budget always."""
+    why_not = why_not_steerable(model, request, capabilities)
     if not model.reasons:
         _refuse_budget_on_plain_model(model, request)
         if forwarding is not Forwarding.NONE:
             return Route.FORWARD
-        return Route.DELEGATE if capabilities.chat else Route.STEER
-    why_not = why_media_is_not_steered(request, capabilities) or why_not_steered(model, request)
-    if forwarding in (Forwarding.OWN_API, Forwarding.OWN_PROMPT):
-        if why_not and must_be_limited(request, defaults, forwarding, model):
-            cure = "set think to false" if _obeys_switch(request, forwarding, model) else "leave those out"
-            raise BudgetError(f"the upstream cannot keep a budget on this request, since {why_not}; {cure}")
-        if why_not or (forwarding is Forwarding.OWN_PROMPT and not _has_any_limit(model, request, defaults)):
-            return Route.FORWARD
-    if capabilities.unsteerable_reason and not request.messages:
-        why = f"{model.name} cannot be steered, since {capabilities.unsteerable_reason}"
-        raise BudgetError(f"{why}; send a chat with no budget")
-    prefers_own_cap = preferred == "delegate" and not open_thought(request)
-    delegates = request.messages and (why_not or capabilities.unsteerable_reason or prefers_own_cap)
-    return Route.DELEGATE if delegates else Route.STEER
+        route = Route.CHAT if capabilities.chat else Route.STEER
+    elif request.messages and (why_not or (preferred != "steer" and not open_thought(request))):
+        route = Route.CHAT
+    else:
+        route = Route.STEER
+    is_raw = forwarding is Forwarding.OWN_PROMPT or not request.messages
+    if why_not and is_raw and model.reasons:
+        obstacle: RequestError | None = refusal("prompt", f"cannot be steered, since {why_not}; send a chat")
+    else:
+        obstacle = _uncarried(model, request, capabilities, route)
+    if obstacle and (forwarding is Forwarding.NONE or must_be_limited(request, defaults, forwarding, model)):
+        raise obstacle
+    needs_nothing = forwarding is Forwarding.OWN_PROMPT or (forwarding is Forwarding.OWN_API and why_not)
+    return Route.FORWARD if obstacle or (needs_nothing and not _has_any_limit(model, request, defaults)) else route
+
+
+def why_not_steerable(model: Model, request: Request, capabilities: Capabilities) -> str | None:
+    why_not = capabilities.unsteerable_reason or why_media_is_not_steered(request, capabilities)
+    return why_not or why_not_steered(model, request)
 
 
 def why_media_is_not_steered(request: Request, capabilities: Capabilities) -> str | None:
@@ -77,61 +97,65 @@ def must_be_limited(request: Request, defaults: BudgetDefaults, forwarding: Forw
     capped = defaults.max_budget is not None
     if request.thinking.is_off:
         return capped and not _obeys_switch(request, forwarding, model)
-    return capped or request.thinking.names_a_limit
+    return capped or request.thinking.names_a_limit or bool(unsupported(request.thinking.options, Feature.NONE))
 
 
 def check_steered(upstream: Upstream, plan: Plan) -> None:
-    capabilities, request = upstream.capabilities(plan.model), plan.request
-    _refuse_uncarried(request)
-    features = ~Feature.NONE if capabilities.logprobs else ~Feature.SCORES
-    _refuse_options(request, features, f"needs log-probabilities, which {upstream.name} does not stream")
-    _refuse_token_fields(request, upstream.name, capabilities.logprobs, capabilities.token_ids)
+    features = ~Feature.NONE if upstream.capabilities(plan.model).logprobs else ~Feature.SCORES
+    _refuse_options(plan.request, features, f"needs log-probabilities, which {upstream.name} does not stream")
 
 
-def check_delegated(upstream: Upstream, model: Model, request: Request) -> None:
-    _refuse_uncarried(request)
-    route = f"the chat route of {upstream.name}"
-    _refuse_token_fields(request, route, logprobs=True, token_ids=upstream.capabilities(model).chat_token_ids)
+async def choose_chat_way(upstream: Upstream, plan: Plan, defaults: BudgetDefaults, preferred: Mode) -> ChatWay:
+    """The upstream's own cap if that keeps all that is asked, or else a cut of ours, or else no budget."""
+    model, request, capabilities = plan.model, plan.request, upstream.capabilities(plan.model)
+    why_not = why_not_steerable(model, request, capabilities)
+    if request.tools and why_not and not capabilities.chat:
+        raise refusal("tools", f"cannot be served by {upstream.name}: {why_not}")
+    if defaults.max_budget is not None and plan.machine.markers.start in split_prefill(request.messages)[2]:
+        raise refusal("messages", "end in a prefill that opens a thought, where the ceiling cannot be kept")
+    own = await upstream.native_budget(model, plan.machine.policy, plan.delegated_budget)
+    opened = not own.parses_reasoning and await asyncio.to_thread(model.opens_thought, request.template_options)
+    way = ChatWay("delegate", own, opens_thought=opened, is_billed=capabilities.is_billed)
+    keeps_all = not own.why_not and not unsupported({**defaults.options, **request.thinking.options}, own.features)
+    if plan.is_switched_off or (keeps_all and (preferred == "delegate" or (own.holds and preferred == "steer"))):
+        return way
+    cutting = await upstream.cutting(model)
+    if not cutting.why_not or (cutting.turns_off and plan.delegated_budget == 0):
+        _refuse_options(request, _CUT_FEATURES, "needs steer mode, but this request goes to the upstream's chat route")
+        # A server may hold its grammar back until it sees the thought end, which it does not in a prefill.
+        prefers_reask = preferred == "reask" or request.constraint or request.must_call
+        prefills = cutting.prefills and not (prefers_reask and cutting.turns_off)
+        no_cap = NativeBudget(parses_reasoning=own.parses_reasoning)
+        return replace(way, mode="chat" if prefills else "reask", budget=no_cap, can_reask=cutting.turns_off)
+    _refuse_options(request, own.features, f"needs a cut that {upstream.name} does not allow, since {cutting.why_not}")
+    if own.holds:
+        return way
+    facts = {"Steering": why_not, "The server's own cap": own.why_not, "Its chat route": cutting.why_not}
+    why = " ".join(f"{name} is ruled out, since {fact}." for name, fact in facts.items() if fact)
+    if defaults.max_budget is not None or request.thinking.names_a_limit or request.thinking.budget == 0:
+        cure = (
+            "The operator has set a ceiling"
+            if defaults.max_budget is not None
+            else "Send thinking_budget -1 to go without"
+        )
+        raise BudgetError(f"no budget can be kept for this request to {model.name}. {why} {cure}")
+    if plan.delegated_budget is not None:
+        _warn_once(f"no budget is kept on {model.id}. {why}")
+    return replace(way, mode="none")
 
 
-async def native_budget(upstream: Upstream, plan: Plan) -> NativeBudget:
-    """The upstream's own cap, for a request that is delegated. A refusal says why it could not be steered either."""
-    model, capabilities = plan.model, upstream.capabilities(plan.model)
-    about_tools, about_model = why_not_steered(model, plan.request), capabilities.unsteerable_reason
-    if about_tools and not capabilities.chat:
-        raise refusal("tools", f"cannot be served by {upstream.name}: {about_tools}")
-    try:
-        budget = await upstream.native_budget(model, plan.machine.policy, plan.delegated_budget)
-        if about_model and not budget.parses_reasoning:
-            raise refusal("model", f"cannot be served: {about_model}, and its chat route parses no thought")
-        if budget.why_not and _needs_a_cap(plan):
-            raise BudgetError(
-                f"{upstream.name} has no thinking cap of its own, which this request needs: {budget.why_not}. "
-                "Turn thinking off, or send thinking_budget -1 to go without a budget"
-            )
-    except BudgetError as error:
-        if about_model:
-            raise BudgetError(f"{model.name} cannot be steered, since {about_model}; and {error}") from None
-        if about_tools:
-            raise refusal("tools", f"need the upstream's chat route, because {about_tools}; but {error}") from None
-        raise
-    _refuse_options(plan.request, budget.features, "needs steer mode, but this request goes to the upstream's own cap")
-    return budget
-
-
-def _needs_a_cap(plan: Plan) -> bool:
-    """A request that names no budget is served as the bare server would serve it."""
-    template, ceiling = plan.model.format.template, plan.machine.policy.ceiling
-    if ceiling == 0 and template and template.switch.off:
-        return False
-    return plan.request.thinking.names_a_limit or ceiling < UNLIMITED
+@lru_cache(maxsize=256)
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def _obeys_switch(request: Request, forwarding: Forwarding, model: Model | None) -> bool:
     """The switch works through the template, so a prompt that the client writes or ends itself can undo it."""
     template = model and model.format.template
     prefilled = any(message["role"] == "assistant" for message in request.messages[-1:])
-    has_switch = not template or template.switch.off is not None  # A model that cannot be read is taken to have one.
+    has_switch = not model or bool(
+        template and template.switch.off
+    )  # A model that cannot be read is taken to have one.
     return has_switch and not prefilled and forwarding is not Forwarding.OWN_PROMPT
 
 
@@ -144,26 +168,27 @@ def _has_any_limit(model: Model, request: Request, defaults: BudgetDefaults) -> 
 
 def _refuse_budget_on_plain_model(model: Model, request: Request) -> None:
     if request.thinking.has_budget or request.thinking.required:
+        known = model.has_vocabulary
+        shown, cure = ("reasoning markers", "start and end markers") if known else ("thought", "tokenizer")
         raise FormatError(
-            f"{model.name} shows no reasoning markers, so a thinking budget cannot be enforced; "
-            "leave the budget out, or name its start and end markers",
-            settings=("start", "end"),
+            f"{model.name} shows no {shown}, so a thinking budget cannot be enforced; "
+            f"leave the budget out, or name its {cure}",
+            settings=("start", "end") if known else ("tokenizer",),
         )
 
 
-def _refuse_uncarried(request: Request) -> None:
-    if names := [name for name in _UNCARRIED.intersection(request.upstream_fields) if request.upstream_fields[name]]:
-        raise refusal(min(names), "cannot be carried through thinkcap; leave it out, or ask the upstream directly")
+def _uncarried(model: Model, request: Request, capabilities: Capabilities, route: Route) -> RequestError | None:
+    """What the request asks for that only the upstream's own reply can give."""
+    names = [name for name in _UNCARRIED.intersection(request.upstream_fields) if request.upstream_fields[name]]
+    if request.logprobs is not None and not (capabilities.logprobs if route is Route.STEER else model.has_vocabulary):
+        names.append("logprobs")
+    if request.token_ids and not (capabilities.token_ids if route is Route.STEER else capabilities.chat_token_ids):
+        names.append("return_token_ids")
+    why = "cannot be carried from this upstream beside a thinking budget; leave it out"
+    return refusal(min(names), why) if names else None
 
 
 def _refuse_options(request: Request, features: Feature, why: str) -> None:
     """Only the request's own. An operator's defaults hold where they can."""
     if name := unsupported(request.thinking.options, features):
         raise refusal(OPTIONS[name].field, f"{why}; leave it out")
-
-
-def _refuse_token_fields(request: Request, source: str, logprobs: bool, token_ids: bool) -> None:
-    if request.logprobs is not None and not logprobs:
-        raise refusal("logprobs", f"are not streamed by {source}; leave them out")
-    if request.token_ids and not token_ids:
-        raise refusal("return_token_ids", f"cannot be served, since {source} returns only text; leave it out")

@@ -38,6 +38,7 @@ from thinkcap.core.report import Candidate, ClosedBy, FinishReason, Mode, Report
 from thinkcap.core.steering import MAX_CHAR_TOKENS
 from thinkcap.core.stepper import Cursor, Stepper
 from thinkcap.core.table import Table
+from thinkcap.core.text_thought import TextThought
 from thinkcap.core.transcript import Delta, Transcript
 from thinkcap.core.trials import (
     DEFAULT_TRIAL_EVERY,
@@ -90,6 +91,7 @@ __all__ = [
     "State",
     "Stepper",
     "Table",
+    "TextThought",
     "ThinkcapError",
     "Token",
     "ToolCallError",

@@ -270,7 +270,7 @@ class Machine:
         return [] if message[0].isspace() else alphabet.encode("\n"), words
 
     def _fresh(self, budget: int, parse_state: int, spent: int = 0, held: int = 0) -> Cursor:
-        fits = 2 * len(self._words) <= budget and len(self._message) <= budget - spent
+        fits = self.policy.message_fits(budget, len(self._words), spent + len(self._message))
         message_left = len(self._message) if fits else 0
         detector = LoopDetector(MIN_LOOP_TOKENS if self.policy.loop_rescue else UNLIMITED)
         window = self.policy.landing_window(budget)

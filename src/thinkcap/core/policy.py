@@ -111,6 +111,15 @@ class Policy:
         """The tokens kept back for the answer."""
         return self.answer_tokens or max(1, min(max_tokens // 4, MOST_RESERVED))
 
+    def call_bound(self, thought_tokens: int) -> int | None:
+        """A `max_tokens` that stops a runaway thought, yet seldom an answer that the model begins by itself."""
+        return None if thought_tokens > UNLIMITED // 2 else thought_tokens + (self.answer_tokens or MOST_RESERVED)
+
+    @staticmethod
+    def message_fits(budget: int, words: int, thought: int) -> bool:
+        """Whether a wrap-up message of `words` tokens is written, if the thought then has at least `thought`."""
+        return 2 * words <= budget and thought <= budget
+
     def landing_window(self, budget: int) -> int:
         """How many of the budget's last tokens may end the thought at a line or sentence end."""
         return min(budget // 10, WIDEST_WINDOW) if self.window is None else self.window

@@ -9,7 +9,7 @@ ClosedBy = Literal[
     "model", "tool_call", "eos", "budget", "answer_reserve", "loop", "confidence", "deadline", "request", "trial"
 ]
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
-Mode = Literal["steer", "delegate"]
+Mode = Literal["steer", "delegate", "chat", "reask"]
 
 
 class Candidate(NamedTuple):
@@ -37,13 +37,14 @@ class Report:
     requested_budget: int | None
     budget: int | None
     reasoning_tokens: int
-    forced_tokens: int | None  # None if the request was delegated.
+    forced_tokens: int | None  # None unless the request was steered.
     eos_token_id: int | None
     closed_by: ClosedBy | None
-    mode: Mode | None = None  # None from an adapter.
+    mode: Mode | Literal["none"] | None = None  # With "none", no budget was kept. None from an adapter.
     trials: int = 0
     trial_tokens: int = 0  # Their text and what the model wrote after it. They are no part of the response.
     resumes: int = 0  # Times that it went on after an upstream's fault.
+    estimated: bool = False  # Whether a count here or in the usage is thinkcap's estimate.
 
 
 @dataclass(frozen=True)

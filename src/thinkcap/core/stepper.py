@@ -72,7 +72,7 @@ def _larger(first: Number, second: Number) -> Number:
     return first if first > second else second
 
 
-def _choose(condition: Number, chosen: Number, other: Number) -> Number:
+def choose(condition: Number, chosen: Number, other: Number) -> Number:
     return chosen if condition else other
 
 
@@ -87,7 +87,7 @@ class Stepper:
     end_class: int  # The class of a one-token end marker; the next class is that marker replacing an EOS.
     at_most: Callable[[Number, Number], Number] = _smaller
     at_least: Callable[[Number, Number], Number] = _larger
-    where: Where = _choose
+    where: Where = choose
 
     def edge(self, parse_state: Number, token: Number, wanted_eos: Number) -> Number:
         """The index of a token's edge."""

@@ -26,6 +26,7 @@ from thinkcap.gateway.policy.settings import Settings
 from thinkcap.gateway.writer import ResponseWriter
 
 LONGEST_NAME = 1024
+MODE_HEADER = "X-Thinkcap-Mode"
 CLIENT_LEFT = 499  # nginx's number for it.
 _LABEL = re.compile(r"[\w.:=/+@-]{1,128}", re.ASCII)
 _LONGEST_TEXT = 500
@@ -95,6 +96,7 @@ class RequestContext:
             "alias": self.alias,
             "model": self.model and _short(self.model),
             "upstream": self.handle.endpoint,
+            "mode": self.headers.get(MODE_HEADER),
             "response_id": self.response_id,
             "upstream_calls": self.handle.calls or None,
             "queued_ms": round(self.handle.queued * 1000) or None,

@@ -1,12 +1,16 @@
 """A model as a session knows it."""
 
-from collections.abc import Sequence
+import codecs
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from thinkcap.chat.history import TemplateLimits
 from thinkcap.chat.request import EFFORTS
-from thinkcap.core import FormatError
+from thinkcap.core import FormatError, Machine, Policy
 from thinkcap.formats.detect import Format
+from thinkcap.formats.generic import estimated_tokens, generic_format
+from thinkcap.formats.probing import Block
 from thinkcap.formats.template import Template
 from thinkcap.models.template_limits import find_template_limits
 from thinkcap.tools.detect import detect_calls
@@ -34,6 +38,7 @@ class Model:
     default_budget: int | None = None  # Its server's, for its own chat route.
     id: str = ""  # What its server lists it as, however the request spelled it.
     aliases: tuple[str, ...] = ()  # Its other names there. An adapter's include those of its base.
+    has_vocabulary: bool = True  # Otherwise `format` only stands in for the model's, and counts are estimates.
 
     @classmethod
     def compiled(cls, name: str, detected: Format, context_tokens: int | None) -> "Model":
@@ -51,6 +56,27 @@ class Model:
             return replace(model, calls=detect_calls(detected, samples)) if model.reasons else model
         except FormatError as error:
             return replace(model, why_no_calls=str(error))
+
+    @classmethod
+    def unknown(cls, name: str, markers: Block | None) -> "Model":
+        """One whose files cannot be had. It is taken not to reason until it is seen to."""
+        return cls(name, generic_format(markers), None, reasons=False, id=name, has_vocabulary=False)
+
+    def opens_thought(self, options: Mapping[str, Any]) -> bool:
+        """Whether a prompt with these template options ends inside a thought. A server may render it, so it blocks."""
+        machine, template = Machine(self.format.table, Policy()), self.format.template
+        prompt = template.sample(**options) if template else ""
+        return machine.in_block(machine.start(self.format.files.vocabulary.encode(prompt.encode())))
+
+    def split(self, text: str) -> list[str]:
+        """The text of each token, for a server that sends no ids. One that ends inside a character may have none."""
+        if not self.has_vocabulary:
+            return estimated_tokens(text)
+        vocabulary, decoder = self.format.files.vocabulary, codecs.getincrementaldecoder("utf-8")()
+        return [decoder.decode(vocabulary.piece(token)) for token in vocabulary.encode(text.encode())]
+
+    def count(self, text: str) -> int:
+        return len(self.split(text))
 
     def writes_like(self, other: "Model") -> bool:
         """Whether the other can go on from this one's tokens: it has the same vocabulary, markers and template."""

@@ -40,6 +40,13 @@ class Plan:
         return state
 
     @property
+    def is_switched_off(self) -> bool:
+        """Whether the template's own switch leaves no thought to limit."""
+        template = self.model.format.template
+        off = template.switch.off if template else None
+        return bool(off and off.items() <= self.request.template_options.items()) and self.delegated_budget == 0
+
+    @property
     def delegated_budget(self) -> int | None:
         """The budget in force, as far as it is known without the prompt."""
         return self.machine.report(self.machine.start([], self.request.max_tokens)).budget
@@ -68,8 +75,9 @@ def _policy(model: Model, defaults: BudgetDefaults, request: Request, thinking: 
     return resolve(
         {"budget": 0 if thinking.enabled is False else thinking.budget},
         thinking.options,
-        {"budget": defaults.budget_for(thinking.effort)} if thinking.effort else {},
+        # Agents send an effort with every request, so it does not outrank this.
         {"budget": defaults.options.get("after_tool_budget")} if thinking.after_tool else {},
+        {"budget": defaults.budget_for(thinking.effort)} if thinking.effort else {},
         defaults.options,
         {"budget": model.default_budget},
         max_budget=defaults.max_budget,

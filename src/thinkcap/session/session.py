@@ -23,6 +23,8 @@ _WORTH_A_CALL = 32  # Fewer tokens are read again about as quickly.
 
 
 class Session:
+    can_resume = True
+
     def __init__(
         self,
         plan: Plan,
@@ -107,13 +109,13 @@ class Session:
             self.status = Status.INTERRUPTED if self._judge.stage in UNSTEERED else Status.READY
         self._out.resumes += 1
 
-    def drop_schema(self) -> bool:
-        """The upstream has refused the current call. Returns whether it is worth making without a tool's schema."""
+    def simplify_call(self) -> str | None:
+        """The upstream has refused the current call. Returns what the next will leave out, if that may help."""
         if self.status is not Status.RECEIVING or not self._call.schema or self._out.ids() != self._call.generated:
-            return False
+            return None
         self._out.answer.repair.drop_schema()
         self.status = Status.READY
-        return True
+        return "its tool's schema"
 
     def _make_call(self) -> GenerateRequest:
         request, may_think, stage = self._plan.request, self.may_think, self._judge.stage

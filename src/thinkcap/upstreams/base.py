@@ -6,9 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
+from thinkcap.chat.form import schema_in
 from thinkcap.chat.generation import Call, Chunk, NativeBudget, Prompt, TokenPrompt
 from thinkcap.chat.request import Json, Request
-from thinkcap.core import BudgetError, Policy, refusal
+from thinkcap.core import Policy, refusal
 from thinkcap.formats.probing import Block
 from thinkcap.models.model import Model
 
@@ -16,6 +17,7 @@ log = logging.getLogger("thinkcap")
 
 # They label a request and change no token, so an upstream with no place for them need not refuse them.
 LABELS = {"user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}
+LABELS |= {"thinking", "reasoning"}  # What is left of these once the budget has been read, which the template has seen.
 _SAMPLING = {
     *("temperature", "top_p", "top_k", "min_p", "typical_p", "logit_bias"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "repeat_penalty"),
@@ -49,9 +51,19 @@ class Capabilities:
     chat_token_ids: bool = False  # That route returns ids if asked.
     chat_only_fields: tuple[str, ...] = ()  # Only that route takes them, and they must not be left out.
     unsteerable_reason: str | None = None  # Why it cannot be steered at all.
+    is_billed: bool = False  # It may be a hosted API, which charges for each call and may go on after a disconnect.
     slots: int | None = None  # The requests that it says it runs at once.
     ranks: int = 1  # Data-parallel ones, each with a cache of its own.
     priority_sign: int = 0  # 1 if it takes the lowest `priority` first, and -1 if the highest.
+
+
+@dataclass(frozen=True)
+class Cutting:
+    """How a chat route can be given a thought that thinkcap has cut."""
+
+    prefills: bool = False  # As the start of the assistant's turn.
+    turns_off: bool = False  # As notes, with thinking off.
+    why_not: str | None = None
 
 
 @dataclass(frozen=True)
@@ -83,16 +95,7 @@ class Job:
         return passed
 
     def schema(self) -> Json | None:
-        """The JSON schema of `response_format`, for upstreams that spell it their own way."""
-        wanted = self.request.constraint.get("response_format")
-        if wanted is None:
-            return None
-        kind = wanted.get("type") if isinstance(wanted, dict) else None
-        holder = wanted.get("json_schema", wanted) if kind in ("json_object", "json_schema") else None
-        schema = holder.get("schema", {"type": "object"}) if isinstance(holder, dict) else None
-        if not isinstance(schema, dict):
-            raise refusal("response_format", "must be of type text, json_object, or json_schema with a schema")
-        return schema
+        return schema_in(self.request.constraint)
 
 
 class Upstream(ABC):
@@ -133,7 +136,10 @@ class Upstream(ABC):
 
     async def native_budget(self, model: Model, policy: Policy, budget: int | None) -> NativeBudget:
         """How its chat route would keep `budget`, the one in force."""
-        raise BudgetError(f"{self.name} has no thinking cap of its own, which images and delegate mode need")
+        raise refusal("messages", f"hold an image, and {self.name} reads only text here; send them to a server")
+
+    async def cutting(self, model: Model) -> Cutting:
+        return Cutting(why_not="it has no chat route")
 
 
 def combine(own: Json, passed: Json) -> Json:

@@ -7,14 +7,15 @@ from functools import partial
 import msgspec
 from aiohttp import web
 
-from thinkcap.chat.request import Request
+from thinkcap.chat.defaults import BudgetDefaults
+from thinkcap.chat.request import Json, Request
 from thinkcap.client.driver import Driver
 from thinkcap.client.endpoint import Endpoint
 from thinkcap.client.pool import Pool
 from thinkcap.client.retries import on_any
 from thinkcap.client.route import Forwarding, Route, choose_route, must_be_limited
 from thinkcap.core import ContextError, FormatError, ModelError
-from thinkcap.gateway.context import RequestContext
+from thinkcap.gateway.context import MODE_HEADER, RequestContext
 from thinkcap.gateway.dialects.base import CountTokens, Dialect
 from thinkcap.gateway.dialects.ollama.reply import OllamaDialect
 from thinkcap.gateway.dialects.openai.reply import OpenAIDialect
@@ -25,6 +26,7 @@ from thinkcap.gateway.routes import ollama
 from thinkcap.gateway.routes.proxy import pass_through, pass_through_in_a_slot
 from thinkcap.gateway.writer import ResponseWriter, json_response
 from thinkcap.models.model import Model
+from thinkcap.session.plan import make_plan
 
 MOST_SENT = 256 << 20  # Bytes that one request may have the gateway send, since each choice is a call of its own.
 _ALWAYS_TOKENISED = 8 << 20  # Bytes of prompt, whatever the context.
@@ -64,7 +66,7 @@ async def _serve(
     if isinstance(dialect, CountTokens):
         return json_response(dialect.count(await driver.count(request)))
     if dialect.plain_body and endpoint.http and _forwards(context, request, endpoint, model, Forwarding.SHARED_API):
-        data = msgspec.json.encode(dialect.plain_body)
+        data = msgspec.json.encode(dialect.plain_body | _switch(model, request))
         return await pass_through_in_a_slot(context, endpoint, model, data, f"/v1{context.route}")
     context.response_id = dialect.id
     context.reply = context.reply or ResponseWriter(context.http, dialect, context.handle)
@@ -96,7 +98,16 @@ async def _leave_to_ollama(
 
 def _forwards(context: RequestContext, request: Request, endpoint: Endpoint, model: Model, how: Forwarding) -> bool:
     defaults, capabilities = context.rules(model.id, *model.aliases), endpoint.upstream.capabilities
-    return choose_route(model, request, defaults, capabilities(model), forwarding=how) is Route.FORWARD
+    forwards = choose_route(model, request, defaults, capabilities(model), forwarding=how) is Route.FORWARD
+    if forwards and model.reasons:  # The reply is the upstream's own, and has no place for a report.
+        context.headers[MODE_HEADER] = "none"
+    return forwards
+
+
+def _switch(model: Model, request: Request) -> Json:
+    """The request's thinking fields have been taken out of its body, so the template is told in their place."""
+    options = model.reasons and make_plan(model, BudgetDefaults(), request).request.template_options
+    return {"chat_template_kwargs": options} if options else {}
 
 
 def _read_request(kind: type[Dialect], data: bytes) -> tuple[Dialect, int]:

@@ -34,7 +34,8 @@ async def fit(dialect: OllamaDialect, endpoint: Endpoint, model: Model) -> None:
     dialect.eos_token_ids = model.format.eos_token_ids
     if endpoint.http and is_ollama(endpoint):
         dialect.request = replace(dialect.request, upstream_fields=dialect.passed_to_ollama)
-        if isinstance(dialect, OllamaGenerate):
+        can_steer = not endpoint.upstream.capabilities(model).unsteerable_reason
+        if isinstance(dialect, OllamaGenerate) and (can_steer or dialect.body.get("context")):
             await _take_prompt(dialect, endpoint.http, model)
     elif names := [name for name in _OLLAMAS_OWN if dialect.body.get(name)]:
         raise refusal(names[0], f"needs Ollama itself, and the upstream is {endpoint.upstream.name}; leave it out")

@@ -22,19 +22,23 @@ class SideCall(ABC):
         """Whether to close the thought, or None to read on. A call that ends or fails before then closes nothing."""
 
 
-class EarlyClose(ABC):
+class EarlyClose:
     cause: ClassVar[ClosedBy]
     logprobs: ClassVar[int | None] = None  # What it needs with each token, as in a request.
 
-    @abstractmethod
     def judge(self, state: State, token: Token, now: float) -> bool | SideCall:
         """Whether to close the thought at `state`, in place of `token`; or a side call that will tell."""
+        return self.closes_at_token(now)
+
+    def closes_at_token(self, now: float) -> bool:
+        """The same on a chat route, which shows neither the state nor the token."""
+        return self.is_due(now)
 
     def is_due(self, now: float) -> bool:
         """Whether to close an open thought before a call, without waiting for its next token."""
         return False
 
-    def observe(self, call: GenerateRequest, chunk: Chunk) -> None:  # noqa: B027
+    def observe(self, call: GenerateRequest, chunk: Chunk) -> None:
         """Shown each chunk of every call, before it is judged."""
 
     def amend(self, report: Report) -> Report:
@@ -48,9 +52,6 @@ class AnswerNow(EarlyClose):
     cause = "request"
     requested = False
 
-    def judge(self, state: State, token: Token, now: float) -> bool:
-        return self.requested
-
     def is_due(self, now: float) -> bool:
         return self.requested
 
@@ -62,9 +63,6 @@ class AnswerWithin(EarlyClose):
 
     def __init__(self, closes_at: Callable[[], float]) -> None:
         self._closes_at = closes_at
-
-    def judge(self, state: State, token: Token, now: float) -> bool:
-        return self.is_due(now)
 
     def is_due(self, now: float) -> bool:
         return now >= self._closes_at()
@@ -79,7 +77,7 @@ class Deadline(EarlyClose):
         self._seconds = seconds
         self._deadline = inf
 
-    def judge(self, state: State, token: Token, now: float) -> bool:
+    def closes_at_token(self, now: float) -> bool:
         passed = now >= self._deadline
         self._deadline = min(self._deadline, now + self._seconds)
         return passed

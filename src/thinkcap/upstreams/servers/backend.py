@@ -3,13 +3,14 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from msgspec import structs
 
+from thinkcap.chat.form import CONTINUE
 from thinkcap.chat.generation import (
     Call,
     ChatRequest,
@@ -21,16 +22,17 @@ from thinkcap.chat.generation import (
     TokenPrompt,
 )
 from thinkcap.chat.request import Json, Request, Thinking
-from thinkcap.core import Fault, ModelError, Policy, Token, UpstreamError
+from thinkcap.core import Fault, ModelError, Policy, Token, UpstreamError, refusal
 from thinkcap.formats.detect import ModelFiles, detect
+from thinkcap.formats.generic import generic_format
 from thinkcap.models.model import Model
-from thinkcap.upstreams.base import PROBE_AFFINITY, PROBE_QUESTION, Hints, Job, Receive, combine, log
+from thinkcap.upstreams.base import PROBE_AFFINITY, PROBE_QUESTION, Cutting, Hints, Job, Receive, combine, log
 from thinkcap.upstreams.faults import StaleModelError, SwappedError, broke_off
 from thinkcap.upstreams.http import Http
+from thinkcap.upstreams.servers.chat_route import TINY_BUDGET, ChatRoute, ReceiveEvents, merged
 from thinkcap.upstreams.servers.chat_stream import read_chat_event
 from thinkcap.upstreams.servers.learned import Learned
 from thinkcap.upstreams.servers.limits import find_limits, fitted, may_show_a_limit
-from thinkcap.upstreams.servers.own_cap import TINY_BUDGET, ChatRoute
 from thinkcap.upstreams.servers.shapes import ChatEvent
 from thinkcap.upstreams.servers.text import VisibleMarkers, decode
 from thinkcap.upstreams.servers.token_text import TokenText
@@ -42,7 +44,7 @@ PROBE_TOKENS = 4
 class Backend(ABC):
     name: ClassVar[str]
     forwards_unlisted_names: ClassVar[bool] = False  # It is left to serve or refuse a name that it does not list.
-    assumed: ClassVar[Learned] = Learned()
+    assumed = Learned()
     lifetime: ClassVar[float] = 600  # Seconds for which `learned` is believed. A server may be restarted unseen.
     model: Model
 
@@ -73,9 +75,9 @@ class Backend(ABC):
     async def _identify(self) -> object:
         """Something cheap to ask for, which changes if the server is restarted with another model."""
 
-    @abstractmethod
     def _own_cap(self, budget: int, message: str | None) -> NativeBudget:
         """The fields with which its chat route may keep a budget."""
+        return NativeBudget({"thinking_token_budget": budget}, holds=True)
 
     async def answers(self) -> bool:
         """Whether the server has the routes of this kind. If not, OpenAI's Completions route is tried."""
@@ -109,17 +111,29 @@ class Backend(ABC):
 
     async def _probe_all(self) -> None:
         self.learned = replace(self.assumed, context_tokens=self.model.context_tokens)
-        self._chat_route = ChatRoute(self.http, self.model)
+        self._chat_route = ChatRoute(self._post_chat, self.model, self.learned.is_billed)
         await self._read_slots()
-        if self.model.reasons:
+        if self.model.reasons and self.model.has_vocabulary:
             await self._probe_steering()
+        else:
+            await self._look_for_thought()
         self.expires_at = time.monotonic() + self.lifetime
+
+    async def _look_for_thought(self) -> None:
+        """A model whose files show no markers may think all the same, and its server may know how."""
+        generic = generic_format(self._hints.markers)
+        model = replace(self.model, format=generic, has_vocabulary=False, reasons=True, efforts=())
+        route = ChatRoute(self._post_chat, model, self.learned.is_billed)
+        if await route.finds_thought():
+            self.model, self._chat_route = model, route
+            self._learn(unsteerable_reason=self.learned.unsteerable_reason or "its markers were not found")
 
     def _learn(self, **facts: Any) -> None:
         self.learned = replace(self.learned, **facts)
 
     def _log_changes(self) -> None:
-        plain = "it shows no reasoning markers, so its requests pass through"
+        plain = "it shows no reasoning markers and no thought, so its requests pass through"
+        plain += f"; {why}" if (why := self.learned.unsteerable_reason) else ""
         if (summary := self.learned.summary() if self.model.reasons else plain) != self._logged:
             log.info("%s on %s at %s: %s", self.model.id, self.name, self.http.url, summary)
         self._logged = summary
@@ -256,7 +270,7 @@ class Backend(ABC):
             await receive(last)
         return last is not None
 
-    # Delegating them.
+    # Serving them on the chat route.
 
     async def native_budget(self, policy: Policy, budget: int | None) -> NativeBudget:
         if budget is None:
@@ -266,28 +280,36 @@ class Backend(ABC):
         return self._own_cap(budget, policy.message)
 
     async def parses_reasoning(self) -> bool:
-        return await self._chat_route.parses_reasoning()
+        parses = await self._chat_route.parses_reasoning()
+        if not parses and self._visible and (why := self._visible.unsteerable_reason):
+            raise refusal("model", f"cannot be served: {why}, and its chat route parses no thought")
+        return parses
+
+    async def cutting(self) -> Cutting:
+        return await self._chat_route.cutting()
 
     async def _chat(self, job: Job, call: ChatRequest, receive: Receive) -> bool:
         request, passed, vocabulary = job.request, job.upstream_fields(), job.model.format.files.vocabulary
-        own = self._chat_fields(job.model, request) | self._constraint(job) | call.budget.fields
-        for name, section in call.budget.fields.items():
+        own = self._chat_fields(job.model, request) | self._constraint(job)
+        if call.goes_on:  # Any prefill of the client's is now a part of ours.
+            own = {name: value for name, value in own.items() if name not in CONTINUE}
+        own = merged(own, await self._chat_route.fields(request, call, own["messages"]), call.budget.fields)
+        for name, section in own.items():
             if isinstance(section, dict) and isinstance(passed.get(name), dict):
                 own[name] = passed.pop(name) | section
         if request.logprobs is not None:
             own |= {"logprobs": True, "top_logprobs": request.logprobs}
         if request.token_ids:
             own["return_token_ids"] = True
-        own |= {"stream": True, "stream_options": {"include_usage": True}}
-        if request.max_tokens:
-            own["max_tokens"] = request.max_tokens
 
         async def receive_each(events: list[Json]) -> bool:
             return all([await receive(read_chat_event(vocabulary, each)) for each in events])
 
-        return await self.http.stream(
-            "/v1/chat/completions", combine(own, passed), ChatEvent, job.headers, receive_each
-        )
+        return await self._post_chat(combine(own, passed), job.headers, receive_each)
+
+    async def _post_chat(self, body: Json, headers: Mapping[str, str], receive: ReceiveEvents) -> bool:
+        body = body | {"stream": True, "stream_options": {"include_usage": True}}
+        return await self.http.stream("/v1/chat/completions", body, ChatEvent, headers, receive)
 
     def _constraint(self, job: Job) -> Json:
         """The request's schema or grammar, for OpenAI's routes."""

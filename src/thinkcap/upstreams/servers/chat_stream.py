@@ -3,9 +3,10 @@
 from thinkcap.chat.generation import CallPiece, Chunk, Parsed
 from thinkcap.chat.logprobs import read_step
 from thinkcap.chat.request import Json
-from thinkcap.core import Fault, Token, UpstreamError, Vocabulary
+from thinkcap.core import Fault, FinishReason, Token, UpstreamError, Vocabulary
 
-_REASONS = {
+THOUGHT_NAMES = ("reasoning_content", "reasoning")
+_REASONS: dict[str, FinishReason] = {
     **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded", "repetition"), "length"),
     **dict.fromkeys(("tool_calls", "tool_use", "function_call"), "tool_calls"),
     **dict.fromkeys(("content_filter", "sensitive"), "content_filter"),
@@ -13,7 +14,7 @@ _REASONS = {
 _FAILURES = ("abort", "error", "cancelled", "timeout", "network_error", "insufficient_system_resource")
 
 
-def finish_reason(given: str | None) -> str | None:
+def finish_reason(given: str | None) -> FinishReason | None:
     """OpenAI's name for it. Servers have many for an ordinary end, such as `eos` and `eos_token`."""
     if not given or given == "null":  # As KoboldCpp and DashScope spell it.
         return None
@@ -25,8 +26,9 @@ def finish_reason(given: str | None) -> str | None:
 def read_chat_event(vocabulary: Vocabulary, event: Json) -> Chunk:
     choice, usage = (event.get("choices") or [{}])[0], event.get("usage") or {}
     delta = choice.get("delta") or {}
+    thought, text = _texts(delta.get("content"))
     parsed = Parsed(
-        reasoning=delta.get("reasoning_content") or delta.get("reasoning") or "",
+        reasoning=next(filter(None, map(delta.get, THOUGHT_NAMES)), thought),
         calls=[*map(_call_piece, delta.get("tool_calls") or ())],
         finish_reason=finish_reason(choice.get("finish_reason")),
         completion_tokens=usage.get("completion_tokens"),
@@ -35,12 +37,25 @@ def read_chat_event(vocabulary: Vocabulary, event: Json) -> Chunk:
     )
     return Chunk(
         _tokens(choice, vocabulary),
-        text=delta.get("content") or "",
+        text=text,
         prompt_tokens=usage.get("prompt_tokens"),
         cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
         timings={name: value for name, value in (event.get("timings") or {}).items() if value is not None},
         parsed=parsed,
     )
+
+
+def thought_name(event: Json) -> str | None:
+    delta = (event.get("choices") or [{}])[0].get("delta") or {}
+    return next(filter(delta.get, THOUGHT_NAMES), None)
+
+
+def _texts(content: str | list[Json] | None) -> tuple[str, str]:
+    """The thought and the answer. Mistral sends both as a list of parts."""
+    if not isinstance(content, list):
+        return "", content or ""
+    thought = "".join(inner.get("text", "") for part in content for inner in part.get("thinking", ()))
+    return thought, "".join(part.get("text", "") for part in content)
 
 
 def _call_piece(call: Json) -> CallPiece:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from msgspec import Raw
 
 from thinkcap.chat.form import schema_constraint
-from thinkcap.chat.generation import Chunk, End, GenerateRequest, NativeBudget, Prompt, TextPrompt, TokenPrompt
+from thinkcap.chat.generation import Chunk, End, GenerateRequest, Prompt, TextPrompt, TokenPrompt
 from thinkcap.chat.logprobs import best_first
 from thinkcap.chat.request import Json, Request
 from thinkcap.core import Candidate, Fault, ModelError, Token, UpstreamError, Vocabulary, refusal
@@ -36,6 +36,7 @@ _MOST_BIASES = 1024  # More end vLLM's worker, and with it everyone's requests.
 _TOKEN_ID = re.compile(r"token_id:(\d+)")
 _SPECIAL_TOKENS_SHOWN = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
 _ROUTE = "/v1/completions"
+_TEMPLATE_TOKENS = 3  # A chat template adds more than this to a prompt, and a tokenizer fewer.
 
 
 class Completions(Backend):
@@ -93,10 +94,7 @@ class Completions(Backend):
         except UpstreamError as error:
             if error.kind is not Fault.MISSING:
                 raise
-            raise ModelError(
-                f"{self.http.url} does not serve {self.card['id']} on {_ROUTE} ({error}). thinkcap needs that route "
-                "to go on from a cut thought, which a chat route cannot do"
-            ) from None
+            raise ModelError(f"it is not served on {_ROUTE}") from None
 
     async def _probe_steering(self) -> None:
         with self._needing_route():
@@ -108,6 +106,8 @@ class Completions(Backend):
         if self.learned.token_ids:
             return
         prompt = await self._sample_prompt()
+        if (sample.prompt_tokens or 0) > len(prompt.last_ids) + _TEMPLATE_TOKENS:  # As OpenRouter does.
+            raise ModelError(f"{_ROUTE} puts a prompt into a chat template")
         self._learn(adds_bos=sample.prompt_tokens == len(prompt.last_ids) + 1)
         self._learn(logprobs=self.learned.logprobs and await self._has_logprobs(prompt))
         if not returns_ids:
@@ -257,11 +257,6 @@ class Completions(Backend):
         if end == "stop" and isinstance(stopped_at, int) and stopped_at >= 0:
             eos = tokens.pop() if tokens and tokens[-1].id == stopped_at else Token(stopped_at)
         return Chunk(tokens, end, eos, text=text, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)
-
-    # Delegating.
-
-    def _own_cap(self, budget: int, message: str | None) -> NativeBudget:
-        return NativeBudget({"thinking_token_budget": budget}, holds=True)
 
 
 def _end(reason: str | None) -> End | None:

@@ -21,7 +21,7 @@ class Learned(Capabilities):
 
     def summary(self) -> str:
         if self.unsteerable_reason:
-            return f"it cannot be steered, since {self.unsteerable_reason}"
+            return f"it is served on the chat route, and not steered, since {self.unsteerable_reason}"
         facts = (
             "steered on token ids" if self.token_ids else "steered on text, so counts can be a little off",
             not self.takes_bans and "no bans, so a model that insists can end with no answer",

@@ -19,7 +19,7 @@ from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.load import read_model
 from thinkcap.formats.text import Splitter
 from thinkcap.models.model import Model
-from thinkcap.upstreams.base import PROBE_HEADERS, Job, Receive, combine, refuse_unknown
+from thinkcap.upstreams.base import PROBE_HEADERS, Job, Receive, combine
 from thinkcap.upstreams.servers.backend import PROBE_TOKENS, SENTENCE, Backend
 from thinkcap.upstreams.servers.llama_cpp_stream import Event, Reader
 from thinkcap.upstreams.servers.shapes import Byte, Count, Tokenized
@@ -317,7 +317,5 @@ def _bias_pairs(biases: object) -> list[Any]:
 
 
 def _constraint(job: Job) -> Json:
-    known = {"response_format", "json_schema", "grammar"}
-    refuse_unknown(job.request.constraint, known, "is unknown to llama.cpp; use response_format or grammar")
     fields = {name: value for name, value in job.request.constraint.items() if name != "response_format"}
     return fields if (schema := job.schema()) is None else fields | {"json_schema": schema}

@@ -3,11 +3,12 @@
 import asyncio
 import re
 from ast import literal_eval
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import count
 from math import inf
 from typing import Any, TypedDict
 
-from thinkcap.chat.form import CONTINUE
 from thinkcap.chat.generation import Chunk, End, GenerateRequest, NativeBudget, Prompt, TextPrompt
 from thinkcap.chat.images import escaped, inline_images, with_markers, without_markers
 from thinkcap.chat.logprobs import read_step
@@ -17,12 +18,14 @@ from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.gguf import from_metadata
 from thinkcap.formats.load import read_model
 from thinkcap.models.model import Model
-from thinkcap.upstreams.base import LABELS, Job, Receive, combine, refuse_unknown
+from thinkcap.upstreams.base import Job, Receive, combine
 from thinkcap.upstreams.http import shaped
-from thinkcap.upstreams.local_prompt import server_rendered, template_form
+from thinkcap.upstreams.local_prompt import server_rendered
 from thinkcap.upstreams.servers.backend import Backend
+from thinkcap.upstreams.servers.chat_route import ReceiveEvents
 from thinkcap.upstreams.servers.learned import Learned
-from thinkcap.upstreams.servers.shapes import Count, Step
+from thinkcap.upstreams.servers.ollama_chat import Event, as_chat_event, chat_body, options, own_fields
+from thinkcap.upstreams.servers.shapes import Count
 from thinkcap.upstreams.servers.text import decode, text_prompt
 
 # The second is from models that Ollama leaves to llama-server to render.
@@ -32,11 +35,6 @@ _STOP = re.compile(r'^stop +(".*")$', re.MULTILINE)
 _NUM_PREDICT = re.compile(r"^num_predict +(\d[\d.e+]*)$", re.MULTILINE)
 _RECURRENT_LAYER = re.compile(r"\.(?:ssm|shortconv|wkv)\.")  # In the keys of a GGUF file.
 _MOST_REPEATS = 30  # It gives up on a model that writes one token more often in a row.
-_FIELDS = {"keep_alive", "truncate", "shift", "runner"}  # Its own, beside the options.
-_OPTIONS = {
-    *("temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "num_ctx"),
-    *("presence_penalty", "frequency_penalty", "repeat_penalty", "repeat_last_n"),
-}
 
 
 class _Text(TypedDict):
@@ -75,15 +73,6 @@ class _Shown(TypedDict, total=False):
     model_info: dict[str, Any] | None
 
 
-class _Event(TypedDict, total=False):
-    response: str
-    logprobs: list[Step] | None
-    done: bool
-    done_reason: str
-    prompt_eval_count: Count
-    prompt_eval_cached_count: Count
-
-
 class Ollama(Backend):
     name, assumed = "Ollama", Learned(token_ids=False, takes_bans=False, checks_text=False, images=True)
     lifetime = inf  # A probe without a client's `num_ctx` would make it load the model again.
@@ -94,11 +83,13 @@ class Ollama(Backend):
 
     async def _read_model(self) -> Model:
         shown = await self.http.json("/api/show", {"model": self.card["id"], "verbose": True}, _Shown)
-        if shown.get("remote_host"):
-            raise ModelError(
-                f"{self.card['id']} runs in Ollama's cloud, where no thought can be cut; pull a local model"
-            )
-        switches = " enable_thinking" if "thinking" in (shown.get("capabilities") or []) else ""
+        self._thinks = "thinking" in (shown.get("capabilities") or [])
+        has_vocabulary = shaped(shown.get("model_info") or {}, _Tokenizer, "/api/show").get("tokenizer.ggml.tokens")
+        if (is_remote := bool(shown.get("remote_host"))) or not (has_vocabulary or self._hints.tokenizer):
+            why = "it runs in Ollama's cloud" if is_remote else "Ollama shows no vocabulary for it (see --tokenizer)"
+            self.assumed = replace(self.assumed, images=False, is_billed=is_remote, unsteerable_reason=why)
+            return Model.unknown(self.card["id"], self._hints.markers)
+        switches = " enable_thinking" if self._thinks else ""
         levels = " reasoning_effort 'low' 'medium' 'high'" if ".ThinkLevel" in shown.get("template", "") else ""
         mentions = f"{shown.get('template', '')} {switches}{levels}"
         files = server_rendered(await self._files(shown.get("model_info") or {}), mentions, self._render)
@@ -117,9 +108,6 @@ class Ollama(Backend):
     async def _files(self, metadata: Json) -> ModelFiles:
         if self._hints.tokenizer:
             return await asyncio.to_thread(read_model, self._hints.tokenizer)
-        if not shaped(metadata, _Tokenizer, "/api/show").get("tokenizer.ggml.tokens"):
-            why = f"Ollama shows no vocabulary for {self.card['id']}, as for all its MLX models; name its tokenizer"
-            raise ModelError(why, settings=("tokenizer",))
         return await asyncio.to_thread(from_metadata, self.card["id"], metadata)
 
     async def _probe_steering(self) -> None:
@@ -135,15 +123,12 @@ class Ollama(Backend):
         return [tag["digest"] for tag in tags["models"] if tag["name"] == self.card["id"]] if tags else None
 
     async def _chat_prompt(self, model: Model, request: Request) -> Prompt:
-        refuse_unknown(request.prompt_fields, {*CONTINUE}, "is unknown to Ollama; leave it out")
-        known, why = {"enable_thinking", "reasoning_effort"}, "cannot reach Ollama's templates; leave it out"
-        refuse_unknown(request.template_options, known, why, prefix="chat_template_kwargs.")
-        options = {**request.template_options, "tools": request.tools}
+        variables = {**request.template_options, "tools": request.tools}
         if not (images := inline_images(request.messages)):
-            return text_prompt(model, await self._render(request.messages, options, request.upstream_fields))
+            return text_prompt(model, await self._render(request.messages, variables, request.upstream_fields))
         self._refuse_unless_it_sees()
-        messages, options = escaped(request.messages, IMAGE_MARKER), escaped(options, IMAGE_MARKER)
-        debug = await self._debug_render(messages, options, request.upstream_fields)
+        messages, variables = escaped(request.messages, IMAGE_MARKER), escaped(variables, IMAGE_MARKER)
+        debug = await self._debug_render(messages, variables, request.upstream_fields)
         kept = images[len(images) - debug.get("image_count", 0) :]  # It drops the first messages to fit the context.
         return text_prompt(model, *without_markers(debug["rendered_template"], IMAGE_MARKER, kept))
 
@@ -167,7 +152,6 @@ class Ollama(Backend):
         return text_prompt(model, text)
 
     async def _send(self, job: Job, call: GenerateRequest, receive: Receive) -> bool:
-        refuse_unknown(job.request.constraint, {"response_format"}, "is unknown to Ollama; use response_format")
         passed = job.upstream_fields(call.greedy)
         body = {
             "model": job.model.name,
@@ -175,8 +159,8 @@ class Ollama(Backend):
             "raw": True,
             "think": False,  # Or it would take the markers out of the text.
             "format": job.schema() if call.constrained else None,
-            **_fields(job.request.upstream_fields),
-            "options": combine({"num_predict": call.max_tokens, "stop": self._stop_tokens}, _options(passed)),
+            **own_fields(job.request.upstream_fields),
+            "options": combine({"num_predict": call.max_tokens, "stop": self._stop_tokens}, options(passed)),
         }
         if call.logprobs is not None:
             body |= {"logprobs": True, "top_logprobs": call.logprobs}
@@ -187,7 +171,7 @@ class Ollama(Backend):
             return (wanted := await receive(chunk))
 
         try:
-            ended = await self._stream(job, "/api/generate", body, _Event, reader.read, receive_noting)
+            ended = await self._stream(job, "/api/generate", body, Event, reader.read, receive_noting)
         except UpstreamError as error:
             if "token repeat limit" not in str(error):  # Newer versions say so, where older ones only stop.
                 raise
@@ -197,32 +181,32 @@ class Ollama(Backend):
         await receive(Chunk([], "loop"))
         return True
 
-    def _own_cap(self, budget: int, message: str | None) -> NativeBudget:
-        return NativeBudget({"reasoning_effort": "none"}, holds=True)
+    async def _look_for_thought(self) -> None:
+        if self._thinks:  # Any other model is not loaded just to be asked.
+            await super()._look_for_thought()
+
+    async def _post_chat(self, body: Json, headers: Mapping[str, str], receive: ReceiveEvents) -> bool:
+        numbers = count()
+
+        async def translate(events: list[Event]) -> bool:
+            return await receive([as_chat_event(event, numbers) for event in events])
+
+        return await self.http.stream("/api/chat", chat_body(body), Event, headers, translate)
 
     async def native_budget(self, policy: Policy, budget: int | None) -> NativeBudget:
-        template = self.model.format.template
-        if policy.ceiling == 0 and template and template.switch.off:
-            return self._own_cap(0, None)
         return NativeBudget(why_not="it can only turn thinking on or off")
 
     async def parses_reasoning(self) -> bool:
         return True
 
-    async def _render(self, messages: list[Json], options: Json, passed: Json | None = None) -> str:
-        return (await self._debug_render(messages, options, passed or {}))["rendered_template"]
+    async def _render(self, messages: list[Json], variables: Json, passed: Json | None = None) -> str:
+        return (await self._debug_render(messages, variables, passed or {}))["rendered_template"]
 
-    async def _debug_render(self, messages: list[Json], options: Json, passed: Json) -> _Debug:
-        body = {
-            "model": self.card["id"],
-            "messages": [*map(_message, messages)],
-            "tools": options.get("tools") or None,
-            "think": options.get("reasoning_effort", options.get("enable_thinking")),
-            **_fields(passed),
-            "options": _options(passed),  # The same as for generating, or the model would be loaded twice.
-            "stream": False,
-            "_debug_render_only": True,
-        }
+    async def _debug_render(self, messages: list[Json], variables: Json, passed: Json) -> _Debug:
+        # The options are the same as for generating, or the model would be loaded twice.
+        chat = {"model": self.card["id"], "messages": messages, "tools": variables.get("tools")}
+        body = chat_body(passed | chat | {"chat_template_kwargs": variables})
+        body |= {"stream": False, "_debug_render_only": True}
         if not (debug := (await self.http.json("/api/chat", body, _Rendered)).get("_debug_info")):
             raise ModelError("this Ollama cannot show the prompt that it makes of a chat; upgrade it")
         return debug
@@ -233,7 +217,7 @@ class _Reader:
         self.repeats = 0
         self._vocabulary, self._last = vocabulary, ""
 
-    def read(self, event: _Event) -> Chunk:
+    def read(self, event: Event) -> Chunk:
         text, vocabulary = event.get("response", ""), self._vocabulary
         self.repeats, self._last = (self.repeats + 1 if text.strip() == self._last else 0), text.strip()
         tokens = [token for step in event.get("logprobs") or () for token in read_step(step, vocabulary)]
@@ -248,24 +232,5 @@ class _Reader:
         return Chunk(tokens, end, text=text, prompt_tokens=counted, cached_tokens=cached)
 
 
-def _message(message: Json) -> Json:
-    thought, images = message.get("reasoning_content") or message.get("reasoning") or "", inline_images([message])
-    return template_form(message) | {"thinking": thought} | ({"images": images} if images else {})
-
-
 def _bos(model: Model) -> str:
     return model.format.files.special_tokens.get("bos_token", "")
-
-
-def _fields(passed: Json) -> Json:
-    return {name: value for name, value in passed.items() if name in _FIELDS}
-
-
-def _options(given: Json) -> Json:
-    """Ollama ignores an option that it does not know, so we refuse it."""
-    passed = {name.replace("repetition_", "repeat_"): value for name, value in given.items()}
-    native = passed.pop("options", {})
-    refuse_unknown(passed, {*_OPTIONS, *LABELS, *_FIELDS}, "is unknown to Ollama; leave it out")
-    if not isinstance(native, dict) or "stop" in native:
-        raise refusal("options", "must be an object, with any stop strings in the request's own stop field")
-    return native | {name: value for name, value in passed.items() if name in _OPTIONS}

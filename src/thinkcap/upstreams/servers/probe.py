@@ -9,6 +9,7 @@ from thinkcap.upstreams.base import Hints
 from thinkcap.upstreams.faults import ShapeError
 from thinkcap.upstreams.http import Http
 from thinkcap.upstreams.servers.backend import Backend
+from thinkcap.upstreams.servers.chat_only import ChatOnly
 from thinkcap.upstreams.servers.completions import Completions
 from thinkcap.upstreams.servers.koboldcpp import KoboldCpp
 from thinkcap.upstreams.servers.listing import Listing
@@ -29,6 +30,7 @@ _OWNERS: dict[str, type[Backend]] = {
     "koboldcpp": KoboldCpp,  # It imitates Ollama's routes, without the raw mode that we need there.
 }
 _SWAP = "llama-swap"
+UNLISTED = "thinkcap_unlisted"  # In the card of a model that the server does not list: whether it has no tokenizer.
 _NO_SUCH_ROUTE = (Fault.MISSING, Fault.REFUSED, Fault.UNAUTHORISED)
 
 
@@ -75,10 +77,28 @@ async def _find_listing(http: Http) -> Listing:
 
 
 async def load_backend(kind: Kind, http: Http, hints: Hints, card: Json) -> Backend:
-    backend = await _backend(kind, http, hints, card)
+    backend = (
+        ChatOnly(http, hints, card, "it is not listed")
+        if card.get(UNLISTED)
+        else await _backend(kind, http, hints, card)
+    )
+    try:
+        await backend.load()
+    except (ModelError, UpstreamError) as error:
+        if not _leaves_the_chat_route(backend, hints, error):
+            raise
+        backend = ChatOnly(backend.http, hints, backend.card, error.with_flags())
+        await backend.load()
     backend.listed_as = card
-    await backend.load()
     return backend
+
+
+def _leaves_the_chat_route(backend: Backend, hints: Hints, error: ModelError | UpstreamError) -> bool:
+    """Whether the fault shows only that the model cannot be steered. One that the operator can mend is left to them."""
+    if isinstance(error, UpstreamError):
+        return type(backend) is Completions and (isinstance(error, ShapeError) or error.kind in _NO_SUCH_ROUTE)
+    names_own_models = type(backend) in (Completions, LmStudio, KoboldCpp)  # No tokenizer is to be expected there.
+    return "tokenizer" not in error.settings or (names_own_models and not hints.tokenizer)
 
 
 async def _backend(kind: Kind, http: Http, hints: Hints, card: Json) -> Backend:

@@ -14,12 +14,14 @@ from thinkcap.chat.request import Json, Request
 from thinkcap.core import ContextError, Fault, Policy, ThinkcapError, UpstreamError, refusal
 from thinkcap.formats.prompt_limit import prompt_limit
 from thinkcap.models.model import Model
-from thinkcap.upstreams.base import Capabilities, Hints, Job, Receive, Upstream, log
+from thinkcap.upstreams.base import Capabilities, Cutting, Hints, Job, Receive, Upstream, log
 from thinkcap.upstreams.faults import SwappedError
 from thinkcap.upstreams.http import Http
 from thinkcap.upstreams.servers.backend import Backend
+from thinkcap.upstreams.servers.completions import Completions
 from thinkcap.upstreams.servers.listing import Entry, Listing, is_same_model
-from thinkcap.upstreams.servers.probe import Kind, load_backend, recognise
+from thinkcap.upstreams.servers.lm_studio import LmStudio
+from thinkcap.upstreams.servers.probe import UNLISTED, Kind, load_backend, recognise
 
 MOST_LOADED = 32
 _LONGEST_NAME = 256
@@ -115,8 +117,10 @@ class Server(Upstream):
         backend = _backend_of(model)
         parses_reasoning = await self._watched(model, backend.parses_reasoning())
         native = await self._watched(model, backend.native_budget(policy, budget))
-        markers_shown = {} if parses_reasoning else {"skip_special_tokens": False}
-        return replace(native, fields=native.fields | markers_shown, parses_reasoning=parses_reasoning)
+        return replace(native, parses_reasoning=parses_reasoning)
+
+    async def cutting(self, model: Model) -> Cutting:
+        return await self._watched(model, _backend_of(model).cutting())
 
     def _find(self, name: str | None) -> tuple[Entry, str | None]:
         """With the name as the server spells it, if it lists it."""
@@ -127,12 +131,12 @@ class Server(Upstream):
             return bases[0], None
         if not name:
             raise refusal("model", f"is needed, since {self.name} lists {len(bases)} models")
-        if not bases and not self.loads_on_demand:  # mlx_lm.server lists only some of what it serves.
-            # Without a tokenizer, the name would be opened as a folder or fetched from the Hub.
-            if name != self._own_model and not self._hints.tokenizer:
-                why = f"the upstream lists no models, so the tokenizer of {name[:200]!r} is unknown; name it"
-                raise UpstreamError(why, 404, kind=Fault.MISSING, settings=("tokenizer",))
-            return Entry(name, (), {"id": name}), name
+        if (
+            self._kind.name in (Completions.name, LmStudio.name) and len(name) < _LONGEST_NAME
+        ):  # It may serve more than it lists.
+            # A tokenizer is not looked for under a name that a client chose, as a folder or on the Hub.
+            is_known = not bases and (name == self._own_model or self._hints.tokenizer)
+            return Entry(name, (), {"id": name, UNLISTED: not is_known}), name
         why = f"the upstream has no model {name[:200]!r}; /v1/models lists those that it has"
         raise UpstreamError(why, 404, kind=Fault.MISSING)
 
@@ -181,7 +185,7 @@ class Server(Upstream):
         with suppress(UpstreamError):
             await self.cards()
             found = self._listing.find(backend.listed_as["id"])
-            is_listed = is_same_model(found[0].card, backend.listed_as) if found else not self._listing.cards
+            is_listed = is_same_model(found[0].card, backend.listed_as) if found else UNLISTED in backend.listed_as
             if not (is_listed and await backend.is_current()):
                 self._drop(backend)
                 return False

@@ -77,8 +77,16 @@ class _ToolCall(TypedDict, total=False):
     function: _Function | None
 
 
-class Message(TypedDict, total=False):
-    content: str | None
+class _Text(TypedDict, total=False):
+    text: str
+
+
+class _Part(_Text, total=False):
+    thinking: list[_Text]
+
+
+class _Delta(TypedDict, total=False):
+    content: str | list[_Part] | None
     reasoning: str | None
     reasoning_content: str | None
     tool_calls: list[_ToolCall] | None
@@ -89,8 +97,7 @@ class _ChatLogprobs(TypedDict, total=False):
 
 
 class ChatChoice(TypedDict, total=False):
-    message: Message
-    delta: Message | None
+    delta: _Delta | None
     token_ids: list[Count] | None
     logprobs: _ChatLogprobs | None
     finish_reason: str | None
@@ -101,7 +108,3 @@ class ChatEvent(TypedDict, total=False):
     usage: Usage | None
     timings: Timings | None
     prompt_token_ids: list[PromptId] | None
-
-
-class ChatReply(TypedDict):
-    choices: Annotated[list[ChatChoice], Meta(min_length=1)]

@@ -1,0 +1,255 @@
+"""A server's own chat route: what it does with a thought, learnt from a few short chats, and how to spell a call.
+
+Servers accept fields that they do not know, so a 200 proves nothing. Each fact is read from what the model wrote.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from thinkcap.chat.continuation import Prefill, split_prefill, with_notes
+from thinkcap.chat.form import CONTINUE
+from thinkcap.chat.generation import ChatRequest
+from thinkcap.chat.request import Json, Request, Thinking
+from thinkcap.core import Fault, UpstreamError
+from thinkcap.models.model import Model
+from thinkcap.upstreams.base import PROBE_HEADERS, PROBE_QUESTION, Cutting, log
+from thinkcap.upstreams.servers.chat_stream import THOUGHT_NAMES, read_chat_event, thought_name
+
+ReceiveEvents = Callable[[list[Json]], Awaitable[bool]]
+Send = Callable[[Json, Mapping[str, str], ReceiveEvents], Awaitable[bool]]
+
+TINY_BUDGET = 2
+_LONGEST_CUT = 8  # In tokens, under the tiny budget.
+_MAX_TOKENS = 16
+_LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
+_VARIABLES = ("enable_thinking", "thinking")
+# Each is how some servers turn thinking on, and off.
+_SWITCHES: Sequence[tuple[Json, Json]] = (
+    ({"thinking": {"type": "enabled"}}, {"thinking": {"type": "disabled"}}),
+    ({"reasoning": {"enabled": True}}, {"reasoning": {"enabled": False}}),
+    (
+        {"chat_template_kwargs": dict.fromkeys(_VARIABLES, True)},
+        {"chat_template_kwargs": dict.fromkeys(_VARIABLES, False)},
+    ),
+    ({"enable_thinking": True}, {"enable_thinking": False}),
+    ({"reasoning_effort": "medium"}, {"reasoning_effort": "none"}),
+)
+_SAMPLE_THOUGHT = (
+    "The user asks for 17 times 23. I can split 23 into 20 and 3. Then 17 times 20 is 340, and 17 times 3 is 51. "
+    "I add those two parts and get 391. That is all there is to it, so I will give the number."
+)
+
+
+@dataclass
+class Sample:
+    """The reply to a short chat."""
+
+    thought: str = ""
+    answer: str = ""
+    thought_name: str | None = None  # The field in which the thought came.
+    prompt_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class ChatRoute:
+    """Each question is asked once, unless the server was busy or failing."""
+
+    def __init__(self, send: Send, model: Model, is_billed: bool) -> None:
+        self._send, self._model, self._is_billed = send, model, is_billed
+        self._outcomes: dict[str, Sample | UpstreamError] = {}
+        self._asking = asyncio.Lock()
+        template = model.format.template
+        self._on: Json = {"chat_template_kwargs": template.switch.on} if template and template.switch.on else {}
+        self._limit_name = _LIMIT_NAMES[0]
+        self._thought_name: str | None = None
+        self._cutting: Cutting | None = None
+        self._off: Json | None = None
+        self._prefill: Prefill | None = None
+
+    # Learning.
+
+    async def ask(self, fields: Json, thinks: bool = True) -> Sample | UpstreamError:
+        body = {"model": self._model.name, "messages": PROBE_QUESTION, self._limit_name: _MAX_TOKENS}
+        body |= {} if self._is_billed else {"temperature": 0, "skip_special_tokens": False}  # A host may refuse these.
+        body = merged(body, self._on if thinks else {}, fields)
+        async with self._asking:
+            if (key := repr(body)) not in self._outcomes:
+                self._outcomes[key] = await self._sample(body)
+                if self._is_billed:
+                    asked = ", ".join(fields) or "a plain chat"
+                    log.info("probed %s with %s, for %d tokens at most", self._model.name, asked, _MAX_TOKENS)
+        return self._outcomes[key]
+
+    async def _sample(self, body: Json) -> Sample | UpstreamError:
+        sample = Sample()
+
+        async def collect(events: list[Json]) -> bool:
+            for event in events:
+                chunk = read_chat_event(self._model.format.files.vocabulary, event)
+                assert chunk.parsed
+                sample.thought, sample.answer = sample.thought + chunk.parsed.reasoning, sample.answer + chunk.text
+                sample.thought_name = sample.thought_name or thought_name(event)
+                sample.prompt_tokens = chunk.prompt_tokens or sample.prompt_tokens
+                sample.reasoning_tokens = chunk.parsed.reasoning_tokens or sample.reasoning_tokens
+            return len(sample.thought + sample.answer) < 64 * _MAX_TOKENS  # Some hosts do not limit a thought.
+
+        try:
+            await self._send(body, PROBE_HEADERS, collect)
+        except UpstreamError as error:
+            if error.kind not in (Fault.REFUSED, Fault.MISSING, Fault.FAILED):
+                raise
+            return error
+        return sample
+
+    async def finds_thought(self) -> bool:
+        """For a model whose markers are unknown: whether it thinks, if need be when it is told to."""
+        if isinstance(plain := await self.ask({}), UpstreamError) and _LIMIT_NAMES[1] in str(plain):
+            self._limit_name = _LIMIT_NAMES[1]
+            plain = await self.ask({})
+        if isinstance(plain, UpstreamError) and self._is_billed:
+            raise plain  # It may be for want of credit, so nothing is concluded.
+        if isinstance(plain, Sample) and not self._thinks(plain):
+            self._on = await self.first_that_works([on for on, _ in _SWITCHES], self._thinks) or {}
+            plain = await self.ask({})
+        if self._is_billed and isinstance(plain, Sample):
+            self._thought_name = plain.thought_name or THOUGHT_NAMES[-1]
+        return self._thinks(plain)
+
+    async def first_that_works(self, choices: list[Json], works: Callable[[Sample], bool]) -> Json | None:
+        """Mostly none does. One chat with all of them shows that, unless the server refuses unknown fields."""
+        if isinstance(reply := await self.ask(merged(*choices)), UpstreamError) or works(reply):
+            for fields in choices:
+                if isinstance(reply := await self.ask(fields), Sample) and works(reply):
+                    return fields
+        return None
+
+    async def parses_reasoning(self) -> bool:
+        """Whether it takes the thought out of the content."""
+        reply, markers = await self.ask({}), self._model.format.table.markers
+        if isinstance(reply, UpstreamError) or reply.thought:
+            return True
+        shows_marker = markers.start in reply.answer or markers.end in reply.answer
+        return not (shows_marker or (reply.answer.strip() and await self._opens_thought(self._on)))
+
+    async def _opens_thought(self, fields: Json) -> bool:
+        return await asyncio.to_thread(self._model.opens_thought, fields.get("chat_template_kwargs", {}))
+
+    async def why_not_capped(self, fields: Json) -> str | None:
+        """`fields` ask for the tiny budget."""
+        if isinstance(reply := await self.ask(fields), UpstreamError):
+            return f"it refuses {min(fields)} ({reply})"
+        if not await self.parses_reasoning():
+            markers = self._model.format.table.markers
+            reply = Sample(reply.answer.partition(markers.end)[0].rpartition(markers.start)[2])
+        return None if self.is_cut(reply) else f"it ignores {min(fields)}"
+
+    def is_cut(self, reply: Sample) -> bool:
+        return max(self._model.count(self._thought_in(reply)), reply.reasoning_tokens) <= _LONGEST_CUT
+
+    async def cutting(self) -> Cutting:
+        self._cutting = self._cutting or await self._find_cutting()
+        return self._cutting
+
+    async def _find_cutting(self) -> Cutting:
+        plain = await self.ask({})
+        if isinstance(plain, UpstreamError):
+            return Cutting(why_not=f"its chat route refuses a plain chat ({plain})")
+        self._off = await self._find_off()
+        if plain.reasoning_tokens and not self._thought_in(plain):
+            return Cutting(turns_off=self._off is not None, why_not="it does not show its thought")
+        self._prefill = await self._find_prefill(plain)
+        if self._off is None and self._prefill is None:
+            return Cutting(why_not="it continues no thought, and thinking cannot be turned off")
+        return Cutting(prefills=self._prefill is not None, turns_off=self._off is not None)
+
+    async def _find_off(self) -> Json | None:
+        template = self._model.format.template
+        own = [{"chat_template_kwargs": template.switch.off}] if template and template.switch.off else []
+        unasked: list[Json] = [{}] if self._on and not template else []
+        for fields in (*own, *unasked, *(off for _, off in _SWITCHES)):
+            # A server with no parser would send the thought of a prompt that opens one as the answer.
+            can_tell = await self.parses_reasoning() or not await self._opens_thought(fields)
+            if can_tell and self._answers_at_once(await self.ask(fields, thinks=False)):
+                return fields
+        return None
+
+    async def _find_prefill(self, plain: Sample) -> Prefill | None:
+        """A server may begin afresh, or its template may drop the thought. Then the prompt does not grow by it."""
+        for prefill in await self._prefills():
+            messages = [*PROBE_QUESTION, prefill.message(_SAMPLE_THOUGHT, "")]
+            reply = await self.ask({"messages": messages, **prefill.fields})
+            if isinstance(reply, Sample) and reply.prompt_tokens - plain.prompt_tokens >= len(_SAMPLE_THOUGHT.split()):
+                echoed = reply.thought.strip() == _SAMPLE_THOUGHT
+                if self._answers_at_once(Sample(answer=reply.answer) if echoed else reply):
+                    return prefill
+        return None
+
+    async def _prefills(self) -> list[Prefill]:
+        markers = self._model.format.table.markers
+        start = "" if await self._opens_thought(self._on) else markers.start + markers.close.partition(markers.end)[0]
+        hosts = Prefill(markers, {}, marks={"prefix": True, "partial": True})  # DeepSeek's and Moonshot's.
+        servers = [Prefill(markers, CONTINUE), Prefill(markers, {"continue_final_message": True}, start=start)]
+        return [hosts, *servers] if self._is_billed else servers
+
+    def _answers_at_once(self, reply: Sample | UpstreamError) -> bool:
+        return isinstance(reply, Sample) and bool(reply.answer.strip()) and not self._thinks(reply)
+
+    def _thinks(self, reply: Sample | UpstreamError) -> bool:
+        return isinstance(reply, Sample) and bool(self._thought_in(reply) or reply.reasoning_tokens > TINY_BUDGET)
+
+    def _thought_in(self, reply: Sample) -> str:
+        markers = self._model.format.table.markers
+        inline = reply.answer.partition(markers.start)[2].partition(markers.end)[0]
+        return (reply.thought or inline).strip()
+
+    # Spelling a call.
+
+    async def fields(self, request: Request, call: ChatRequest, messages: list[Json]) -> Json:
+        """Those of a call that hold its messages and its limit, and that turn thinking on or off.
+
+        `messages` are the request's, as this server takes them where the call does not go on from a turn.
+        """
+        if not call.thinks:  # The call before it may have gone to another server.
+            can = await self.cutting()
+            call = replace(call, prefills=call.prefills and can.prefills)
+        shown = {} if call.budget.parses_reasoning or self._is_billed else {"skip_special_tokens": False}
+        return (
+            self._turn(request.messages if call.goes_on else messages, call)
+            | shown
+            | await self._switch(request.thinking, call)
+        )
+
+    async def _switch(self, thinking: Thinking, call: ChatRequest) -> Json:
+        if not (call.thinks or call.prefills):
+            return self._off or {}
+        # Where the template is known, the request's template options hold the switch.
+        if self._model.format.template or not (thinking.enabled or thinking.effort or thinking.has_budget):
+            return {}
+        effort = {"reasoning_effort": thinking.effort}
+        takes_effort = thinking.effort and not call.budget.holds and self._thinks(await self.ask(effort))
+        return self._on | (effort if takes_effort else {})
+
+    def _turn(self, messages: list[Json], call: ChatRequest) -> Json:
+        fields: Json = {self._limit_name: call.max_tokens} if call.max_tokens else {}
+        if call.goes_on:
+            messages, thought, answer = split_prefill(messages)
+            thought, answer = thought + call.thought, answer + call.answer
+            if call.prefills and self._prefill:
+                messages, fields = [*messages, self._prefill.message(thought, answer)], fields | self._prefill.fields
+            else:
+                messages = with_notes(messages, thought, answer, call.thinks)
+        if self._thought_name:  # Some hosts refuse a message with any other name for its thought.
+            others = set(THOUGHT_NAMES) - {self._thought_name}
+            messages = [{name: value for name, value in each.items() if name not in others} for each in messages]
+        return fields | {"messages": messages}
+
+
+def merged(*layers: Json) -> Json:
+    """A later field replaces an earlier one, but two objects are joined."""
+    result: Json = {}
+    for layer in layers:
+        for name, value in layer.items():
+            both = isinstance(value, dict) and isinstance(result.get(name), dict)
+            result[name] = result[name] | value if both else value
+    return result
