@@ -43,7 +43,18 @@ def test_each_field_is_honoured_refused_or_ignored(check, layout):
     assert (status, result["verdict"], result["fields"]) == (1, "fail", expected)
     assert promises(result, "broken") == ["answer_room", "stop_in_answer_only"]
     assert promises(result, "kept") == ["no_stray_marker", "no_second_turn"]
-    assert list(result) == ["url", "server", "model", "verdict", "fields", "promises", "cure", "no_cure"]
+    assert list(result) == [
+        "url",
+        "server",
+        "model",
+        "verdict",
+        "fields",
+        "promises",
+        "cure",
+        "no_cure",
+        "mode",
+        "cost",
+    ]
 
 
 @pytest.mark.parametrize("layout", ["parsed", "tags"])
@@ -100,7 +111,8 @@ def test_the_gateway_passes(thinkcap, kind):
 def test_it_sends_as_little_as_its_help_says(thinkcap):
     with faulty_server(**SOUND) as (server, url):
         thinkcap("check", url)
-    assert f"at most {len(server.chats)} short chats" in " ".join(thinkcap("check", "--help").out.split())
+    own = [chat for chat in server.chats if not chat.get("stream")]  # The others are the gateway's probes.
+    assert f"at most {len(own)} short chats" in " ".join(thinkcap("check", "--help").out.split())
     assert sum(chat["max_tokens"] for chat in server.chats) < 700
 
 

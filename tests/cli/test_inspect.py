@@ -5,6 +5,7 @@ import sys
 from thinkcap.cli import main
 
 from support.gateway import stand_in
+from support.hosts import DeepSeek, hosted
 from support.toy import encode, toy_folder, toy_tokenizer
 
 
@@ -55,3 +56,12 @@ def test_output_is_utf_8_whatever_the_locale(monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(piped := io.BytesIO(), "ascii", write_through=True))
     assert main(["inspect", str(toy_folder("plain")), "--json", "--start", "◁think▷", "--end", "◁/think▷"]) == 0
     assert json.loads(piped.getvalue())["start"] == "◁think▷"
+
+
+def test_it_says_which_mode_a_server_gets_and_what_that_costs(thinkcap, monkeypatch):
+    with hosted(host := DeepSeek()) as url:
+        monkeypatch.setenv("THINKCAP_UPSTREAM", f"{url} http://127.0.0.1:1")
+        facts = json.loads(thinkcap("inspect", "--model", host.model, "--json").out)
+        checked = thinkcap("check", url, "--model", host.model).out
+    assert (facts["mode"], facts["image_mode"], facts["reasoning"], facts["start"]) == ("chat", "chat", True, None)
+    assert f"in chat mode: {facts['cost']}." in checked

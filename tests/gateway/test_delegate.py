@@ -62,10 +62,10 @@ def test_a_budget_that_the_upstream_would_ignore_is_refused(before, kind):
 
 
 def test_no_budget_is_reported_where_none_was_in_force(before):
-    running = before("ollama")
+    running = before("sglang")
     running.upstream.chat_chunks = chunks({"reasoning": " so we" * 9}, {"content": "42"})
     report = running.chat(PICTURE, thinking_budget=-1, max_tokens=20).thinkcap
-    assert (report["budget"], report["closed_by"]) == (None, "model")
+    assert (report["mode"], report["budget"], report["closed_by"]) == ("none", None, "model")
 
 
 def test_a_delegated_stream_that_breaks_off_is_an_error(before):

@@ -259,7 +259,7 @@ def test_tools_beside_a_format_are_budgeted_on_ollamas_own_chat_route():
     assert (reply["message"]["thinking"].split(), made["function"]["name"]) == (["so"] * 16, "clock")
     assert {"mode": "reask", "closed_by": "budget"}.items() <= reply["thinkcap"].items()
     sent = [(body["think"], body["options"]["num_ctx"], body["format"]) for _, body, _ in running.upstream.calls]
-    assert sent == [(True, 999, {"type": "object"}), (False, 999, {"type": "object"})]
+    assert sent == [(None, 999, {"type": "object"}), (False, 999, {"type": "object"})]
 
 
 def with_no_switch(upstream):

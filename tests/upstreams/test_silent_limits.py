@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from aiohttp import web
 
-from thinkcap import Client, ContextError, ModelError, UpstreamError
+from thinkcap import BudgetError, Client, ContextError, UpstreamError
 from thinkcap.upstreams.servers import completions
 from thinkcap.upstreams.servers.listing import Listing
 
@@ -60,7 +60,7 @@ def test_koboldcpp_with_one_model_is_no_router(koboldcpp):
 def test_koboldcpps_name_is_not_taken_for_a_models(koboldcpp, monkeypatch):
     monkeypatch.setattr(completions, "read_model", pytest.fail)
     server, _ = koboldcpp()
-    with Client(server.url) as client, pytest.raises(ModelError, match="name its GGUF file"):
+    with Client(server.url) as client, pytest.raises(BudgetError, match="name its GGUF file"):
         client.chat("Hi", budget=4)
     cards = [{"id": name, "owned_by": "koboldcpp", "root": "koboldcpp"} for name in "ab"]
     assert [entry.id for entry in Listing({"data": cards}).bases] == ["a", "b"]

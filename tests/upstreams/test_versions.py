@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 from transformers import AutoTokenizer
 
-from thinkcap import BudgetError, Client, ContextError, ModelError, UpstreamError
+from thinkcap import BudgetError, Client, ContextError, UpstreamError
 from thinkcap.upstreams.servers import completions
 
 from support.cases import ENDLESS

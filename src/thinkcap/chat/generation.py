@@ -9,7 +9,7 @@ from msgspec import Raw, Struct, json
 
 from thinkcap.chat.images import Image
 from thinkcap.chat.request import Json
-from thinkcap.core import NO_HINT, Feature, FinishReason, Machine, State, Token
+from thinkcap.core import NO_HINT, Feature, FinishReason, Machine, Report, State, Token
 
 End = Literal["stop", "length", "loop"]  # With "loop", the upstream gave up on a model that repeats itself.
 Timings = dict[str, float]  # As llama.cpp writes them: prompt_n, prompt_ms, predicted_n and so on.
@@ -135,6 +135,7 @@ class Parsed(Struct, frozen=True):
     completion_tokens: int | None
     reasoning_tokens: int | None
     prompt_ids: list[int] | None
+    report: Report | None = None  # From thinkcap's own gateway.
 
 
 class Chunk(Struct, frozen=True):

@@ -82,6 +82,8 @@ def choose_route(
 
 
 def why_not_steerable(model: Model, request: Request, capabilities: Capabilities) -> str | None:
+    if field := next(filter(request.upstream_fields.get, capabilities.chat_only_fields), None):
+        return f"only the upstream's chat route takes {field}"
     why_not = capabilities.unsteerable_reason or why_media_is_not_steered(request, capabilities)
     return why_not or why_not_steered(model, request)
 

@@ -48,6 +48,7 @@ class ChatSession:
         self._rule = _rule_for(plan) if plan and way.cuts else None
         self._closes = [*closes, *early_closes(plan.machine)] if plan else []
         self._resumes = 0
+        self._upstreams_report: Report | None = None
         # Of the current call.
         self._call: ChatRequest
         self._reader: ChatReader
@@ -97,6 +98,7 @@ class ChatSession:
         assert chunk.parsed
         out = self._out
         out.calls[-1].add(chunk)
+        self._upstreams_report = chunk.parsed.report or self._upstreams_report
         if chunk.parsed.prompt_ids and not self._begin.prompts:
             self._begin.prompts = [TokenPrompt(chunk.parsed.prompt_ids)]
         if not self.wants_more:
@@ -143,6 +145,8 @@ class ChatSession:
 
     def report(self) -> Report:
         """As it stands."""
+        if self._upstreams_report and not self._rule:
+            return self._upstreams_report
         calls, counted = self._out.calls, self._model.count(self._out.thought.strip())
         stated = calls[0].reasoning_tokens if len(calls) == 1 else None
         tokens = self._rule.tokens if self._rule else counted

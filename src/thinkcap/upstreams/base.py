@@ -136,7 +136,7 @@ class Upstream(ABC):
 
     async def native_budget(self, model: Model, policy: Policy, budget: int | None) -> NativeBudget:
         """How its chat route would keep `budget`, the one in force."""
-        raise refusal("messages", f"hold an image, and {self.name} reads only text here; send them to a server")
+        raise refusal("messages", f"hold images, and {self.name} reads only text here; send them to a server")
 
     async def cutting(self, model: Model) -> Cutting:
         return Cutting(why_not="it has no chat route")

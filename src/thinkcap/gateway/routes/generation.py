@@ -88,9 +88,13 @@ async def _leave_to_ollama(
     except (ModelError, FormatError):
         if must_be_limited(request, context.rules(request.model or ""), forwarding, None):
             raise
-    # An Ollama that would ignore this field has failed to load above.
+    # An Ollama that would ignore this field has failed to load above, unless it renders nothing for this model.
     only_renders = dialect.body.get("_debug_render_only") is True
-    if model and not only_renders and not _forwards(context, request, endpoint, model, forwarding):
+    if (
+        model
+        and not (only_renders and model.has_vocabulary)
+        and not _forwards(context, request, endpoint, model, forwarding)
+    ):
         return None
     data = msgspec.json.encode(ollama.own_body(dialect))
     return await pass_through_in_a_slot(context, endpoint, model, data, context.route)

@@ -126,18 +126,26 @@ class ChatRoute:
 
     async def parses_reasoning(self) -> bool:
         """Whether it takes the thought out of the content."""
-        reply, markers = await self.ask({}), self._model.format.table.markers
+        reply, markers = await self.ask(await self._insisting()), self._model.format.table.markers
         if isinstance(reply, UpstreamError) or reply.thought:
             return True
         shows_marker = markers.start in reply.answer or markers.end in reply.answer
         return not (shows_marker or (reply.answer.strip() and await self._opens_thought(self._on)))
+
+    async def _insisting(self) -> Json:
+        """The fields that make the model think, if it would close its thought at once. That would show nothing."""
+        if self._model.has_vocabulary and isinstance(plain := await self.ask({}), Sample) and not self._thinks(plain):
+            end = self._model.format.files.vocabulary.encode(self._model.format.table.markers.end.encode())[0]
+            if self._thinks(await self.ask(ban := {"logit_bias": {str(end): -100}})):
+                return ban
+        return {}
 
     async def _opens_thought(self, fields: Json) -> bool:
         return await asyncio.to_thread(self._model.opens_thought, fields.get("chat_template_kwargs", {}))
 
     async def why_not_capped(self, fields: Json) -> str | None:
         """`fields` ask for the tiny budget."""
-        if isinstance(reply := await self.ask(fields), UpstreamError):
+        if isinstance(reply := await self.ask(fields | await self._insisting()), UpstreamError):
             return f"it refuses {min(fields)} ({reply})"
         if not await self.parses_reasoning():
             markers = self._model.format.table.markers

@@ -34,6 +34,7 @@ def read_chat_event(vocabulary: Vocabulary, event: Json) -> Chunk:
         completion_tokens=usage.get("completion_tokens"),
         reasoning_tokens=(usage.get("completion_tokens_details") or usage).get("reasoning_tokens"),
         prompt_ids=event.get("prompt_token_ids"),
+        report=event.get("thinkcap"),
     )
     return Chunk(
         _tokens(choice, vocabulary),

@@ -11,6 +11,7 @@ from thinkcap.upstreams.http import Http
 from thinkcap.upstreams.servers.backend import Backend
 from thinkcap.upstreams.servers.chat_only import ChatOnly
 from thinkcap.upstreams.servers.completions import Completions
+from thinkcap.upstreams.servers.gateway import Gateway
 from thinkcap.upstreams.servers.koboldcpp import KoboldCpp
 from thinkcap.upstreams.servers.listing import Listing
 from thinkcap.upstreams.servers.llama_cpp import LlamaCpp
@@ -97,6 +98,8 @@ def _leaves_the_chat_route(backend: Backend, hints: Hints, error: ModelError | U
     """Whether the fault shows only that the model cannot be steered. One that the operator can mend is left to them."""
     if isinstance(error, UpstreamError):
         return type(backend) is Completions and (isinstance(error, ShapeError) or error.kind in _NO_SUCH_ROUTE)
+    if isinstance(backend, Ollama):  # It has a chat route of its own kind, and turns to that by itself.
+        return False
     names_own_models = type(backend) in (Completions, LmStudio, KoboldCpp)  # No tokenizer is to be expected there.
     return "tokenizer" not in error.settings or (names_own_models and not hints.tokenizer)
 
@@ -108,5 +111,8 @@ async def _backend(kind: Kind, http: Http, hints: Hints, card: Json) -> Backend:
         if own:
             http, card = inner, own[0] | {"id": card["id"]}
     candidate = Ollama if kind.is_ollama else _OWNERS.get(str(card.get("owned_by")), Completions)
+    gateway = Gateway(http, hints, card, "it is a gateway, which steers by itself")
+    if candidate is not LlamaCpp and await gateway.answers():  # It passes llama.cpp's own routes through.
+        return gateway
     backend = candidate(http, hints, card)
     return backend if await backend.answers() else Completions(http, hints, card)

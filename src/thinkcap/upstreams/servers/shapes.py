@@ -4,6 +4,8 @@ from typing import Annotated, Any, TypedDict
 
 from msgspec import Meta
 
+from thinkcap.core import Report
+
 Count = Annotated[int, Meta(ge=0)]  # A token's id, or a number of tokens.
 PromptId = Annotated[int, Meta(ge=0, lt=1 << 32)]  # A prompt packs its ids.
 Byte = Annotated[int, Meta(ge=0, le=255)]
@@ -108,3 +110,4 @@ class ChatEvent(TypedDict, total=False):
     usage: Usage | None
     timings: Timings | None
     prompt_token_ids: list[PromptId] | None
+    thinkcap: Report | None
