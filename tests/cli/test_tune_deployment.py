@@ -104,6 +104,22 @@ def test_the_printed_lines_can_be_pasted(tune, thinkcap, server, monkeypatch):
     assert SYSTEM in server.tokenizer.decode(server.calls[-1][1]["prompt"])
 
 
+def test_a_chat_that_holds_the_system_prompt_does_not_get_it_twice(tune, server):
+    write_rows({"messages": CHAT, "answer": RIGHT})
+    line, measured = tune()["client"], sent(server)
+
+    eval(line, {"Client": Client, "prompt": CHAT})
+    assert sent(server)[-1] in measured
+
+
+def test_the_files_upstream_comes_before_the_same_one_in_the_environment(tune, thinkcap, monkeypatch):
+    served = []
+    monkeypatch.setattr("thinkcap.gateway.ops.supervisor.serve", lambda settings, *_: served.append(settings) or 0)
+    thinkcap(*shlex.split(tune("--start", "<think>", "--end", "</think>")["command"])[1:])
+
+    assert [source.keywords["start"] for source in served[0].sources] == ["<think>"]
+
+
 def test_a_key_is_written_nowhere(tune, server):
     summary = tune("--upstream-key", "hunter2")
 

@@ -113,6 +113,8 @@ def serve(
     if rules.sources and not urls and (upstream_key or tokenizer):
         raise BadParameter("the file's upstreams name their own", param_hint="--upstream-key and --tokenizer")
     flagged = [Source(*client_arguments(url, model, upstream_key, tokenizer)) for url in ([None] if model else urls)]
+    if not (upstream_key or tokenizer):  # A server that the file lists too keeps the settings that it has there.
+        flagged = [each for each in flagged if each.location not in [listed.location for listed in rules.sources]]
     shared: Any = {"start": start, "end": end, "close": close, "mode": mode.value, "timeout": stall_seconds}
     shared |= {"slots": slots, "context": context}
     keys = [Key(f"key-{number}" if len(secrets) > 1 else "", each) for number, each in enumerate(secrets, 1)]

@@ -97,6 +97,7 @@ class Question:
         refuse_broken_text({"prompt": messages})
         form.read_as(messages, form.Messages, "the prompt")
         system = [{"role": "system", "content": text}] if (text := self._keywords.get("system")) else []
+        system = [] if system == [*messages[:1]] else system  # A chat that begins with it does not get it twice.
         prefilled = messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
         prompt_fields = form.CONTINUE if prefilled else {}
         messages = with_images([*system, *map(dict, messages)], self._keywords.get("images", ()))
