@@ -111,8 +111,7 @@ def test_the_gateway_passes(thinkcap, kind):
 def test_it_sends_as_little_as_its_help_says(thinkcap):
     with faulty_server(**SOUND) as (server, url):
         thinkcap("check", url)
-    own = [chat for chat in server.chats if not chat.get("stream")]  # The others are the gateway's probes.
-    assert f"at most {len(own)} short chats" in " ".join(thinkcap("check", "--help").out.split())
+    assert f"at most {len(server.chats)} short chats" in " ".join(thinkcap("check", "--help").out.split())
     assert sum(chat["max_tokens"] for chat in server.chats) < 700
 
 
@@ -128,7 +127,7 @@ def test_the_cure_is_quoted_and_holds_no_secret(thinkcap, monkeypatch):
 def test_no_cure_is_offered_for_a_server_on_which_no_cut_could_be_made(check):
     status, result = check(owner="someone")
     assert (status, result["server"], result["cure"]) == (1, None, None)
-    assert "shows no thought" in result["no_cure"]
+    assert "probes are not scripted" in result["no_cure"]
 
 
 def test_a_server_that_hides_its_tokenizer_is_cured_once_it_is_named(thinkcap):

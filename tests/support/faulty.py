@@ -8,7 +8,7 @@ from aiohttp import web
 
 from .gateway import in_thread, listen, site
 from .script import run_on
-from .standin import StandIn
+from .standin import StandIn, is_probe, refusal
 from .toy import toy_tokenizer
 
 
@@ -38,6 +38,8 @@ class Faulty:
         return web.Response(text="<html></html>", content_type="text/html")
 
     async def _chat(self, request):
+        if is_probe(request):
+            return refusal("the gateway's probes are not scripted")
         self.chats.append(body := await request.json())
         if self.instead:
             return self.instead()
