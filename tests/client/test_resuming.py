@@ -202,6 +202,13 @@ def test_time_outside_the_pauses_uses_up_no_patience(pauses):
     assert ask(Flaky(fault=once(0, Fault.BUSY)), Flaky(fault=after_a_long_queue)).content == "42 兔"
 
 
+def test_a_reply_to_an_image_goes_on_only_where_the_image_can_follow():
+    first, blind, sighted = Flaky(fault=dead_from(3)), Flaky(), Flaky()
+    first.keywords = first.keywords | {"images": "data:image/png;base64,AA=="}
+    first.capabilities = sighted.capabilities = lambda model: Capabilities(slots=1, images=True)
+    assert (ask(first, blind, sighted).content, blind.calls) == ("42 兔", 0)
+
+
 def test_a_server_with_another_vocabulary_never_goes_on_from_the_tokens():
     other, same = Flaky(layout="text_markers"), Flaky()
     with pytest.raises(UpstreamError, match="planned"):

@@ -11,6 +11,7 @@ from thinkcap.chat.generation import Call, Chunk, GenerateRequest
 from thinkcap.client.endpoint import Endpoint
 from thinkcap.client.handle import RequestHandle
 from thinkcap.client.retries import Retries
+from thinkcap.client.route import why_not_steerable
 from thinkcap.client.slots import Lease, Step
 from thinkcap.core import Fault, FormatError, ModelError, RequestError, ThinkcapError, UpstreamError
 from thinkcap.models.model import Model
@@ -141,10 +142,13 @@ class ChoiceLoop:
         except (ModelError, FormatError):
             return None
         ours, theirs = self._endpoint.upstream.capabilities(self._job.model), endpoint.upstream.capabilities(model)
-        steers_alike = ours.token_ids == theirs.token_ids and bool(ours.unsteerable_reason) == bool(
-            theirs.unsteerable_reason
-        )
-        return model if steers_alike and self._job.model.writes_like(model) else None
+        if isinstance(self._session, Session):
+            serves_alike = ours.token_ids == theirs.token_ids and not why_not_steerable(
+                model, self._job.request, theirs
+            )
+        else:
+            serves_alike = theirs.chat
+        return model if serves_alike and self._job.model.writes_like(model) else None
 
     async def _take_lease(self) -> None:
         self._lease = await self._endpoint.lease(self._handle, self._job.model, self._closes_by())
