@@ -12,7 +12,7 @@ from thinkcap.upstreams.embedded import upstream as embedded
 
 from support.cases import CLOSE, ENDLESS
 from support.faults import slowly
-from support.gateway import gateway, gateway_before
+from support.gateway import QUESTION, gateway, gateway_before
 from support.script import Script, run_on
 from support.shared import real_tokenizer
 from support.standin import KINDS
@@ -401,7 +401,6 @@ def test_tool_choice_none_hides_the_tools_and_bans_their_opener(before):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"tool_choice": "required"}, "tool_choice asks for a tool that is not in tools"),
         ({"tools": TOOLS[1:], "tool_choice": NAMED}, "tool_choice asks for a tool that is not in tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
         ({"tools": [{"type": "retrieval"}]}, r"tools\[0\]"),
@@ -451,3 +450,16 @@ def test_the_embedded_engine(monkeypatch):
         assert ask(running, tool_choice="none")[:3] == ("42", [], "stop")
         with pytest.raises(openai.BadRequestError, match="tools cannot be served by the embedded engine: a schema"):
             running.chat(tools=TOOLS, response_format={"type": "json_object"})
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        ("chat/completions", {"messages": QUESTION, "tool_choice": "required"}),
+        ("responses", {"input": QUESTION, "tool_choice": "required", "tools": [{"type": "web_search"}]}),
+        ("messages", {"messages": QUESTION, "tool_choice": {"type": "any"}}),
+    ],
+)
+def test_a_call_that_is_required_of_no_tool_is_answered_in_text(before, route, fields):
+    reply = before().send(f"/v1/{route}", fields | {"thinking_budget": 2})
+    assert (reply.status, '"42"' in reply.text) == (200, True)

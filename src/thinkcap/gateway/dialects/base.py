@@ -84,6 +84,11 @@ def thought_tokens(finish: Finish) -> int:
     return sum(token.thinking for token in finish.tokens)
 
 
+def choice_among(tools: list[Json], choice: str | Json | None) -> str | Json | None:
+    """Some clients require a call in every request, and llama-server answers in text if there is no tool."""
+    return None if choice == "required" and not tools else choice
+
+
 def split_fields(body: Json, kind: type[Fields]) -> tuple[Fields, Json]:
     """The fields that `kind` declares, checked, and the others. Servers take 100.0 or "100" for a whole number."""
     rest = {name: value for name, value in body.items() if name not in kind.__struct_fields__}

@@ -10,7 +10,7 @@ from thinkcap.chat import form
 from thinkcap.chat.form import read_as
 from thinkcap.chat.request import Json, Request
 from thinkcap.core import refusal
-from thinkcap.gateway.dialects.base import split_fields
+from thinkcap.gateway.dialects.base import choice_among, split_fields
 from thinkcap.gateway.dialects.encoded_thought import decode_thought
 from thinkcap.gateway.dialects.hints import without_hints
 from thinkcap.gateway.dialects.thinking_fields import take_thinking
@@ -142,6 +142,7 @@ def read_request(body: Json) -> Request:
         raise refusal("messages", "hold no content")
     prefilled = fields.messages[-1].role == "assistant" and not messages[-1].get("tool_calls")
     choice, shape = fields.tool_choice, (fields.output_config and fields.output_config.format) or fields.output_format
+    functions = [_function(each) for each in tools.values() if _is_offered(each)]
     return Request(
         model=fields.model,
         thinking=thinking,
@@ -149,8 +150,8 @@ def read_request(body: Json) -> Request:
         max_tokens=fields.max_tokens,
         stream=fields.stream,
         stop=fields.stop_sequences,
-        tools=[_function(each) for each in tools.values() if _is_offered(each)],
-        tool_choice=_tool_choice(choice) if choice else None,
+        tools=functions,
+        tool_choice=choice_among(functions, _tool_choice(choice)) if choice else None,
         parallel_tool_calls=False if choice and choice.disable_parallel_tool_use else None,
         template_options=fields.chat_template_kwargs,
         prompt_fields=form.CONTINUE if prefilled else {},

@@ -8,7 +8,7 @@ from thinkcap.chat import form
 from thinkcap.chat.form import read_as
 from thinkcap.chat.request import Json, Request, Thinking
 from thinkcap.gateway.dialects import custom_tools
-from thinkcap.gateway.dialects.base import split_fields
+from thinkcap.gateway.dialects.base import choice_among, split_fields
 from thinkcap.gateway.dialects.openai.request import CommonFields, read_common
 
 
@@ -69,7 +69,9 @@ def read_request(thinking: Thinking, body: Json) -> Read:
         thinking=thinking,
         messages=[*map(_plain_message, body["messages"])],
         tools=tools,
-        tool_choice=form.named_choice(_chosen_name(choice)) if isinstance(choice, dict) else choice,
+        tool_choice=form.named_choice(_chosen_name(choice))
+        if isinstance(choice, dict)
+        else choice_among(tools, choice),
         parallel_tool_calls=fields.parallel_tool_calls,
         template_options=fields.chat_template_kwargs or {},
     )

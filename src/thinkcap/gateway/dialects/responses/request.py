@@ -10,7 +10,7 @@ from thinkcap.chat.form import read_as
 from thinkcap.chat.request import Json, Request
 from thinkcap.core import refusal
 from thinkcap.gateway.dialects import custom_tools
-from thinkcap.gateway.dialects.base import split_fields
+from thinkcap.gateway.dialects.base import choice_among, split_fields
 from thinkcap.gateway.dialects.encoded_thought import decode_thought
 from thinkcap.gateway.dialects.hints import without_hints
 from thinkcap.gateway.dialects.responses.tools import SEARCH, Tool, Tools, ToolUpdate, flat_name
@@ -216,7 +216,7 @@ def _part(part: _Part, where: str) -> Json:
 def _narrowed(tools: list[Json], choice: str | _ToolChoice | None) -> tuple[list[Json], str | Json | None]:
     """The tools that may be called, and the choice among them."""
     if not isinstance(choice, _ToolChoice):
-        return tools, choice
+        return tools, choice_among(tools, choice)
     if choice.type == "allowed_tools":
         return form.allowed(tools, (flat_name(each.namespace, each.name) for each in choice.tools)), choice.mode
     return tools, form.named_choice(flat_name(choice.namespace, choice.name))
