@@ -67,9 +67,10 @@ def test_a_host_that_bills_on_after_a_disconnect_is_bounded():
     ]
 
 
+@pytest.mark.parametrize("goes_on", [False, True])
 @pytest.mark.parametrize("kind", [DeepSeek, OpenRouter])
-def test_an_answer_that_our_bound_cuts_short_is_finished(kind):
-    with gateway_to(host := kind(thought=words(5), answer=words(60))) as running:
+def test_an_answer_that_our_bound_cuts_short_is_finished(kind, goes_on):
+    with gateway_to(host := kind(thought=words(5), answer=words(60), goes_on=goes_on)) as running:
         assert said(running.chat(thinking_budget=10, answer_tokens=20)) == (words(5), words(60), "stop")
     assert words(25) in [message["content"] for message in host.calls[1].body["messages"]]
 
@@ -154,7 +155,7 @@ def test_probes_are_few_tiny_logged_and_made_once(kind, mode, caplog):
         running.chat(thinking_budget=5)
         first = len(host.probes)
         running.chat(thinking_budget=9, n=2)
-    assert first == len(host.probes) == caplog.text.count("probed ") <= 14
+    assert first == len(host.probes) == caplog.text.count("probing ") <= 14
     assert {probe.body["max_tokens"] for probe in host.probes} == {16}
 
 
@@ -284,7 +285,12 @@ def test_a_model_whose_markers_were_not_found_is_budgeted():
 
     with gateway_before("llamacpp", "plain", prepare=prepare, config=Config(max_budget=16)) as running:
         upstream, ending = running.upstream, {"choices": [{"delta": {"content": "42"}, "finish_reason": "stop"}]}
-        upstream.chat_chunks = [*({"choices": [{"delta": {"reasoning": " so"}}]} for _ in range(3000)), ending]
+        thought = [{"choices": [{"delta": {"reasoning": " so"}}]}] * 3000
+
+        def script(path, body):
+            upstream.chat_chunks = [*thought * ("thinking" not in body), ending]
+
+        upstream.intercept = script
         reply = running.chat()
         eventually(lambda: not upstream.generating)
     assert (said(reply)[0].split(), said(reply)[1], reply.thinkcap["mode"]) == (["so"] * 16, "42", "reask")

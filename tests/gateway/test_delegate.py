@@ -2,6 +2,7 @@
 
 import openai
 import pytest
+from aiohttp import web
 
 from thinkcap.gateway.policy.config import Config
 
@@ -70,7 +71,12 @@ def test_no_budget_is_reported_where_none_was_in_force(before):
 
 def test_a_delegated_stream_that_breaks_off_is_an_error(before):
     running = before()
-    running.upstream.chat_chunks = chunks({"content": "42"})[:1]
+    running.upstream.chat_chunks = chunks({"content": "4"}, {"content": "2"})
+
+    async def hang_up(request, sent):
+        return request.transport.abort() or web.Response() if sent else None
+
+    running.upstream.interfere = hang_up
     with pytest.raises(openai.InternalServerError, match="broke off"):
         running.chat(PICTURE)
 
@@ -82,6 +88,7 @@ def test_a_plain_model_passes_through_unless_a_budget_is_named():
             "model": "toy",
             "stream": False,
             "logprobs": True,
+            "reasoning_effort": "high",
         }
         with pytest.raises(openai.BadRequestError, match="budget cannot be enforced"):
             running.chat(thinking_budget=5)

@@ -64,7 +64,7 @@ def test_what_steering_cannot_give_is_refused_beside_a_budget_and_else_left_to_t
         before(kind).chat(thinking_budget=5, **{field: True})
     reply = before(kind).send("/v1/chat/completions", {"messages": QUESTION, "enable_thinking": False, field: True})
     assert reply.headers["X-Thinkcap-Mode"] == "none"
-    off = {"chat_template_kwargs": {"enable_thinking": False}}
+    off = {"enable_thinking": False, "chat_template_kwargs": {"enable_thinking": False}}
     assert json.loads(reply.text)["echo"] == {"messages": QUESTION, field: True, **off}
 
 

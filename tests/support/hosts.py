@@ -63,6 +63,8 @@ class Host:
     answer: str | list = "Four."
     tokens_per_event: int = 1
     token_seconds: float = 0.001
+    goes_on: bool = False  # Asked for the rest of an answer, it writes that and not the whole.
+    finish_reasons: bool = True
     breaks_after: list = field(default_factory=list)  # For each of the next calls, its number of events.
     calls: list = field(default_factory=list)
     probes: list = field(default_factory=list)
@@ -99,9 +101,12 @@ class Host:
         return thought + self.answer_deltas(body)
 
     def answer_deltas(self, body):
-        if "17 times 23" in str(body["messages"][0]):
-            return [{"content": "391"}]
-        return self.answer if isinstance(self.answer, list) else [{"content": each} for each in tokens(self.answer)]
+        if "divisible by 3" in str(body["messages"][0]):  # The gateway's probe.
+            return [{"content": "400"}]
+        if isinstance(self.answer, list):
+            return self.answer
+        said = [each["content"] for each in body["messages"] if each["role"] == "assistant" and self.goes_on]
+        return [{"content": each} for each in tokens(self.answer.removeprefix("".join(said)))]
 
     async def chat(self, request):
         body = await request.json()
@@ -127,7 +132,8 @@ class Host:
             call.sent += count
             call.billed = max(call.billed, call.sent)
             await asyncio.sleep(0 if is_probe(request) else self.token_seconds)
-        last = {"choices": [{"index": 0, "delta": {}, "finish_reason": reason}], "usage": self.usage(usage, deltas)}
+        choice = {"index": 0, "delta": {}, "finish_reason": reason if self.finish_reasons else None}
+        last = {"choices": [choice], "usage": self.usage(usage, deltas)}
         await response.write(f"data: {json.dumps(last)}\n\ndata: [DONE]\n\n".encode())
         return response
 

@@ -68,6 +68,7 @@ class Finish:
     tokens: list[Token]
     cached_tokens: int | None = None  # Of the prompt, if the upstream says.
     timings: Timings | None = None  # Over all the calls.
+    shares_prompt: bool = True  # The prompt counts once for all its choices, unless each has paid for it.
 
 
 Event = Begin | Sampled | Reasoning | Content | ToolCallDelta | Finish

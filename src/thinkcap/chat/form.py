@@ -128,3 +128,13 @@ def _assistant_turn(messages: list[Json]) -> Json:
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": []})
     return messages[-1]
+
+
+def merged(*layers: Json) -> Json:
+    """A later field replaces an earlier one, but two objects are joined."""
+    result: Json = {}
+    for layer in layers:
+        for name, value in layer.items():
+            both = isinstance(value, dict) and isinstance(result.get(name), dict)
+            result[name] = result[name] | value if both else value
+    return result

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar, cast
 
 from msgspec import json
 
-from thinkcap.chat.request import TEXT_PARTS, Json
+from thinkcap.chat.request import TEXT_PARTS, Json, Request
 
 _DATA_URL = re.compile(r"data:(?:image/[^,]*)?;base64,")
 _WORD_JOINER = "\u2060"  # It has no width.
@@ -38,6 +38,11 @@ def without_media(messages: Sequence[Json]) -> list[Json]:
         return [part for part in content if part.get("type") in TEXT_PARTS] if isinstance(content, list) else content
 
     return [message | {"content": text_only(message.get("content"))} for message in messages]
+
+
+def prompt_text(request: Request) -> str:
+    """Something as long as a chat's prompt, less its images, for an estimate."""
+    return json.encode([without_media(request.messages), request.tools]).decode()
 
 
 def escaped(value: Value, marker: re.Pattern[str]) -> Value:

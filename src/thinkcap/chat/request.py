@@ -30,6 +30,7 @@ class Thinking:
     in_content: bool = False  # The thought is wanted in the answer's text, between its markers.
     variables: Json = field(default_factory=dict)  # For the template, if it reads them.
     after_tool: bool = False  # This turn follows a tool's result. `Request` sets it from its messages.
+    as_sent: Json = field(default_factory=dict, compare=False)  # The fields that servers read, for passing through.
 
     @property
     def budget(self) -> int | None:

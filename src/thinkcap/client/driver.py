@@ -5,13 +5,11 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-import msgspec
-
 from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.events import Begin, Emit
 from thinkcap.chat.generation import ChatWay, NativeBudget, Prompt
 from thinkcap.chat.history import fit_history
-from thinkcap.chat.images import without_media
+from thinkcap.chat.images import prompt_text, without_media
 from thinkcap.chat.request import Request
 from thinkcap.client.choice import ChoiceLoop
 from thinkcap.client.endpoint import Endpoint
@@ -64,9 +62,7 @@ class Driver:
             request = replace(request, messages=without_media(request.messages))  # Only its server knows their size.
         request = await asyncio.to_thread(_fitted, self.model, request)
         if not self.model.has_vocabulary:
-            return await asyncio.to_thread(
-                self.model.count, msgspec.json.encode([request.messages, request.tools]).decode()
-            )
+            return await asyncio.to_thread(lambda: self.model.count(prompt_text(request)))
         if self.model.reasons:
             plan = make_plan(self.model, self.defaults, request, steered=True)
             return (await chat_prompt(self.endpoint.upstream, plan)).tokens

@@ -51,6 +51,12 @@ class Forwarding(Enum):
     OWN_PROMPT = auto()  # The same, but the client writes the prompt, so the reply need not be a chat's turn.
 
 
+def as_watched(model: Model, defaults: BudgetDefaults, capabilities: Capabilities) -> Model:
+    """A host's model may think on other questions than the probes', so under a ceiling it is taken to reason."""
+    may_think = capabilities.is_billed and not model.has_vocabulary and defaults.max_budget is not None
+    return replace(model, reasons=True) if may_think else model
+
+
 def choose_route(
     model: Model,
     request: Request,

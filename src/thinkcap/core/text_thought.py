@@ -18,7 +18,7 @@ class TextThought:
 
     def __init__(self, policy: Policy, budget: int, cause: ClosedBy, spent: int, message_tokens: int) -> None:
         """`budget` is the one in force, `cause` how a cut for it is reported, and `spent` what the prompt used."""
-        self.tokens, self.cause = spent, cause
+        self.tokens, self.spent, self.cause = spent, spent, cause
         self.closed_by: ClosedBy | None = None
         fits = policy.message_fits(budget, message_tokens, spent + message_tokens)
         self._message, self._message_tokens = (policy.message, message_tokens) if fits else (None, 0)

@@ -9,10 +9,14 @@ from thinkcap.formats import known
 from thinkcap.formats.detect import Format, ModelFiles, detect
 from thinkcap.formats.probing import Block
 
+_LETTER = r"[^\W\d_\u2e80-\ud7af]"  # Of a script that has spaces between its words.
 # Servers mostly stream a token at a time. One is a word, or a few other characters.
-_ONE_TOKEN = re.compile(r" ?(?:[A-Za-z]{1,20}|\S{1,4})\s*")
+_ONE_TOKEN = re.compile(rf" ?(?:{_LETTER}{{1,20}}|[!-~]{{1,4}}|\S{{1,2}})\s*")
 # Where they send more, this splits it about as often as a byte-pair tokenizer would.
-_TOKEN = re.compile(r" ?[A-Za-z]{1,10}|\d|\s+(?![A-Za-z])| ?[!-/:-@\[-`{-~]{1,3}\n*| ?[^\0-\x7f]{1,2}|.", re.DOTALL)
+_TOKEN = re.compile(
+    rf" ?[A-Za-z]{{1,10}}| ?{_LETTER}{{1,4}}|\d|\s+(?!{_LETTER})| ?[!-/:-@\[-`{{-~]{{1,3}}\n*| ?[^\0-\x7f]{{1,2}}|.",
+    re.DOTALL,
+)
 
 
 @cache

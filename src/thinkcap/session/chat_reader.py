@@ -2,7 +2,7 @@
 
 from thinkcap.chat.generation import CallPiece, ChatRequest, ChatWay, Chunk
 from thinkcap.chat.request import Request
-from thinkcap.core import Delta, Machine, Policy, Transcript
+from thinkcap.core import Delta, Machine, Policy, Transcript, unfinished
 from thinkcap.models.model import Model
 
 Read = tuple[str, list[str | CallPiece]]  # New thought, and new parts of the answer.
@@ -10,34 +10,40 @@ Read = tuple[str, list[str | CallPiece]]  # New thought, and new parts of the an
 
 class ChatReader:
     def __init__(self, model: Model, request: Request, call: ChatRequest, way: ChatWay) -> None:
-        self._vocabulary, self._thinks = model.format.files.vocabulary, call.thinks
-        needs_splitter = model.reasons and not (call.thinks and call.budget.parses_reasoning)
-        self._splitter = _splitter(model, request, call.thinks, way.opens_thought) if needs_splitter else None
-        self._said, self._held = call.answer, ""
+        may_hold_markers = not (call.thinks and call.budget.parses_reasoning) or way.is_billed
+        self._splitter: Transcript | None = None
+        if model.reasons and may_hold_markers and not call.answer:
+            self._splitter = _splitter(model, request, call.thinks, way.opens_thought)
+        self._thinks, self._marker_start = call.thinks, ""
+        self._prefill = call.thought.strip() if call.prefills else ""
+        self._said, self._held, self._has_begun = call.answer, "", bool(call.answer)
 
     def read(self, chunk: Chunk) -> Read:
         assert chunk.parsed
         thought, text = chunk.parsed.reasoning, chunk.text
-        if thought and self._thinks:
-            self._splitter = None  # It parses after all.
+        if thought and self._thinks:  # It parses after all, and any blank that came first was no answer.
+            self._splitter, self._held = None, ""
+        elif thought and self._prefill.startswith(thought.strip()):  # Some servers repeat it.
+            thought, self._prefill = "", self._prefill.removeprefix(thought.strip()).lstrip()
         if self._splitter:
-            deltas = [*map(self._splitter.append, self._vocabulary.encode(text.encode()))]
-            thought += "".join(delta.reasoning for delta in deltas)
-            text = "".join(delta.content for delta in deltas)
+            markers, text = self._splitter.machine.markers, self._marker_start + text
+            self._marker_start = unfinished(text, (markers.start, markers.end))
+            inline, text = _split(self._splitter, text.removesuffix(self._marker_start))
+            thought += inline
         return thought, [*filter(None, [self._new(text)]), *chunk.parsed.calls]
 
     def finish(self) -> Read:
-        last = self._splitter.finish() if self._splitter else Delta("", "")
-        return last.reasoning, [*filter(None, [self._new(last.content)])]
+        deltas = [_split(self._splitter, self._marker_start), self._splitter.finish()] if self._splitter else []
+        thought, text = _joined(deltas)
+        return thought, [*filter(None, [self._new(text)])]
 
     def _new(self, text: str) -> str:
-        """Asked for the rest of an answer, some servers and models first repeat its start."""
-        if not self._said:
-            return text
+        """A blank may yet be followed by a thought. Asked for the rest of an answer, some first repeat its start."""
         self._held += text
-        if self._said.startswith(self._held):
+        if self._said.startswith(self._held) or (self._held.isspace() and not self._has_begun):
             return ""
-        text, self._said = self._held.removeprefix(self._said), ""
+        text = self._held.removeprefix(self._said)
+        self._said, self._held, self._has_begun = "", "", True
         return text
 
 
@@ -46,3 +52,11 @@ def _splitter(model: Model, request: Request, thinks: bool, opened: bool) -> Tra
     machine = Machine(model.format.table, Policy(budget=None if thinks else 0, tools=bool(request.tools)))
     state = machine.start(machine.vocabulary.encode(machine.markers.start.encode()) if opened or not thinks else [])
     return Transcript(machine, machine.replay(state, machine.forced_run(state)))
+
+
+def _split(splitter: Transcript, text: str) -> Delta:
+    return _joined([*map(splitter.append, splitter.machine.vocabulary.encode(text.encode()))])
+
+
+def _joined(deltas: list[Delta]) -> Delta:
+    return Delta("".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas))

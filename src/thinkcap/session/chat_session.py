@@ -12,8 +12,7 @@ from thinkcap.chat.events import Begin, Event, Sampled
 from thinkcap.chat.generation import CallPiece, ChatRequest, ChatWay, Chunk, TokenPrompt
 from thinkcap.chat.request import Request
 from thinkcap.core import (
-    MAX_CHAR_TOKENS,
-    UNLIMITED,
+    BudgetError,
     ClosedBy,
     Fault,
     FinishReason,
@@ -24,8 +23,11 @@ from thinkcap.core import (
 from thinkcap.models.model import Model
 from thinkcap.session.chat_output import CallUsage, ChatOutput
 from thinkcap.session.chat_reader import ChatReader
+from thinkcap.session.chat_report import OVERRUN, chat_report
 from thinkcap.session.closes.early import EarlyClose, early_closes
 from thinkcap.session.plan import Plan
+
+_MOST_RESUMES = 8  # Each sends the whole prompt again.
 
 
 class ChatSession:
@@ -47,7 +49,7 @@ class ChatSession:
         self._out = ChatOutput(model, request, choice)
         self._rule = _rule_for(plan) if plan and way.cuts else None
         self._closes = [*closes, *early_closes(plan.machine)] if plan else []
-        self._resumes = 0
+        self._resumes, self._may_bound = 0, way.is_billed
         self._upstreams_report: Report | None = None
         # Of the current call.
         self._call: ChatRequest
@@ -67,7 +69,8 @@ class ChatSession:
     @property
     def can_resume(self) -> bool:
         """No chat route goes on from the middle of a tool call, or of text under a schema."""
-        return bool(self._rule) and not (self._out.has_called or (self._request.constraint and self._out.text))
+        is_in_the_middle = self._out.has_called or (self._request.constraint and self._out.text)
+        return bool(self._rule) and not is_in_the_middle and self._resumes < _MOST_RESUMES
 
     def take_events(self) -> list[Event]:
         events, self._out.events = self._out.events, []
@@ -79,18 +82,15 @@ class ChatSession:
         if self._rule and self.may_think:
             self._close_before_call(self._rule, now)
         out, way, thinks = self._out, self._way, self.may_think
-        written = self._model.count(out.thought) + self._model.count(out.text)
-        max_tokens = self._request.max_tokens and max(self._request.max_tokens - written, 1)
-        if self._plan and self._rule and thinks and way.is_billed:
-            # Some hosts generate and bill on after a disconnect.
-            bound = self._plan.machine.policy.call_bound(self._rule.tokens_left)
-            max_tokens = min(filter(None, (max_tokens, bound)), default=None)
+        written = out.thought_tokens + out.answer_tokens
+        left = self._request.max_tokens and max(self._request.max_tokens - written, 1)
+        max_tokens = min(filter(None, (left, self._own_bound())), default=None)
         self._call = ChatRequest(
             way.budget, max_tokens, out.thought, out.text, thinks, way.mode == "chat" and not thinks
         )
         self._reader = ChatReader(self._model, self._request, self._call, way)
         self._reason, self._held, self.wants_more = None, [], True
-        self._is_bounded = max_tokens is not None and written + max_tokens < (self._request.max_tokens or UNLIMITED)
+        self._is_bounded = max_tokens != left
         out.calls.append(CallUsage(written))
         return self._call
 
@@ -106,7 +106,7 @@ class ChatSession:
         place = len(out.events)
         self._read(*self._reader.read(chunk), now)
         if self.wants_more or out.answer.over:
-            self._reason = chunk.parsed.finish_reason or self._reason
+            self._reason = self._reason or chunk.parsed.finish_reason
             for token in chunk.tokens:  # Which were forced is not said. One is thought if it comes with some.
                 token.thinking = self.may_think and out.has_thought
             out.tokens += chunk.tokens
@@ -133,42 +133,34 @@ class ChatSession:
         """The current call has failed, and the next is to go on from what was kept."""
         self._resumes, self._held = self._resumes + 1, []
         if self._rule and self.may_think and (held := self._rule.release()) + self._out.thought:
-            self._out.think(f"{held}\n")  # The model begins a new sentence, and would glue it to the last word.
+            self._think(self._rule, f"{held}\n")  # The model would glue a new sentence to the last word.
 
     def simplify_call(self) -> str | None:
-        """The upstream has refused the current call. Some take no prefill beside tools or images."""
-        if not (self._call.prefills and self._way.can_reask and not self._out.calls[-1].seen_tokens):
+        """The upstream has refused the current call. Returns what the next will leave out, if that may help."""
+        if self._out.calls[-1].seen_tokens:
             return None
-        self._way = replace(self._way, mode="reask")
+        if self._call.prefills and self._way.can_reask:  # Some take no prefill beside tools or images.
+            self._way, left_out = replace(self._way, mode="reask"), "its prefill"
+        elif self._is_bounded and not self._request.max_tokens:
+            self._may_bound, left_out = False, "our own max_tokens"
+        else:
+            return None
         self._out.calls.pop()
-        return "its prefill"
+        return left_out
 
     def report(self) -> Report:
         """As it stands."""
         if self._upstreams_report and not self._rule:
             return self._upstreams_report
-        calls, counted = self._out.calls, self._model.count(self._out.thought.strip())
-        stated = calls[0].reasoning_tokens if len(calls) == 1 else None
-        tokens = self._rule.tokens if self._rule else counted
-        if stated:  # SGLang counts the end marker too, and our spelling can be a token longer than the model's.
-            tokens = min(stated, tokens or stated) if self._model.has_vocabulary else stated
-        estimated = bool(tokens) and not (stated or self._model.has_vocabulary)
-        report = Report(
-            None, None, tokens, None, None, None, self._way.mode, resumes=self._resumes, estimated=estimated
-        )
-        if self._plan is None:
-            return report
-        machine, is_kept = self._plan.machine, self._way.cuts or self._way.budget.holds
-        state = machine.start([], self._request.max_tokens)
-        closed_by: ClosedBy | None = "model" if tokens and self._out.has_answered else None
-        if self._rule:
-            closed_by = self._rule.closed_by or closed_by
-        elif closed_by and is_kept:  # The upstream does not say why it closed, so one that ends at the budget was cut.
-            early = max(machine.policy.landing_window(state.budget), MAX_CHAR_TOKENS)
-            late = MAX_CHAR_TOKENS + self._model.count(machine.policy.message or "")
-            closed_by = state.cause if -early < tokens - state.budget <= late else closed_by
-        budget = machine.report(state).budget if is_kept else None
-        return replace(report, requested_budget=machine.policy.budget, budget=budget, closed_by=closed_by)
+        return replace(chat_report(self._model, self._plan, self._way, self._out, self._rule), resumes=self._resumes)
+
+    def _own_bound(self) -> int | None:
+        """Some hosts generate and bill on after a disconnect. A long tool call is not cut short for that."""
+        if not (self._plan and self._rule and self.may_think and self._may_bound):
+            return None
+        policy = self._plan.machine.policy
+        is_exempt = self._request.tools and self._request.max_tokens and not policy.answer_tokens
+        return None if is_exempt else policy.call_bound(self._rule.tokens_left)
 
     def _close_before_call(self, rule: TextThought, now: float) -> None:
         if due := next((each for each in self._closes if each.is_due(now)), None):
@@ -180,13 +172,15 @@ class ChatSession:
         out, rule, pieces = self._out, self._rule, self._model.split(thought)
         out.calls[-1].seen_tokens += len(pieces)
         if rule is None:
-            out.think(thought)
-        elif self.may_think:  # A thought after the close is not shown.
+            out.think(thought, len(pieces))
+        elif self.may_think:
             self._watch(rule, pieces, now)
+        elif pieces:
+            self._hide(len(pieces))
         for part in parts if self.wants_more else ():
             out.calls[-1].seen_tokens += self._model.count(part if isinstance(part, str) else part.arguments)
             if rule and self.may_think:
-                out.think(rule.release())
+                self._think(rule, rule.release())
             # What cannot be gone on from waits, in case our own bound cuts it short.
             if self._is_bounded and (self._held or self._request.constraint or not isinstance(part, str)):
                 self._held.append(part)
@@ -199,13 +193,24 @@ class ChatSession:
             if close := next((each for each in self._closes if each.closes_at_token(now)), None):
                 self._cut(rule, close.cause)
             else:
-                self._out.think(rule.take(piece))
+                self._think(rule, rule.take(piece))
             if rule.closed_by:
                 self.wants_more = False
                 return
 
+    def _hide(self, tokens: int) -> None:
+        """A thought after the close is not shown."""
+        assert self._plan
+        out, ceiling = self._out, self._plan.machine.policy.max_budget
+        out.hidden_tokens += tokens
+        if ceiling is not None and out.hidden_tokens > OVERRUN:
+            raise BudgetError("the model went on thinking after the cut, so the ceiling cannot be kept on this request")
+
     def _cut(self, rule: TextThought, cause: ClosedBy) -> None:
-        self._out.think(rule.release() + rule.close(cause))
+        self._think(rule, rule.release() + rule.close(cause))
+
+    def _think(self, rule: TextThought, text: str) -> None:
+        self._out.think(text, rule.tokens - rule.spent - self._out.thought_tokens)
 
 
 def _rule_for(plan: Plan) -> TextThought:

@@ -16,7 +16,7 @@ _MISREPORTED = {
 }
 # A router answers 502 or 504 for a server that it cannot reach.
 _KINDS = {
-    **dict.fromkeys((301, 302, 303, 307, 308, 404, 405), Fault.MISSING),
+    **dict.fromkeys((301, 302, 303, 307, 308, 404, 405, 501), Fault.MISSING),
     **dict.fromkeys((408, 429, 503, 529), Fault.BUSY),
     **dict.fromkeys((502, 504), Fault.UNREACHABLE),
 }

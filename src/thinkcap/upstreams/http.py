@@ -152,13 +152,23 @@ class Http:
             return None
 
     async def stream(
-        self, path: str, body: Json, shape: Any, headers: Headers, receive: Callable[[list[Any]], Awaitable[bool]]
+        self,
+        path: str,
+        body: Json,
+        shape: Any,
+        headers: Headers,
+        receive: Callable[[list[Any]], Awaitable[bool]],
+        done: Json | None = None,
     ) -> bool:
-        """Hand on the objects of each read, from server-sent events or JSON lines. Returns False if told to stop."""
+        """Hand on the objects of each read, from server-sent events or JSON lines. Returns False if told to stop.
+
+        `done` is handed on last if the stream ends in OpenAI's `[DONE]`.
+        """
 
         async def read(content: aiohttp.StreamReader) -> bool:
-            lines, heard_at = JsonLines(), time.monotonic()
+            lines, heard_at, last_two = JsonLines(), time.monotonic(), (b"", b"")
             while data := await content.read(_READ_SIZE):
+                last_two = last_two[1], data
                 if len(data) == _READ_SIZE:
                     await asyncio.sleep(0)  # More is waiting, and a burst must not hold up other requests.
                 events, failure = _events(lines.feed(data), shape, path)
@@ -173,6 +183,8 @@ class Http:
             with suppress(ShapeError):  # An error may come with no newline. Anything else there was cut short.
                 if failure := _events(lines.feed(b"\n"), shape, path)[1]:
                     raise self._failure(_status_in(failure), failure)
+            if done and b"".join(last_two).rstrip().endswith(b"[DONE]"):
+                await receive([done])
             return True
 
         async with self.open("POST", path, msgspec.json.encode(body), headers) as response:

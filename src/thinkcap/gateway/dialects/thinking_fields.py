@@ -39,6 +39,10 @@ _SPELLINGS = {
 }
 _KIND_OF = {path: kind for kind, paths in _SPELLINGS.items() for path in paths}
 _IN_CONTENT = {"reasoning_format": "none", "separate_reasoning": False}  # llama.cpp's, and SGLang's.
+_SERVERS_FIELDS = (
+    *("thinking", "reasoning", "reasoning_effort", "enable_thinking"),
+    *("chat_template_kwargs", "include_reasoning", *_IN_CONTENT),
+)
 
 # Any name that is made of these words can only be a budget.
 _THOUGHT_WORDS = {"think", "thinking", "reason", "reasoning", "thought", "thoughts", "cot"}
@@ -89,9 +93,10 @@ def take_thinking(body: Json) -> tuple[Thinking, Json]:
         options,
         effort=None if is_off else next((level for level in EFFORTS if level in levels), None),
         enabled=False if is_off else is_on or None,
-        shown=not any(hidden) and all(value != "omitted" for _, value in said["display"]),
+        shown=not any(hidden) and all(value not in ("omitted", "hidden") for _, value in said["display"]),
         in_content=bool(said["in_content"]),
         variables=variables,
+        as_sent={name: body[name] for name in _SERVERS_FIELDS if body.get(name) is not None},
     )
     return thinking, rest
 
@@ -143,6 +148,8 @@ def _kind(prefix: str, name: str, value: object) -> str | None:
         is_switch = name in ("enable_thinking", "thinking") and isinstance(value, bool)
         is_level = name == "reasoning_effort" and isinstance(value, str) and value in _LEVELS
         return kind if is_switch or is_level or kind in OPTIONS else None
+    if (name, value) == ("reasoning_format", "hidden"):  # Groq's.
+        return "display"
     if name in _IN_CONTENT:
         return "in_content" if value == _IN_CONTENT[name] else None
     if kind is None:

@@ -8,12 +8,13 @@ import msgspec
 from aiohttp import web
 
 from thinkcap.chat.defaults import BudgetDefaults
+from thinkcap.chat.form import merged
 from thinkcap.chat.request import Json, Request
 from thinkcap.client.driver import Driver
 from thinkcap.client.endpoint import Endpoint
 from thinkcap.client.pool import Pool
 from thinkcap.client.retries import on_any
-from thinkcap.client.route import Forwarding, Route, choose_route, must_be_limited
+from thinkcap.client.route import Forwarding, Route, as_watched, choose_route, must_be_limited
 from thinkcap.core import ContextError, FormatError, ModelError
 from thinkcap.gateway.context import MODE_HEADER, RequestContext
 from thinkcap.gateway.dialects.base import CountTokens, Dialect
@@ -56,6 +57,7 @@ async def _serve(
         return own
     model = await endpoint.upstream.model(dialect.request.model)
     context.model, defaults = model.id, context.rules(model.id, *model.aliases)
+    model = as_watched(model, defaults, endpoint.upstream.capabilities(model))
     if isinstance(dialect, OllamaDialect):
         if dialect.only_loads:
             return json_response(dialect.loaded())
@@ -66,7 +68,7 @@ async def _serve(
     if isinstance(dialect, CountTokens):
         return json_response(dialect.count(await driver.count(request)))
     if dialect.plain_body and endpoint.http and _forwards(context, request, endpoint, model, Forwarding.SHARED_API):
-        data = msgspec.json.encode(dialect.plain_body | _switch(model, request))
+        data = msgspec.json.encode(_forwarded_body(model, dialect))
         return await pass_through_in_a_slot(context, endpoint, model, data, f"/v1{context.route}")
     context.response_id = dialect.id
     context.reply = context.reply or ResponseWriter(context.http, dialect, context.handle)
@@ -108,10 +110,12 @@ def _forwards(context: RequestContext, request: Request, endpoint: Endpoint, mod
     return forwards
 
 
-def _switch(model: Model, request: Request) -> Json:
-    """The request's thinking fields have been taken out of its body, so the template is told in their place."""
+def _forwarded_body(model: Model, dialect: Dialect) -> Json:
+    """The template is told too, since the client's spelling of a switch or an effort may not be the server's."""
+    request = dialect.request
     options = model.reasons and make_plan(model, BudgetDefaults(), request).request.template_options
-    return {"chat_template_kwargs": options} if options else {}
+    switch = {"chat_template_kwargs": options} if options else {}
+    return merged(request.thinking.as_sent, dialect.plain_body or {}, switch)
 
 
 def _read_request(kind: type[Dialect], data: bytes) -> tuple[Dialect, int]:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from msgspec import structs
 
-from thinkcap.chat.form import CONTINUE
+from thinkcap.chat.form import CONTINUE, merged
 from thinkcap.chat.generation import (
     Call,
     ChatRequest,
@@ -29,7 +29,7 @@ from thinkcap.models.model import Model
 from thinkcap.upstreams.base import PROBE_AFFINITY, PROBE_QUESTION, Cutting, Hints, Job, Receive, combine, log
 from thinkcap.upstreams.faults import StaleModelError, SwappedError, broke_off
 from thinkcap.upstreams.http import Http
-from thinkcap.upstreams.servers.chat_route import TINY_BUDGET, ChatRoute, ReceiveEvents, merged
+from thinkcap.upstreams.servers.chat_route import TINY_BUDGET, ChatRoute, ReceiveEvents
 from thinkcap.upstreams.servers.chat_stream import read_chat_event
 from thinkcap.upstreams.servers.learned import Learned
 from thinkcap.upstreams.servers.limits import find_limits, fitted, may_show_a_limit
@@ -308,8 +308,8 @@ class Backend(ABC):
         return await self._post_chat(combine(own, passed), job.headers, receive_each)
 
     async def _post_chat(self, body: Json, headers: Mapping[str, str], receive: ReceiveEvents) -> bool:
-        body = body | {"stream": True, "stream_options": {"include_usage": True}}
-        return await self.http.stream("/v1/chat/completions", body, ChatEvent, headers, receive)
+        ending = {"choices": [{"finish_reason": "stop"}]}  # Some hosts give no reason.
+        return await self.http.stream("/v1/chat/completions", body, ChatEvent, headers, receive, ending)
 
     def _constraint(self, job: Job) -> Json:
         """The request's schema or grammar, for OpenAI's routes."""

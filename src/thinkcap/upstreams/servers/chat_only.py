@@ -48,7 +48,7 @@ class ChatOnly(Backend):
         route, tiny = self._chat_route, _caps(TINY_BUDGET)
         # A cap shows only on a thought that would have been longer. To hosts, a budget of 0 often means none.
         can_tell = isinstance(plain := await route.ask({}), Sample) and not route.is_cut(plain)
-        if budget and can_tell and (seen := await route.first_that_works(tiny, route.is_cut)):
+        if budget and can_tell and (seen := await route.first_that_works(tiny, route.is_short)):
             return NativeBudget(_caps(budget)[tiny.index(seen)], holds=True)
         return NativeBudget(why_not="no budget field shortens its thought")
 

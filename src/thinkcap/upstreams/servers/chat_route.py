@@ -1,20 +1,23 @@
-"""A server's own chat route: what it does with a thought, learnt from a few short chats, and how to spell a call.
+"""A server's own chat route, and what it does with a thought, as learnt from a few short chats.
 
 Servers accept fields that they do not know, so a 200 proves nothing. Each fact is read from what the model wrote.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from thinkcap.chat.continuation import Prefill, split_prefill, with_notes
-from thinkcap.chat.form import CONTINUE
+from cachetools import TTLCache
+
+from thinkcap.chat.continuation import Prefill
+from thinkcap.chat.form import CONTINUE, merged
 from thinkcap.chat.generation import ChatRequest
 from thinkcap.chat.request import Json, Request, Thinking
 from thinkcap.core import Fault, UpstreamError
 from thinkcap.models.model import Model
-from thinkcap.upstreams.base import PROBE_HEADERS, PROBE_QUESTION, Cutting, log
-from thinkcap.upstreams.servers.chat_stream import THOUGHT_NAMES, read_chat_event, thought_name
+from thinkcap.upstreams.base import PROBE_HEADERS, Cutting, log
+from thinkcap.upstreams.servers.chat_spelling import Spelling
+from thinkcap.upstreams.servers.chat_stream import read_chat_event, thought_name
 
 ReceiveEvents = Callable[[list[Json]], Awaitable[bool]]
 Send = Callable[[Json, Mapping[str, str], ReceiveEvents], Awaitable[bool]]
@@ -22,7 +25,7 @@ Send = Callable[[Json, Mapping[str, str], ReceiveEvents], Awaitable[bool]]
 TINY_BUDGET = 2
 _LONGEST_CUT = 8  # In tokens, under the tiny budget.
 _MAX_TOKENS = 16
-_LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
+_FAILURE_SECONDS = 10  # A 500 may be how a server refuses a field, or a fault that passes.
 _VARIABLES = ("enable_thinking", "thinking")
 # Each is how some servers turn thinking on, and off.
 _SWITCHES: Sequence[tuple[Json, Json]] = (
@@ -35,9 +38,13 @@ _SWITCHES: Sequence[tuple[Json, Json]] = (
     ({"enable_thinking": True}, {"enable_thinking": False}),
     ({"reasoning_effort": "medium"}, {"reasoning_effort": "none"}),
 )
+# Some models think only about a question that seems to need it.
+_QUESTION = [
+    {"role": "user", "content": "How many whole numbers from 1 to 999 are divisible by 3 or by 5, but not by 15?"}
+]
 _SAMPLE_THOUGHT = (
-    "The user asks for 17 times 23. I can split 23 into 20 and 3. Then 17 times 20 is 340, and 17 times 3 is 51. "
-    "I add those two parts and get 391. That is all there is to it, so I will give the number."
+    "There are 333 multiples of 3, and 199 multiples of 5. The 66 multiples of 15 are in both of those sets, so "
+    "I take them away twice. That leaves 400 of them. That is all there is to it, so I will give the number."
 )
 
 
@@ -58,28 +65,52 @@ class ChatRoute:
     def __init__(self, send: Send, model: Model, is_billed: bool) -> None:
         self._send, self._model, self._is_billed = send, model, is_billed
         self._outcomes: dict[str, Sample | UpstreamError] = {}
+        self._failures: TTLCache[str, UpstreamError] = TTLCache(64, _FAILURE_SECONDS)
         self._asking = asyncio.Lock()
         template = model.format.template
-        self._on: Json = {"chat_template_kwargs": template.switch.on} if template and template.switch.on else {}
-        self._limit_name = _LIMIT_NAMES[0]
-        self._thought_name: str | None = None
+        self._spelling = Spelling(
+            {"chat_template_kwargs": template.switch.on} if template and template.switch.on else {}
+        )
         self._cutting: Cutting | None = None
-        self._off: Json | None = None
-        self._prefill: Prefill | None = None
+
+    async def fields(self, request: Request, call: ChatRequest, messages: list[Json]) -> Json:
+        """Those of a call that hold its messages and its limit, and that turn thinking on or off.
+
+        `messages` are the request's, as this server takes them where the call does not go on from a turn.
+        """
+        if not call.thinks:
+            await self.cutting()  # The call before it may have gone to another server.
+        fields = self._spelling.stream(call.max_tokens)
+        fields |= {} if call.budget.parses_reasoning or self._is_billed else {"skip_special_tokens": False}
+        fields |= await self._wish(request.thinking, call.budget.holds) if call.thinks else {}
+        return fields | self._spelling.turn(request.messages if call.goes_on else messages, call)
+
+    async def _wish(self, thinking: Thinking, is_capped: bool) -> Json:
+        """A request's wish for a thought. Where the template is known, its template options hold that."""
+        if self._model.format.template or not (thinking.enabled or thinking.effort or thinking.has_budget):
+            return {}
+        effort = {"reasoning_effort": thinking.effort}
+        takes_effort = thinking.effort and not is_capped and self._thinks(await self.ask(effort))
+        return self._spelling.on | (effort if takes_effort else {})
 
     # Learning.
 
     async def ask(self, fields: Json, thinks: bool = True) -> Sample | UpstreamError:
-        body = {"model": self._model.name, "messages": PROBE_QUESTION, self._limit_name: _MAX_TOKENS}
+        body = {"model": self._model.name, "messages": _QUESTION, **self._spelling.stream(_MAX_TOKENS)}
         body |= {} if self._is_billed else {"temperature": 0, "skip_special_tokens": False}  # A host may refuse these.
-        body = merged(body, self._on if thinks else {}, fields)
+        key = repr(body := merged(body, self._spelling.on if thinks else {}, fields))
         async with self._asking:
-            if (key := repr(body)) not in self._outcomes:
-                self._outcomes[key] = await self._sample(body)
-                if self._is_billed:
-                    asked = ", ".join(fields) or "a plain chat"
-                    log.info("probed %s with %s, for %d tokens at most", self._model.name, asked, _MAX_TOKENS)
-        return self._outcomes[key]
+            if known := self._outcomes.get(key) or self._failures.get(key):
+                return known
+            if self._is_billed:
+                asked = ", ".join(fields) or "a plain chat"
+                log.info("probing %s with %s, for %d tokens at most", self._model.name, asked, _MAX_TOKENS)
+            outcome = await self._sample(body)
+            if isinstance(outcome, UpstreamError) and outcome.kind is Fault.FAILED:
+                self._failures[key] = outcome
+            else:
+                self._outcomes[key] = outcome
+            return outcome
 
     async def _sample(self, body: Json) -> Sample | UpstreamError:
         sample = Sample()
@@ -104,16 +135,18 @@ class ChatRoute:
 
     async def finds_thought(self) -> bool:
         """For a model whose markers are unknown: whether it thinks, if need be when it is told to."""
-        if isinstance(plain := await self.ask({}), UpstreamError) and _LIMIT_NAMES[1] in str(plain):
-            self._limit_name = _LIMIT_NAMES[1]
+        spelling = self._spelling
+        if "stream_options" in _refusal_of(await self.ask({})):
+            spelling.asks_for_usage = False
+        if "max_completion_tokens" in _refusal_of(await self.ask({})):
+            spelling.limit_name = "max_completion_tokens"
+        if isinstance(plain := await self.ask({}), Sample) and not self._thinks(plain):
+            spelling.on = await self.first_that_works([on for on, _ in _SWITCHES], self._thinks) or {}
             plain = await self.ask({})
-        if isinstance(plain, UpstreamError) and self._is_billed:
-            raise plain  # It may be for want of credit, so nothing is concluded.
-        if isinstance(plain, Sample) and not self._thinks(plain):
-            self._on = await self.first_that_works([on for on, _ in _SWITCHES], self._thinks) or {}
-            plain = await self.ask({})
-        if self._is_billed and isinstance(plain, Sample):
-            self._thought_name = plain.thought_name or THOUGHT_NAMES[-1]
+        if self._is_billed:
+            if isinstance(plain, UpstreamError):
+                raise plain  # It may be for want of credit, so nothing is concluded.
+            spelling.keep_only(plain.thought_name)
         return self._thinks(plain)
 
     async def first_that_works(self, choices: list[Json], works: Callable[[Sample], bool]) -> Json | None:
@@ -130,7 +163,7 @@ class ChatRoute:
         if isinstance(reply, UpstreamError) or reply.thought:
             return True
         shows_marker = markers.start in reply.answer or markers.end in reply.answer
-        return not (shows_marker or (reply.answer.strip() and await self._opens_thought(self._on)))
+        return not (shows_marker or (reply.answer.strip() and await self._opens_thought(self._spelling.on)))
 
     async def _insisting(self) -> Json:
         """The fields that make the model think, if it would close its thought at once. That would show nothing."""
@@ -155,26 +188,32 @@ class ChatRoute:
     def is_cut(self, reply: Sample) -> bool:
         return max(self._model.count(self._thought_in(reply)), reply.reasoning_tokens) <= _LONGEST_CUT
 
+    def is_short(self, reply: Sample) -> bool:
+        """A host that takes a tiny budget for "off" would take another for an effort, and keep neither."""
+        return bool(self._thought_in(reply) or reply.reasoning_tokens) and self.is_cut(reply)
+
     async def cutting(self) -> Cutting:
-        self._cutting = self._cutting or await self._find_cutting()
+        """A "no" is worked out again, since it may rest on a failure that has passed."""
+        if self._cutting is None or self._cutting.why_not:
+            self._cutting = await self._find_cutting()
         return self._cutting
 
     async def _find_cutting(self) -> Cutting:
-        plain = await self.ask({})
+        plain, spelling = await self.ask({}), self._spelling
         if isinstance(plain, UpstreamError):
-            return Cutting(why_not=f"its chat route refuses a plain chat ({plain})")
-        self._off = await self._find_off()
+            return Cutting(why_not=f"it refuses a plain chat ({plain})")
+        spelling.off = await self._find_off()
         if plain.reasoning_tokens and not self._thought_in(plain):
-            return Cutting(turns_off=self._off is not None, why_not="it does not show its thought")
-        self._prefill = await self._find_prefill(plain)
-        if self._off is None and self._prefill is None:
+            return Cutting(turns_off=spelling.off is not None, why_not="it does not show its thought")
+        spelling.prefill = await self._find_prefill(plain)
+        if spelling.off is None and spelling.prefill is None:
             return Cutting(why_not="it continues no thought, and thinking cannot be turned off")
-        return Cutting(prefills=self._prefill is not None, turns_off=self._off is not None)
+        return Cutting(prefills=spelling.prefill is not None, turns_off=spelling.off is not None)
 
     async def _find_off(self) -> Json | None:
         template = self._model.format.template
         own = [{"chat_template_kwargs": template.switch.off}] if template and template.switch.off else []
-        unasked: list[Json] = [{}] if self._on and not template else []
+        unasked: list[Json] = [{}] if self._spelling.on and not template else []
         for fields in (*own, *unasked, *(off for _, off in _SWITCHES)):
             # A server with no parser would send the thought of a prompt that opens one as the answer.
             can_tell = await self.parses_reasoning() or not await self._opens_thought(fields)
@@ -185,7 +224,7 @@ class ChatRoute:
     async def _find_prefill(self, plain: Sample) -> Prefill | None:
         """A server may begin afresh, or its template may drop the thought. Then the prompt does not grow by it."""
         for prefill in await self._prefills():
-            messages = [*PROBE_QUESTION, prefill.message(_SAMPLE_THOUGHT, "")]
+            messages = [*_QUESTION, prefill.message(_SAMPLE_THOUGHT, "")]
             reply = await self.ask({"messages": messages, **prefill.fields})
             if isinstance(reply, Sample) and reply.prompt_tokens - plain.prompt_tokens >= len(_SAMPLE_THOUGHT.split()):
                 echoed = reply.thought.strip() == _SAMPLE_THOUGHT
@@ -195,7 +234,11 @@ class ChatRoute:
 
     async def _prefills(self) -> list[Prefill]:
         markers = self._model.format.table.markers
-        start = "" if await self._opens_thought(self._on) else markers.start + markers.close.partition(markers.end)[0]
+        start = (
+            ""
+            if await self._opens_thought(self._spelling.on)
+            else markers.start + markers.close.partition(markers.end)[0]
+        )
         hosts = Prefill(markers, {}, marks={"prefix": True, "partial": True})  # DeepSeek's and Moonshot's.
         servers = [Prefill(markers, CONTINUE), Prefill(markers, {"continue_final_message": True}, start=start)]
         return [hosts, *servers] if self._is_billed else servers
@@ -211,53 +254,6 @@ class ChatRoute:
         inline = reply.answer.partition(markers.start)[2].partition(markers.end)[0]
         return (reply.thought or inline).strip()
 
-    # Spelling a call.
 
-    async def fields(self, request: Request, call: ChatRequest, messages: list[Json]) -> Json:
-        """Those of a call that hold its messages and its limit, and that turn thinking on or off.
-
-        `messages` are the request's, as this server takes them where the call does not go on from a turn.
-        """
-        if not call.thinks:  # The call before it may have gone to another server.
-            can = await self.cutting()
-            call = replace(call, prefills=call.prefills and can.prefills)
-        shown = {} if call.budget.parses_reasoning or self._is_billed else {"skip_special_tokens": False}
-        return (
-            self._turn(request.messages if call.goes_on else messages, call)
-            | shown
-            | await self._switch(request.thinking, call)
-        )
-
-    async def _switch(self, thinking: Thinking, call: ChatRequest) -> Json:
-        if not (call.thinks or call.prefills):
-            return self._off or {}
-        # Where the template is known, the request's template options hold the switch.
-        if self._model.format.template or not (thinking.enabled or thinking.effort or thinking.has_budget):
-            return {}
-        effort = {"reasoning_effort": thinking.effort}
-        takes_effort = thinking.effort and not call.budget.holds and self._thinks(await self.ask(effort))
-        return self._on | (effort if takes_effort else {})
-
-    def _turn(self, messages: list[Json], call: ChatRequest) -> Json:
-        fields: Json = {self._limit_name: call.max_tokens} if call.max_tokens else {}
-        if call.goes_on:
-            messages, thought, answer = split_prefill(messages)
-            thought, answer = thought + call.thought, answer + call.answer
-            if call.prefills and self._prefill:
-                messages, fields = [*messages, self._prefill.message(thought, answer)], fields | self._prefill.fields
-            else:
-                messages = with_notes(messages, thought, answer, call.thinks)
-        if self._thought_name:  # Some hosts refuse a message with any other name for its thought.
-            others = set(THOUGHT_NAMES) - {self._thought_name}
-            messages = [{name: value for name, value in each.items() if name not in others} for each in messages]
-        return fields | {"messages": messages}
-
-
-def merged(*layers: Json) -> Json:
-    """A later field replaces an earlier one, but two objects are joined."""
-    result: Json = {}
-    for layer in layers:
-        for name, value in layer.items():
-            both = isinstance(value, dict) and isinstance(result.get(name), dict)
-            result[name] = result[name] | value if both else value
-    return result
+def _refusal_of(reply: Sample | UpstreamError) -> str:
+    return str(reply) if isinstance(reply, UpstreamError) else ""

@@ -5,7 +5,7 @@ from thinkcap.chat.logprobs import read_step
 from thinkcap.chat.request import Json
 from thinkcap.core import Fault, FinishReason, Token, UpstreamError, Vocabulary
 
-THOUGHT_NAMES = ("reasoning_content", "reasoning")
+THOUGHT_NAMES = ("reasoning_content", "reasoning", "thinking", "reasoning_text")
 _REASONS: dict[str, FinishReason] = {
     **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded", "repetition"), "length"),
     **dict.fromkeys(("tool_calls", "tool_use", "function_call"), "tool_calls"),

@@ -97,7 +97,7 @@ async def load_backend(kind: Kind, http: Http, hints: Hints, card: Json) -> Back
 def _leaves_the_chat_route(backend: Backend, hints: Hints, error: ModelError | UpstreamError) -> bool:
     """Whether the fault shows only that the model cannot be steered. One that the operator can mend is left to them."""
     if isinstance(error, UpstreamError):
-        return type(backend) is Completions and (isinstance(error, ShapeError) or error.kind in _NO_SUCH_ROUTE)
+        return type(backend) is Completions and error.kind in (*_NO_SUCH_ROUTE, Fault.FAILED)
     if isinstance(backend, Ollama):  # It has a chat route of its own kind, and turns to that by itself.
         return False
     names_own_models = type(backend) in (Completions, LmStudio, KoboldCpp)  # No tokenizer is to be expected there.

@@ -91,6 +91,8 @@ class _Delta(TypedDict, total=False):
     content: str | list[_Part] | None
     reasoning: str | None
     reasoning_content: str | None
+    thinking: str | None
+    reasoning_text: str | None
     tool_calls: list[_ToolCall] | None
 
 

@@ -128,7 +128,7 @@ class OpenAIDialect(Dialect):
         }
 
     def _totals(self, finishes: list[Finish]) -> Json:
-        firsts = [finish for finish in finishes if finish.choice % self.request.n == 0]  # Of each prompt.
+        firsts = [finish for finish in finishes if finish.choice % self.request.n == 0 or not finish.shares_prompt]
         prompt = sum(finish.prompt_tokens for finish in firsts)
         completion = sum(finish.completion_tokens for finish in finishes)
         usage = _usage(prompt, completion)
