@@ -22,7 +22,7 @@ def chat_template_utils() -> Any:
     spec = find_spec("transformers")
     folders = list((spec and spec.submodule_search_locations) or ())
     for name, suffix in ((_ALIAS, ""), (f"{_ALIAS}.utils", "/utils")):
-        sys.modules.setdefault(name, ModuleType(name)).__path__ = [folder + suffix for folder in folders]
+        sys.modules.setdefault(name, ModuleType(name)).__path__ = [f"{folder}{suffix}" for folder in folders]
     try:
         return import_module(f"{_ALIAS}.utils.chat_template_utils")
     except ImportError:  # In this release it needs more of its package.
