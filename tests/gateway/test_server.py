@@ -63,7 +63,7 @@ def test_keys_are_checked_and_never_shown(caplog):
         ({"messages": QUESTION, "n": 129}, "128 choices"),
         ({"messages": QUESTION, "n": 0}, "$.n"),
         ({"messages": QUESTION, "max_tokens": -5}, "max_tokens"),
-        ({"messages": QUESTION, "stop": ["x"] * 65}, "64 strings"),
+        ({"messages": QUESTION, "stop": ["x"] * 1025}, "1024 strings"),
         ({"messages": QUESTION, "tools": [{"type": "function", "function": {"name": "f"}}] * 10_001}, "10,000 at most"),
         ({"messages": QUESTION, "thinking_message": "</think>"}, "holds a marker"),
         ({"messages": QUESTION, "thinking_message": 5}, "must be text"),

@@ -35,6 +35,8 @@ class Output:
         stops = model.default_stop, model.turn_ends
         self._new_answer = partial(Answer, request, model.calls, choice, self.events.append, can_rewrite, *stops)
         self.answer = self._new_answer()
+        self._start = start
+        self._owes_space = bool(request.prompts) and self.phase in (Phase.BEFORE, Phase.AFTER)
 
     @property
     def state(self) -> State:
@@ -162,6 +164,7 @@ class Output:
         """Release the text that is held back. Returns False if it shows that a tool call must be written again."""
         self._stream_tokens()
         self._say(self.transcript.finish())
+        self._say_leading_space()
         reason = self.answer.finish(reason)
         if self.answer.repair.is_due:
             return False
@@ -204,4 +207,12 @@ class Output:
         if delta.reasoning and not self._reported:
             self.events.append(Reasoning(self.choice, delta.reasoning))
         if delta.content:
+            self._say_leading_space()
             self.answer.feed(delta.content)
+
+    def _say_leading_space(self) -> None:
+        """The rule drops it, as a thought may follow. Where none does, it joins the text to a raw prompt's end."""
+        if self._owes_space and not self.thinking and self.state.closed_by == self._start.closed_by:
+            written = b"".join(map(self._vocabulary.piece, self.ids()))
+            self.answer.feed(written.removesuffix(written.lstrip()).decode())
+        self._owes_space = False
