@@ -69,6 +69,7 @@ def test_two_calls_one_prompt_and_a_report(before, kind):
         "mode": "steer",
         "trials": 0,
         "trial_tokens": 0,
+        "estimated": False,
     }
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), 10)
     assert reply.usage.completion_tokens_details.reasoning_tokens == 5
