@@ -7,7 +7,9 @@ from pydantic import TypeAdapter
 
 from thinkcap.chat import form
 from thinkcap.chat.history import TemplateLimits, fit_history
+from thinkcap.core import RequestError
 from thinkcap.gateway.dialects import ROUTES
+from thinkcap.gateway.dialects.responses.settings import repeated_settings
 
 from support.cases import ENDLESS
 from support.gateway import QUESTION, gateway_before
@@ -172,3 +174,52 @@ def test_a_configuration_update_changes_what_it_names():
     clock, removal = {"type": "function", "namespace": "town", "name": "clock"}, {"tools": {"remove": [space]}}
     assert updated(removal, {"tools": {"add": [{"reference": clock}]}}).tool_names == ["town__clock"]
     assert updated({"tools": {"replace": [{"definition": RESPONSES_TOOLS[0]}]}}).tool_names == ["weather"]
+
+
+@pytest.mark.parametrize("gap", ["", "\n", " "])
+def test_only_the_billing_header_is_taken_out_of_a_system_prompt(gap):
+    system = f"x-anthropic-billing-header: cc_version=2.1.e5; cc_entrypoint=cli; cch=a5145;{gap}Answer in French."
+    assert fitted("/messages", system=system, messages=QUESTION)[0]["content"] == "Answer in French."
+
+
+def test_deferred_tools_are_offered_where_only_anthropic_could_search_them():
+    search = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    tools = [ANTHROPIC_TOOLS[0] | {"defer_loading": True}, search]
+    assert read("/messages", messages=QUESTION, tools=tools).tool_names == ["weather"]
+
+
+def test_a_null_or_an_empty_object_stands_for_nothing():
+    thought = {"role": "assistant", "content": [{"type": "thinking", "thinking": "so", "signature": None}]}
+    tools = [ANTHROPIC_TOOLS[0] | {"input_examples": None}]
+    assert fitted("/messages", messages=[*QUESTION, thought, *QUESTION], tools=tools)[1]["reasoning"] == "so"
+    part = {"type": "input_text", "text": "Hi", "refusal": None, "encrypted_content": None}
+    assert fitted("/responses", input=user(part))[0]["content"] == "Hi"
+    assert read("/chat/completions", messages=QUESTION, response_format={}).constraint == {}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"thinking_budget_tokens": 8.0},
+        {"max_think_len": 8},
+        {"thinking_max_new_tokens": 8},
+        {"reasoning_config": {"max_tokens": 8}},
+    ],
+)
+def test_more_ways_to_name_a_budget(fields):
+    assert read("/chat/completions", messages=QUESTION, **fields).thinking.budget == 8
+
+
+def test_a_hint_points_only_to_what_may_be_meant():
+    assert read("/chat/completions", messages=QUESTION, enable_chunking=True).upstream_fields == {
+        "enable_chunking": True
+    }
+    typos = {"think_seconds": {"thinking_budget_seconds": 3}, "reasoning.enabled": {"reasoning": {"enable": False}}}
+    for meant, fields in (typos | {"enable_thinking": {"enable_thinkng": False}}).items():
+        with pytest.raises(RequestError, match=f"did you mean {meant}"):
+            read("/chat/completions", messages=QUESTION, **fields)
+
+
+def test_a_response_repeats_its_summary_beside_an_effort_that_the_specification_lacks():
+    settings = repeated_settings({"tools": [], "reasoning": {"effort": "minimal", "summary": "auto"}})
+    assert settings["reasoning"] == {"effort": None, "summary": "auto"}

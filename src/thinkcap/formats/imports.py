@@ -19,6 +19,8 @@ _IMPORTING = Lock()  # transformers replaces its own module as it loads, and a s
 @cache
 def chat_template_utils() -> Any:
     """transformers' own module, imported under another package name so that no `__init__.py` is run."""
+    if "transformers.utils.chat_template_utils" in sys.modules:  # As inside an engine.
+        return import_module("transformers.utils.chat_template_utils")
     spec = find_spec("transformers")
     folders = list((spec and spec.submodule_search_locations) or ())
     for name, suffix in ((_ALIAS, ""), (f"{_ALIAS}.utils", "/utils")):

@@ -10,29 +10,23 @@ _HINTS = {
     *("cache_control", "inference_geo", "speed", "billing_policy", "diagnostics", "server_timeout_minutes"),
     *("fallback_credit_token", "user_profile_id", "workspace_id", "betas", "anthropic_beta", "anthropic_version"),
     # Services that only those two vendors run.
-    *(
-        "context_management",
-        "moderation",
-        "container",
-        "mcp_servers",
-        "compaction",
-        "thread",
-        "resumption",
-        "fallbacks",
-    ),
+    *("context_management", "moderation", "container", "mcp_servers"),
+    *("compaction", "thread", "resumption", "fallbacks"),
 }
 # Clients fill in these defaults unasked.
-_DEFAULTS = {
-    "response_format": {"type": "text"},
-    "best_of": 1,
-    "modalities": ["text"],
-    "logit_bias": {},
-    "echo": False,
-    "suffix": "",
+_DEFAULTS: dict[str, list[object]] = {
+    "response_format": [{"type": "text"}, {}],
+    "best_of": [1],
+    "modalities": [["text"]],
+    "logit_bias": [{}],
+    "echo": [False],
+    "suffix": [""],
 }
 
 
 def without_hints(fields: Json, *own: str) -> Json:
     """`own` are one dialect's hints, whose names mean something else in a chat request."""
     hints = _HINTS.union(own)
-    return {name: value for name, value in fields.items() if name not in hints and value != _DEFAULTS.get(name)}
+    return {
+        name: value for name, value in fields.items() if name not in hints and value not in _DEFAULTS.get(name, [None])
+    }

@@ -14,7 +14,7 @@ from thinkcap.chat.request import EFFORTS, Json, Thinking
 from thinkcap.core import OPTIONS, RequestError, near_miss, refusal
 
 # The objects that are searched. Those of the first kind hold nothing but settings for the thought.
-_THOUGHT_SECTIONS = {"thinking", "reasoning", "thinking_config"}
+_THOUGHT_SECTIONS = {"thinking", "reasoning", "thinking_config", "reasoning_config"}
 _SECTIONS = {"google", "generation_config", "output_config", "custom_params", "vllm_xargs", "parameters", "nvext"}
 _SECTIONS |= {*_THOUGHT_SECTIONS, "options", "chat_template_kwargs"}
 _TEMPLATE = "chat_template_kwargs."
@@ -47,7 +47,7 @@ _SERVERS_FIELDS = (
 # Any name that is made of these words can only be a budget.
 _THOUGHT_WORDS = {"think", "thinking", "reason", "reasoning", "thought", "thoughts", "cot"}
 _SIZE_WORDS = {"budget", "max", "maximum", "limit", "cap", "tokens"}
-_BUDGET_WORDS = _THOUGHT_WORDS | _SIZE_WORDS | {"token", "num", "output", "length"}
+_BUDGET_WORDS = _THOUGHT_WORDS | _SIZE_WORDS | {"token", "num", "new", "output", "length", "len"}
 
 _WORTH_A_HINT = (
     *(option.field for option in OPTIONS.values()),
@@ -153,22 +153,39 @@ def _kind(prefix: str, name: str, value: object) -> str | None:
     if name in _IN_CONTENT:
         return "in_content" if value == _IN_CONTENT[name] else None
     if kind is None:
-        known = (*_WORTH_A_HINT, "budget", "max_tokens", "effort") if section in _THOUGHT_SECTIONS else _WORTH_A_HINT
+        known = (
+            (*_WORTH_A_HINT, "budget", "max_tokens", "effort", "enabled")
+            if section in _THOUGHT_SECTIONS
+            else _WORTH_A_HINT
+        )
+        known = tuple(each for each in known if _may_be_meant(each, name))
         is_amount = about_thought and "budget" in words and type(value) in (int, float)
         if (meant := near_miss(name, known, "budget" if is_amount else None)) and meant != name:
             raise refusal(prefix + name, f"is not a field that thinkcap can enforce; did you mean {prefix}{meant}?")
     return kind
 
 
+def _may_be_meant(known: str, name: str) -> bool:
+    """A shared prefix does not make `enable_chunking` a typo, and a time is never a count of tokens."""
+    if known == "enable_thinking" and name.startswith("enable_"):
+        return name.startswith(("enable_th", "enable_ti"))
+    return "second" in known or "second" not in name
+
+
 def _option(name: str, given: list[tuple[str, Any]]) -> Any:
     option = OPTIONS[name]
-    values = [_flag(*each) if option.kind is bool else option.checked(*each) for each in given]
+    values = [_flag(*each) if option.kind is bool else option.checked(each[0], _whole(each[1])) for each in given]
     if option.least < 0:  # A budget is a ceiling, so the lowest keeps them all.
         return -1 if (lowest := lowest_ceiling(values)) is None else lowest
     for (path, _), value in zip(given, values, strict=True):
         if value != values[0]:
             raise RequestError(f"{given[0][0]} and {path} contradict each other; keep one", param=path)
     return values[0]
+
+
+def _whole(value: object) -> object:
+    """Some clients write every number as a float."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _flag(path: str, value: object) -> bool:

@@ -1,5 +1,6 @@
 """Reads a request to Anthropic's Messages API."""
 
+import re
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -15,7 +16,8 @@ from thinkcap.gateway.dialects.encoded_thought import decode_thought
 from thinkcap.gateway.dialects.hints import without_hints
 from thinkcap.gateway.dialects.thinking_fields import take_thinking
 
-_BILLING_LINE = "x-anthropic-billing-header"  # Claude Code's. It differs in each request, so servers leave it out.
+# Claude Code's. It differs in each request, and would spoil the prefix cache.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^\s;]*;?)*\s*")
 
 
 class _Text(Struct):
@@ -24,7 +26,7 @@ class _Text(Struct):
 
 class _Thought(Struct):
     thinking: str
-    signature: str = ""
+    signature: str | None = None
 
 
 class _Source(Struct):
@@ -79,7 +81,7 @@ class _Tool(Struct):
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
-    input_examples: list[Json] = []
+    input_examples: list[Json] | None = None
     defer_loading: bool | None = None
 
 
@@ -124,9 +126,12 @@ class _Fields(Struct):
 def read_request(body: Json) -> Request:
     thinking, body = take_thinking(body)
     fields, rest = split_fields(body, _Fields)
-    system = [part for part in _parts(fields.system, "system") if not part.get("text", "").startswith(_BILLING_LINE)]
+    system = [*filter(None, map(_without_billing_header, _parts(fields.system, "system")))]
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     tools = {tool.name: tool for tool in fields.tools}
+    if any((tool.type or "").startswith("tool_search_tool") for tool in fields.tools):
+        for tool in fields.tools:  # Only Anthropic can run that search, so nothing would ever load them.
+            tool.defer_loading = False
     last_user = max((n for n, message in enumerate(fields.messages) if message.role == "user"), default=0)
     for number, message in enumerate(fields.messages):
         if message.output_config and message.output_config.effort:
@@ -160,12 +165,18 @@ def read_request(body: Json) -> Request:
     )
 
 
+def _without_billing_header(part: Json) -> Json | None:
+    if "text" not in part:
+        return part
+    return form.text_part(text) if (text := _BILLING_HEADER.sub("", part["text"])) else None
+
+
 def _add_assistant(messages: list[Json], message: _Message, place: str) -> None:
     form.add_text(messages, [])
     for where, block in _blocks(message.content, place):
         if block.get("type") == "thinking":
             thought = read_as(block, _Thought, where)
-            form.add_thought(messages, thought.thinking or decode_thought(thought.signature))
+            form.add_thought(messages, thought.thinking or decode_thought(thought.signature or ""))
         elif block.get("type") == "tool_use":
             use = read_as(block, _ToolUse, where)
             form.add_call(messages, use.id, use.name, use.input)
@@ -233,7 +244,7 @@ def _is_offered(tool: _Tool) -> bool:
 
 
 def _function(given: _Tool) -> Json:
-    examples = [f"Example input: {msgspec.json.encode(each).decode()}" for each in given.input_examples]
+    examples = [f"Example input: {msgspec.json.encode(each).decode()}" for each in given.input_examples or ()]
     description = "\n".join(filter(None, (given.description, *examples)))
     return form.tool(given.name, description, given.input_schema, given.strict)
 

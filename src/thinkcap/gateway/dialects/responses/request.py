@@ -24,8 +24,8 @@ _STATEFUL = {"previous_response_id", "conversation", "prompt", "background"}
 class _Part(Struct):
     type: str
     text: str = ""
-    refusal: str = ""
-    encrypted_content: str = ""  # Between agents. Before other providers than OpenAI, it is plain text.
+    refusal: str | None = None
+    encrypted_content: str | None = None  # Between agents. Before other providers than OpenAI, it is plain text.
     image_url: str | None = None
 
 
@@ -207,7 +207,7 @@ def _parts(content: str | list[_Part], place: str) -> list[Json]:
 
 def _part(part: _Part, where: str) -> Json:
     if part.type in ("input_text", "output_text", "text", "refusal", "encrypted_content"):
-        return form.text_part(part.text or part.refusal or part.encrypted_content)
+        return form.text_part(part.text or part.refusal or part.encrypted_content or "")
     if part.type == "input_image" and part.image_url:
         return form.image_part(part.image_url)
     raise refusal(where, f"must be text, or an image with an image_url; got {part.type!r}")

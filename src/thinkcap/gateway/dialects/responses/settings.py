@@ -41,6 +41,9 @@ def repeated_settings(body: Json) -> Json:
     for name in settings.keys() & body.keys():
         with suppress(msgspec.ValidationError):  # A value that the specification does not know is not repeated.
             settings[name] = msgspec.to_builtins(getattr(msgspec.convert({name: body[name]}, _Settings), name))
+    if settings["reasoning"] is None and isinstance(given := body.get("reasoning"), dict):
+        with suppress(msgspec.ValidationError):
+            settings["reasoning"] = msgspec.to_builtins(msgspec.convert(given | {"effort": None}, _Reasoning))
     choice = body.get("tool_choice", "auto")
     return settings | {
         "tools": [*map(_tool, body["tools"])],
