@@ -18,6 +18,7 @@ from thinkcap.core.errors import (
     UpstreamError,
     refusal,
 )
+from thinkcap.core.landing import Landing
 from thinkcap.core.loops import LoopDetector
 from thinkcap.core.machine import Machine, State
 from thinkcap.core.markers import Markers
@@ -75,6 +76,7 @@ __all__ = [
     "FinishReason",
     "FormatError",
     "Keywords",
+    "Landing",
     "LoopDetector",
     "Machine",
     "Markers",

@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterable
 from enum import IntEnum, auto
 from typing import NamedTuple
 
+import regex
+
 from thinkcap.core.loops import is_word, text_kind
 from thinkcap.core.vocabulary import Vocabulary
 
@@ -22,14 +24,16 @@ _OTHER_TEXT, _OTHER_WORD, _OTHER_BLANK = "\0", "\1", "\r"
 _WORD = re.compile(f"([{WHITESPACE}]*)[A-Za-z_{_OTHER_WORD}]")
 
 _LINE_END = re.compile(r"\n[ \t]*\Z")
-_SENTENCE_END = re.compile(r"(?:(?P<ascii>[.!?])|[。！？।؟])[\"'”’)）」』*]*(?P<space> *)\Z")
+AFTER_TERMINAL = r"""[\p{Pe}\p{Pf}"'*]*"""  # What closes brackets, quotations and emphasis.
+_SENTENCE_END = regex.compile(rf"(?:(?P<ascii>[.!?])|\p{{Sentence_Terminal}}){AFTER_TERMINAL}(?P<space> *)\Z")
+_INITIAL = re.compile(r"\.[A-Za-z]\Z")
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class Ending(IntEnum):
     OTHER = auto()
-    DIGIT = auto()
-    POINT = auto()  # Ends a sentence, unless it follows a digit as in 3.14.
+    BEFORE_DOT = auto()  # A dot after it ends no sentence: it is a digit, or the `.g` of `e.g.`.
+    POINT = auto()  # Ends a sentence, unless it follows one of those.
     BREAK = auto()  # Ends a line or a sentence.
 
 
@@ -133,7 +137,7 @@ def _word_shape(piece: bytes) -> tuple[str, bool] | None:
 
 def _ending(text: str) -> Ending:
     if text[-1:].isalnum():
-        return Ending.DIGIT if text[-1].isdigit() else Ending.OTHER
+        return Ending.BEFORE_DOT if text[-1].isdigit() or _INITIAL.search(text) else Ending.OTHER
     if _LINE_END.search(text):
         return Ending.BREAK
     if match := _SENTENCE_END.search(text):

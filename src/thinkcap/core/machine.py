@@ -118,6 +118,15 @@ class Machine:
         cursor = self._stepper.close(state.cursor, now=True, with_message=cause not in ("eos", "confidence"))
         return state._replace(cursor=cursor, cause=cause)
 
+    def land(self, state: State) -> State:
+        """Begin here the cut that the ceiling was about to bring."""
+        is_reserve = state.cause == "budget" and state.cursor.steps_left < state.cursor.budget_left
+        return self.request_close(state, "answer_reserve" if is_reserve else state.cause)
+
+    def refund(self, state: State, tokens: int) -> State:
+        """The state after a close, once the thought is spelled in that many fewer tokens."""
+        return state._replace(cursor=state.cursor._replace(budget_left=state.cursor.budget_left + tokens))
+
     def credit_own_close(self, state: State, wanted: int) -> State:
         """A cut that the model meets with its own end marker took nothing from the thought, and is not reported."""
         closes = self.is_cutting(state) and self.parse_state_after(state, wanted).phase not in IN_BLOCK

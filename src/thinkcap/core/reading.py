@@ -104,7 +104,7 @@ def _read_thought(patterns: Patterns, state: ParseState, token: TokenClass) -> R
     # A line end after a call's opener is no place to cut.
     ending = Ending.OTHER if is_free or partial else token.ending
     if ending is Ending.POINT:
-        ending = Ending.OTHER if state.ending is Ending.DIGIT else Ending.BREAK
+        ending = Ending.OTHER if state.ending is Ending.BEFORE_DOT else Ending.BREAK
     owed = token.still_owed(state.owed)
     after = state._replace(
         partial=partial,

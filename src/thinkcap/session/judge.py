@@ -10,6 +10,7 @@ from thinkcap.core import (
     NO_HINT,
     ClosedBy,
     FinishReason,
+    Landing,
     Phase,
     State,
     Token,
@@ -44,6 +45,8 @@ class Judge:
         self._out, self._early_closes, self._schemas = out, closes, schemas
         self._pending: list[Token] = []  # An open character or marker, which the next call may yet drop.
         self._hidden_blocks = 0
+        self.landing = Landing(plan.machine, out.state)
+        out.transcript.state = self.landing.start
 
     @property
     def _repair(self) -> CallRepair:
@@ -52,9 +55,10 @@ class Judge:
     def begin_call(self, now: float) -> None:
         """Write what must come before the model's next token. That may finish the choice."""
         self._pending.clear()
+        self.landing.release()
         if self._out.thinking and (due := next((each for each in self._early_closes if each.is_due(now)), None)):
             self._out.transcript.request_close(due.cause)  # That saves a call for a single token.
-        self._force(self._machine.forced_run(self._out.state))
+        self._out.write_close()
         if self._is_time_for_tool_call():
             self._enter(Stage.STEER)
             opening = self._out.ids_after_close(self._repair.forced_opening())
@@ -73,8 +77,14 @@ class Judge:
         """`tokens` are those of the chunk that are new."""
         try:
             for token in tokens:
-                if self.wants_more:
-                    self._on_token(token, chunk.hint, now, chunk.unsteered)
+                if chunk.hint:  # The engine has begun the close by itself.
+                    self._on_tokens(self.landing.release(), NO_HINT, now, chunk)
+                elif self.wants_more and self.landing.is_near(self._out.state):
+                    self._land(token, now, chunk)
+                    continue
+                self._on_tokens([token], chunk.hint, now, chunk)
+            if chunk.end:
+                self._on_tokens(self.landing.release(), NO_HINT, now, chunk)
             if self.wants_more and chunk.end:
                 self._on_end(call, chunk)
         except ToolCallError:
@@ -82,6 +92,18 @@ class Judge:
                 raise
             self._enter(Stage.STEER)
             self._close("eos")
+
+    def _land(self, token: Token, now: float, chunk: Chunk) -> None:
+        whole, cuts = self.landing.judge(self._out.tokens, self._pending, self._out.state, token)
+        self._on_tokens(whole, NO_HINT, now, chunk)
+        if cuts and self.wants_more:
+            self._out.transcript.state = self._machine.land(self._out.state)
+            self._end_call()
+
+    def _on_tokens(self, tokens: list[Token], hint: int, now: float, chunk: Chunk) -> None:
+        for token in tokens:
+            if self.wants_more:
+                self._on_token(token, hint, now, chunk.unsteered)
 
     def _on_end(self, call: GenerateRequest, chunk: Chunk) -> None:
         if chunk.end == "stop":

@@ -1,6 +1,7 @@
 """What one choice has written so far: its tokens, their text, and the events that tell of them."""
 
 import codecs
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +13,8 @@ from thinkcap.session.plan import Plan
 from thinkcap.session.usage import Usage
 from thinkcap.tools.repair import Rewrite
 
-_LONGEST_CLOSE = 32  # In tokens.
+_LONGEST_CLOSE, _LONGEST_SEAM = 32, 8  # In tokens.
+_WORD = re.compile(r"[^\W_]|\ufffd")  # Part of a character may be part of a letter.
 
 
 class Output:
@@ -74,6 +76,16 @@ class Output:
         delta = self.transcript.record(token, hint)
         self.add(token)
         self._say(delta)
+
+    def write_close(self) -> None:
+        """Write what the rule forces here, if anything."""
+        start = self._seam() if self.thinking else 0
+        for each in self._machine.forced_run(self.state)[: self.tokens_left]:
+            self.tokens.append(token := Token(each, forced=True))
+            self._say(self.transcript.record(token))
+        if start and not self.thinking:
+            self._respell(start)
+        self._settle()
 
     def hide_block(self, opener: Token, budget: int) -> None:
         """The rule reads the block that this token opens, but the client is not shown it."""
@@ -193,15 +205,43 @@ class Output:
     def _call_began_in_prompt(self) -> bool:
         return self._machine.parse_state(self._settled[1]).in_thought_call
 
+    def _seam(self) -> int:
+        """Where the signs and whitespace after the thought's last word begin. A close may merge with them."""
+        at = len(self.tokens)
+        while at > max(len(self.tokens) - _LONGEST_SEAM, 0):
+            if _WORD.search(self._vocabulary.piece(self.tokens[at - 1].id).decode(errors="replace")):
+                break
+            at -= 1
+        return at
+
+    def _respell(self, start: int) -> None:
+        """Spell the close as the template and the tokenizer will when the thought comes back, to keep the cache."""
+        old, markers, piece = self.tokens[start:], self._machine.markers, self._vocabulary.piece
+        thought, end, tail = b"".join(piece(token.id) for token in old).partition(markers.end.encode())
+        thought, lead = thought.rstrip(), markers.close.partition(markers.end)[0].encode()
+        new, at = [], 0
+        for each in self._vocabulary.encode(thought + lead + end + tail):
+            new.append(Token(each, forced=True, thinking=at < len(thought)))
+            at += len(piece(each))
+        saved = sum(token.thinking for token in old) - sum(token.thinking for token in new)
+        if end and saved >= 0 and start + len(new) <= self.max_tokens:
+            for at, (token, twin) in enumerate(zip(old, new, strict=False)):
+                if token.id != twin.id:
+                    break
+                token.thinking, new[at] = twin.thinking, token  # The model's own token keeps its log-probability.
+            self.tokens[start:] = new
+            self.transcript.state = self._machine.refund(self.state, saved)
+
     def _settle(self) -> None:
         if self._machine.is_settled(state := self.transcript.state):
             self._settled = len(self.tokens), state
-            self._stream_tokens()
+            self._stream_tokens(holds_seam=True)
 
-    def _stream_tokens(self) -> None:
+    def _stream_tokens(self, holds_seam: bool = False) -> None:
         if self._streams_tokens:
-            self.events += [Sampled(self.choice, token) for token in self.tokens[self._streamed :]]
-            self._streamed = len(self.tokens)
+            ready = self.tokens[self._streamed : self._seam() if holds_seam and self.thinking else None]
+            self.events += [Sampled(self.choice, token) for token in ready]
+            self._streamed += len(ready)
 
     def _say(self, delta: Delta) -> None:
         if delta.reasoning and not self._reported:

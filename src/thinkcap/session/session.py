@@ -143,9 +143,10 @@ class Session:
 
         With a recurrent model it can only return to where a call began, so the stretch with the cut gets its own call.
         """
-        tokens = self._machine.tokens_to_cut(self._out.state)
-        before_cut = tokens - self._out.state.cursor.window - MAX_CHAR_TOKENS
-        return before_cut if self._plan.model.is_recurrent and before_cut >= _WORTH_A_CALL else tokens
+        tokens, landing = self._machine.tokens_to_cut(self._out.state), self._judge.landing
+        before_cut = tokens - landing.reach - MAX_CHAR_TOKENS
+        splits = self._plan.model.is_recurrent and before_cut >= _WORTH_A_CALL
+        return before_cut if splits else tokens + landing.extra_tokens
 
     def _new_tokens(self, chunk: Chunk) -> list[Token]:
         """No server can take a grammar up in the middle, so after a fault such a call is made again from its start.
