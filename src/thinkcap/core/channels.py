@@ -36,7 +36,7 @@ def read_header(channels: Channels, state: ParseState, token: TokenClass) -> Rea
     is_addressed = bool(channels.recipient) and text.startswith(channels.recipient)
     if any(field.startswith(text) for field in fields):
         return Reading(state._replace(header=Header.FIELDS if is_addressed else state.header, partial=text))
-    if is_addressed or (state.header is Header.AFTER_ROLE and token.visible):
+    if is_addressed or (state.header is Header.AFTER_ROLE and begins_with_word(text)):
         return Reading(state.begin_call(), (Span(Kind.CALL, text, decides=True),))
 
     # Another of the format's tokens, such as the one before a content type.
