@@ -119,11 +119,6 @@ def begins_with_word(spelling: str) -> bool:
     return bool((word := _WORD.match(spelling)) and not word[1])
 
 
-def ends_sentence(text: str) -> bool:
-    """Or a line, for text that a gap between words is known to follow."""
-    return _ending(text) is Ending.BREAK
-
-
 def has_added_token(spelling: str) -> bool:
     return ord(max(spelling, default="\0")) >= _FIRST_ADDED
 

@@ -30,6 +30,15 @@ _IN_WORD = r"[\p{WB=ALetter}\p{WB=Hebrew_Letter}\p{WB=Numeric}\p{WB=Extend}]"
 _WORD_GOES_ON = regex.compile(rf"(?<=\S)(?=\S*{_IN_WORD}) | (?<={_IN_WORD})\ufffd | (?<=\d)[.,:/]", regex.VERBOSE)
 
 
+def ends_sentence(before: str, following: str) -> bool:
+    """Whether a line or a sentence ends between two texts."""
+    return bool(_SENTENCE_END.match(before + following, len(before)))
+
+
+def continues_word(before: str, following: str) -> bool:
+    return bool(_WORD_GOES_ON.match(before + following, len(before)))
+
+
 class Landing:
     """Follows one response. Near the ceiling it holds each word back until the next token shows that it is whole."""
 
@@ -55,14 +64,14 @@ class Landing:
         if is_markup:
             return [*self.release(), token], False
         if parsed.phase is not Phase.THINKING or not machine.directive(state).permits(token.id):
-            splits_word = self._held and _WORD_GOES_ON.match(before + following, len(before))
+            splits_word = self._held and continues_word(before, following)
             held = self.release()
             return ([], True) if splits_word else ([*held, token], False)
 
         left = machine.tokens_left(state)
         # Whitespace may be the start of the model's own close.
         may_end = following.strip() and not (parsed.start_is_free or parsed.owed)
-        if left < self._window and may_end and _SENTENCE_END.match(before + following, len(before)):
+        if left < self._window and may_end and ends_sentence(before, following):
             return self.release(), True
         begins_word = following[:1].isspace() or before.endswith("\n")
         whole = self.release() if begins_word else []

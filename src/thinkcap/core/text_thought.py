@@ -2,7 +2,7 @@
 
 from zlib import crc32
 
-from thinkcap.core.alphabet import ends_sentence
+from thinkcap.core.landing import continues_word, ends_sentence
 from thinkcap.core.loops import MIN_LOOP_TOKENS, LoopDetector, step_detector, text_kind
 from thinkcap.core.policy import Policy
 from thinkcap.core.report import ClosedBy
@@ -32,10 +32,10 @@ class TextThought:
 
     def take(self, piece: str) -> str:
         """The text that is now known to be part of the thought. At the cut, that is the wrap-up message."""
-        begins_word = piece[:1].isspace() or not piece.isascii() or self._tail[-1:].isspace()
+        begins_word = not continues_word(self._tail, piece)
         shown = self.release() if begins_word else ""
         left = self.tokens_left
-        if not left or (left <= self._window and begins_word and ends_sentence(self._tail)):
+        if not left or (left <= self._window and ends_sentence(self._tail, piece)):
             return shown + self.close(self.cause)
         self._tail = self._tail[-_SENTENCE_TAIL:] + piece
         self._word.append(piece)
