@@ -44,6 +44,7 @@ def test_unclosed_block_is_reasoning_only():
             "mode": None,
             "trials": 0,
             "trial_tokens": 0,
+            "estimated": False,
             "resumes": 0,
         },
     }
