@@ -146,7 +146,8 @@ def test_other_inference_gets_the_models_name_and_a_route_that_manages_models_do
 
 def test_an_alias_has_its_models_card(running):
     cards = {card.id: card.model_dump() for card in running.client.models.list()}
-    assert cards["quick"] == cards["toy"] | {"id": "quick"} == running.client.models.retrieve("quick").model_dump()
+    expected = cards["toy"] | {"id": "quick", "parent": "toy"}
+    assert cards["quick"] == expected == running.client.models.retrieve("quick").model_dump()
 
 
 def test_anthropics_client_lists_the_models():
@@ -163,3 +164,26 @@ def test_a_name_that_leads_to_no_model_is_logged(caplog):
         eventually(lambda: len(caplog.messages) == 2)
     places = [message.partition(" matches no model")[0] for message in caplog.messages]
     assert places == ['"tyo" in [aliases.quick]', '"quik" in [keys.a]']
+
+
+def test_an_effort_may_be_in_capitals(running):
+    assert running.chat(model="quick:LOW").thinkcap["budget"] == 3
+
+
+@pytest.mark.parametrize("name", ["quick:hgih", "Quick:"])
+def test_any_other_ending_on_an_alias_is_refused(running, name):
+    reply = running.send("/v1/chat/completions", {"model": name, "messages": QUESTION})
+    assert (reply.status, "must end in an effort" in reply.text) == (400, True)
+
+
+def test_a_key_may_be_held_to_one_effort():
+    config = config_of(FILE + '[keys.a]\nkey = "key"\nmodels = ["quick:low"]')
+    assert not [*config.unmatched(["toy"])]
+    with gateway_before("vllm", config=config) as running:
+        running.upstream.say(ENDLESS)
+        names = ("quick:low", None, "quick", "quick:high")
+        replies = [
+            running.send("/chat/completions", {"model": n, "messages": QUESTION}, X_Api_Key="key") for n in names
+        ]
+    assert [each.status for each in replies] == [200, 200, 403, 403]
+    assert [json.loads(each.text)["thinkcap"]["budget"] for each in replies[:2]] == [3, 3]

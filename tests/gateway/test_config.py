@@ -55,9 +55,11 @@ def test_format_1_as_editors_save_it(tmp_path, encoding):
         ("[aliases.a]\nmodel = 'm'\ntop_p = 2", r"line 3: .*\$.top_p"),
         ("[aliases.a]\nmodel = 'm'\nschema = '[1]'", "line 3: schema must be a JSON object"),
         ("[aliases.a]\nmodel = 'm'\nextra_body = {thinking_budget = 1}", "line 3: extra_body holds"),
+        ("[aliases.a]\nmodel = 'm'\nchat_template_kwargs = {thinking_budget = 1}", "line 3: chat_template_kwargs"),
+        ("[aliases.a]\nmodel = 'm'\nthinking = false\nbudget = 9", "line 3: thinking is false"),
         ("[keys]\nsearch = 'sesame'", "line 2: Expected `object`, got `str`$"),
         ("\n[keys.a]\nkey = ' '", "line 3: key is empty"),
-        ("[keys.a]\nkey_env = 'THINKCAP_UNSET'", "line 2: key_env names THINKCAP_UNSET"),
+        ("[keys.a]\nkey_env = 'THINKCAP_UNSET'", "line 2: key_env names THINKCAP_UNSET.*restart"),
         ("[[upstreams]]\nurl = 'a'\nslots = 1\n[[upstreams]]\nurl = 'b'\nslots = 0", "line 6: .*slots"),
     ],
 )

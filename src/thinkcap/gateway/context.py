@@ -20,7 +20,7 @@ from thinkcap.gateway.dialects.ollama.reply import OllamaChat
 from thinkcap.gateway.dialects.openai.chat import Chat
 from thinkcap.gateway.errors import HttpError
 from thinkcap.gateway.policy.access import route_of
-from thinkcap.gateway.policy.aliases import Alias
+from thinkcap.gateway.policy.aliases import Alias, split_effort
 from thinkcap.gateway.policy.keys import NO_KEY
 from thinkcap.gateway.policy.settings import Settings
 from thinkcap.gateway.writer import ResponseWriter
@@ -58,14 +58,17 @@ class RequestContext:
 
     async def resolve(self, name: str | None, pool: Pool) -> tuple[Alias, str | None]:
         """What a model's name stands for, and the effort that it ends in. Raises if the key may not use it."""
-        config, whole, self.model = self.settings.config, name or "", name  # The log has it, should it be refused.
-        base, _, ending = whole.rpartition(":")
-        has_effort = (
-            base and ending in (*EFFORTS, "none") and not (config.alias_named(whole) or await pool.lists(whole))
-        )
-        name = self.key.allowed(base if has_effort else name)
+        config, self.model = self.settings.config, name  # The log has it, should it be refused.
+        granted = self.key.listed(name)
+        whole = granted or name or ""
+        base, effort = split_effort(whole)
+        has_ending = (effort or config.alias_named(base)) and not (config.alias_named(whole) or await pool.lists(whole))
+        name = base if has_ending else granted or name
+        name = name if granted else self.key.allowed(name)
+        if has_ending and not effort:  # A lone server would answer to any name, without the alias's settings.
+            raise refusal("model", f"{whole[:200]!r} must end in an effort: none, {', '.join(EFFORTS)}")
         self.alias = config.alias_named(name or "")
-        return config.aliases[self.alias] if self.alias else Alias(model=name), ending if has_effort else None
+        return config.aliases[self.alias] if self.alias else Alias(model=name), effort if has_ending else None
 
     def rules(self, *names: str) -> BudgetDefaults:
         """For the model with these names. An alias's defaults come first, then the key's, then the model's."""

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from thinkcap.chat.form import schema_constraint
-from thinkcap.chat.request import Json, Request, Thinking
+from thinkcap.chat.request import EFFORTS, Json, Request, Thinking
 from thinkcap.core import BudgetError
 from thinkcap.gateway.dialects.base import Dialect
 from thinkcap.gateway.dialects.ollama.reply import OllamaDialect
@@ -50,6 +50,10 @@ class Alias(Rules, kw_only=True):
                 raise BudgetError(f"schema must be a JSON object: {error}") from None
         if self.extra_body and take_thinking(self.extra_body)[0] != Thinking():
             raise BudgetError("extra_body holds a thinking field, which would be ignored; use budget or thinking")
+        if take_thinking({"chat_template_kwargs": self.chat_template_kwargs})[0].options:
+            raise BudgetError("chat_template_kwargs holds a budget option, which would be ignored; use the alias's own")
+        if self.thinking is False and max(self.options.get(name, 0) for name in ("budget", "after_tool_budget")) > 0:
+            raise BudgetError("thinking is false, so a budget would be ignored; keep one of them, or use max_budget")
         self.stop = [self.stop] if isinstance(self.stop, str) else self.stop
         if self.thinking is None and self.options.get("budget", 0) > 0:
             self.thinking = True  # As a request's own budget does, for a model that thinks only when asked.
@@ -95,6 +99,12 @@ class Alias(Rules, kw_only=True):
             return replace(asked, effort=None if effort == "none" else effort, enabled=effort != "none")
         is_unsaid = asked.enabled is None and not asked.effort and "budget" not in asked.options
         return replace(asked, enabled=self.thinking) if is_unsaid else asked
+
+
+def split_effort(name: str) -> tuple[str, str | None]:
+    """What stands before a name's last colon, and what follows if that is an effort."""
+    base, _, ending = name.rpartition(":")
+    return base, ending.casefold() if base and ending.casefold() in (*EFFORTS, "none") else None
 
 
 def _given(**fields: object) -> Json:

@@ -17,7 +17,7 @@ from thinkcap.client.endpoint import EndpointKeywords
 from thinkcap.core import BudgetError, Mode, pick_options
 from thinkcap.formats.saved_text import decode_saved
 from thinkcap.gateway.dialects.openai.reply import ReasoningField
-from thinkcap.gateway.policy.aliases import Alias
+from thinkcap.gateway.policy.aliases import Alias, split_effort
 from thinkcap.gateway.policy.keys import Key
 from thinkcap.gateway.policy.rules import Rules
 from thinkcap.models.names import ByName
@@ -105,9 +105,11 @@ class Config:
             yield f'the table [models."{table}"]', table
         served = ByName({name: name for name in names}).get
         named = [(f"[aliases.{name}]", alias.model or "") for name, alias in self.aliases.items()]
-        named += [
-            (f"[keys.{key.name}]", each) for key in self.keys for each in key.models or () if not self.alias_named(each)
-        ]
+        for key in self.keys:
+            for each in key.models or ():
+                base, effort = split_effort(each)
+                if not (self.alias_named(each) or (effort and (self.alias_named(base) or served(base)))):
+                    named.append((f"[keys.{key.name}]", each))
         yield from ((f'"{model}" in {place}', model) for place, model in named if not served(model))
 
     @property
@@ -146,8 +148,10 @@ def _read(given: object, kind: type[_Table]) -> _Table:
 
 
 def _secret(key: str | None, variable: str | None) -> str | None:
-    if variable and (key or not os.environ.get(variable)):
-        raise BudgetError(f"key_env names {variable}, which must be set, and key must then be left out")
+    if variable and key:
+        raise BudgetError("key_env and key are both given; keep one")
+    if variable and not os.environ.get(variable):
+        raise BudgetError(f"key_env names {variable}, which must be set before the gateway starts; set it and restart")
     return os.environ[variable] if variable else key
 
 

@@ -26,11 +26,14 @@ class Key:
         """The metrics and /ready name every model. A key with no models is for just that."""
         return not self.models
 
-    def allowed(self, model: str | None) -> str | None:
+    def listed(self, model: str | None) -> str | None:
         """The name as the operator spelled it, since a server may have another model under a near one."""
+        return ByName({name: name for name in self.models}).get(model or self.models[0]) if self.models else None
+
+    def allowed(self, model: str | None) -> str | None:
         if self.models is None:
             return model
-        if not (found := ByName({name: name for name in self.models}).get(model or next(iter(self.models), ""))):
+        if not (found := self.listed(model)):
             raise HttpError("this API key may not use that model; /v1/models lists those that it may", 403)
         return found
 

@@ -36,6 +36,11 @@ async def _cards(context: RequestContext, pool: Pool, for_anthropic: bool) -> di
     await pool.refresh()
     blank = {"object": "model", "created": 0, "owned_by": "thinkcap"}
     cards = {name: blank | card | {"id": name} for name, card in _shown(context, pool.cards()).items()}
+    config = context.settings.config
+    models = ByName({name: name for name in cards if not config.alias_named(name)})
+    for name, card in cards.items():
+        if (alias := config.alias_named(name)) and (parent := models.get(config.aliases[alias].model or "")):
+            card["parent"] = parent  # As with an adapter, a client can then tell it from a second model.
     return {name: _anthropics_fields(card) | card for name, card in cards.items()} if for_anthropic else cards
 
 
