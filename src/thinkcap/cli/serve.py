@@ -13,6 +13,8 @@ from thinkcap.chat.defaults import lowest_ceiling
 from thinkcap.cli import flags
 from thinkcap.cli.flags import client_arguments
 
+_PORT = 8484
+
 
 class ModeFlag(str, Enum):
     steer = "steer"
@@ -33,6 +35,16 @@ def _whole_keys(context: Context, keys: list[str] | None) -> list[str] | None:
     return [whole] if whole and source and source.name != "COMMANDLINE" else keys
 
 
+def _port(given: str | int) -> int:
+    """Kubernetes sets THINKCAP_PORT to the URL of any Service that is named thinkcap."""
+    text = str(given).strip()
+    if text.startswith("tcp://") and text == os.environ.get("THINKCAP_PORT"):
+        return _PORT
+    if not (text.isdecimal() and int(text) <= 65535):
+        raise BadParameter(f"it must be a number from 0 to 65535; got {text!r}")
+    return int(text)
+
+
 @flags.with_budget_flags
 def serve(
     upstream: Annotated[list[str] | None, Option(help="The URL of a server to stand in front of. Repeatable.")] = None,
@@ -46,7 +58,7 @@ def serve(
         bool, Option("--check", allow_from_autoenv=False, help="Check the flags and the file, and serve nothing.")
     ] = False,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on.")] = 8484,
+    port: Annotated[int, Option(parser=_port, metavar="INTEGER", help="The port to listen on.")] = _PORT,
     api_key: Annotated[
         list[str] | None, Option(callback=_whole_keys, help="A key that clients may send. Repeatable.")
     ] = None,

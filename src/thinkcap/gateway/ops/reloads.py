@@ -45,9 +45,14 @@ def _reloaded(settings: Settings) -> Settings:
     if not settings.config.path:
         raise BudgetError("there is no --config file")
     fresh = replace(settings, config=settings.config.read_again())
-    if settings.keys and not fresh.keys:  # The file may have been caught half written.
+    if _has_clients(settings) and not _has_clients(fresh):  # The file may have been caught half written.
         raise BudgetError(f"{settings.config.path} has no keys now; to let everyone in, restart the gateway")
     return fresh
+
+
+def _has_clients(settings: Settings) -> bool:
+    """Whether it has keys beside the one from --metrics-key."""
+    return bool(settings.config.keys) or any(key.models is None for key in settings.flagged_keys)
 
 
 def warn_of_open_routes(settings: Settings) -> None:
