@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Mapping, Sized
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping, Sized
 from contextlib import ExitStack, aclosing, closing, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -50,9 +50,10 @@ class Batch:
         try:
             await self.start(rows)
             try:
-                async for row in rows if isinstance(rows, AsyncIterable) else _as_async(rows):
-                    for each in await self.add(row):
-                        yield each
+                async with aclosing(self._read(rows)) as steps:
+                    async for finished in steps:
+                        for each in finished:
+                            yield each
             except Exception as error:
                 self.fault = error
             while finished := await self.drain():
@@ -70,7 +71,7 @@ class Batch:
             from thinkcap.client.checkpoint import Checkpoint
 
             model = await upstream.model(self._client._endpoint.model)
-            setup = {"model": model.id or model.name, **self._settings(self._question)}  # The server may move.
+            setup = {"model": model.name, **self._settings(self._question)}  # The server may move.
             self._checkpoint = self._held.enter_context(closing(await asyncio.to_thread(Checkpoint, self._path, setup)))
         total = len(rows) if isinstance(rows, Sized) else None
         self._advance = self._held.enter_context(progress_bar("prompts", total, shown=self._progress))
@@ -96,6 +97,25 @@ class Batch:
         for task in self._tasks:
             task.cancel()
         self._held.close()
+
+    async def _read(self, rows: Iterable[Row] | AsyncIterable[Row]) -> AsyncGenerator[list[Finished], None]:
+        """Begins each row. Results come while an async source waits, since it may be waiting for one of them."""
+        if not isinstance(rows, AsyncIterable):
+            for row in rows:
+                yield await self.add(row)
+            return
+        source = aiter(rows)
+        while True:
+            reading = asyncio.ensure_future(anext(source))
+            try:
+                while not reading.done():
+                    await asyncio.wait([reading, *self._tasks], return_when=asyncio.FIRST_COMPLETED)
+                    yield await self._take(leave=self._concurrency)
+            finally:
+                reading.cancel()
+            if isinstance(reading.exception(), StopAsyncIteration):
+                return
+            yield await self.add(reading.result())
 
     def _settings(self, question: Question) -> dict[str, Any]:
         return {**self._client._defaults.options, **question.settings}
@@ -159,11 +179,8 @@ class InOrder:
 def _refuse_one_prompt(rows: object) -> None:
     if isinstance(rows, str):
         raise refusal("prompts", "must be a list; use chat for one prompt")
-
-
-async def _as_async(rows: Iterable[Row]) -> AsyncIterator[Row]:
-    for row in rows:
-        yield row
+    if isinstance(rows, Mapping) or hasattr(rows, "columns"):  # A loop over either gives its names, not its rows.
+        raise refusal("prompts", f'must be a list, not a {type(rows).__name__}; a row is {{"id": ..., "prompt": ...}}')
 
 
 def _as_thinkcap_error(error: Exception) -> ThinkcapError:

@@ -88,8 +88,10 @@ class Checkpoint:
     def save(self, key: str, row_id: object, reply: Reply) -> None:
         packed = zlib.compress(msgspec.msgpack.encode((reply.prompt_ids, reply.tokens)))
         fields = {name: getattr(reply, name) for name in _REPLY_FIELDS}
+        # The id is only for readers. A file's name may hold a lone surrogate, which has no UTF-8.
+        shown = json.dumps(json.loads(_canonical(row_id)), ensure_ascii=False).encode(errors="replace")
         with self._explained():
-            self._append(msgspec.json.encode(_Line(json.loads(_canonical(row_id)), **fields, key=key, packed=packed)))
+            self._append(msgspec.json.encode(_Line(json.loads(shown), **fields, key=key, packed=packed)))
 
     def close(self) -> None:
         with self._explained():

@@ -64,4 +64,4 @@ def hint(name: str, known: tuple[str, ...]) -> str:
     near = [each for each in alike if name.endswith(f"_{each}")] or get_close_matches(
         name, alike, cutoff=_LIKELY_A_TYPO
     )
-    return f"did you mean {near[0]!r}?" if near else f"use one of {', '.join(sorted(known))}"
+    return f"did you mean {near[0]!r}?" if near else f"use one of {', '.join(sorted(set(known)))}"

@@ -308,9 +308,8 @@ def _operators_budget(card: Json) -> int | None:
 
 def _bias_pairs(biases: object) -> list[Any]:
     if isinstance(biases, dict):
-        return [
-            [int(token) if token.isdecimal() and len(token) < 10 else token, bias] for token, bias in biases.items()
-        ]
+        named = zip(map(str, biases), biases.values(), strict=True)
+        return [[int(token) if token.isdecimal() and len(token) < 10 else token, bias] for token, bias in named]
     if not isinstance(biases, list):
         raise refusal("logit_bias", "must map token ids to numbers")
     return biases
