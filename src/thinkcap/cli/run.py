@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from thinkcap import Reply
     from thinkcap.client.sync_client import Stream
 
+_MAX_TOKENS = 4096
+
 Ask = Callable[[list[dict[str, Any]]], "Reply"]
 
 
@@ -30,7 +32,10 @@ def run(
         str | None,
         Option(help=f"A Hub id, folder or GGUF file to run here, or a name on the server.  [default: {DEFAULT_MODEL}]"),
     ] = None,
-    max_tokens: Annotated[int, Option(help="The most tokens of thought and answer together.")] = 4096,
+    max_tokens: Annotated[
+        int | None,
+        Option(help=f"The most tokens of thought and answer together.  [default: {_MAX_TOKENS}, or a gateway's own]"),
+    ] = None,
     *,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     image: Annotated[
@@ -62,6 +67,7 @@ def run(
     from thinkcap.client.images import image_urls, with_images
     from thinkcap.client.sync_client import Client
     from thinkcap.formats.imports import do_without_torch
+    from thinkcap.upstreams.servers.gateway import Gateway
 
     images = image_urls(image or [])
     if upstream:
@@ -71,6 +77,8 @@ def run(
     thinking = None if upstream or options["budget"] == 0 else True
     keywords |= {"start": start, "end": end, "close": close}
     with Client(source, **keywords) as client:
+        if not (max_tokens or (upstream and client._wait(client._client.connect()).name == Gateway.name)):
+            max_tokens = _MAX_TOKENS
 
         def ask(messages: list[dict[str, Any]]) -> "Reply":
             stream = client.stream(

@@ -84,6 +84,7 @@ def tune(
     from thinkcap.tuning.sweep import Sweep
     from thinkcap.tuning.verdict import judge
     from thinkcap.upstreams.http import base_url
+    from thinkcap.upstreams.servers.gateway import Gateway
 
     amount("--tolerance", tolerance, most=100)
     amount("--temperature", temperature)
@@ -100,6 +101,9 @@ def tune(
     async def swept(until_done: ExitStack) -> Sweep:
         async with AsyncClient(source, **keywords) as client:
             connected = await client.connect()
+            if connected.name == Gateway.name:
+                why = "it is a gateway, which would cut the thoughts to be measured; give the server behind it"
+                raise BadParameter(why, param_hint="--upstream")
             found = await connected.model(model)
             if not found.reasons:
                 raise FormatError(f"{found.name} shows no reasoning markers; if it does reason, give --start and --end")

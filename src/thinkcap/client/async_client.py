@@ -15,11 +15,13 @@ from thinkcap.client.driver import Driver
 from thinkcap.client.endpoint import Endpoint, EndpointKeywords
 from thinkcap.client.handle import RequestHandle
 from thinkcap.client.keywords import BudgetKeywords, ChatKeywords, Messages, Question
+from thinkcap.client.remote_close import with_remote_close
 from thinkcap.client.reply import Reply, collect_reply
 from thinkcap.client.retries import on_any
 from thinkcap.client.stream import AsyncStream
 from thinkcap.core import pick_options
 from thinkcap.upstreams.base import Upstream
+from thinkcap.upstreams.servers.gateway import Gateway
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -97,7 +99,9 @@ class AsyncClient:
     async def _run(self, request: Request, emit: Emit, handle: RequestHandle) -> None:
         async def serve(endpoint: Endpoint) -> None:
             model = await (await endpoint.connect()).model(endpoint.model)
-            await Driver([endpoint], endpoint, model, self._defaults, handle).run(request, emit)
+            http = endpoint.http if endpoint.upstream.name == Gateway.name else None
+            send = with_remote_close(http, handle, emit) if http else emit
+            await Driver([endpoint], endpoint, model, self._defaults, handle).run(request, send)
 
         await on_any([self._endpoint], handle, serve)
 

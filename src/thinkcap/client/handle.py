@@ -28,6 +28,7 @@ class RequestHandle:
     leases: list[Lease] = field(default_factory=list)
     close: AnswerNow = field(default_factory=AnswerNow)
     delegated: bool = False
+    gateway_thinks: bool | None = None  # Whether a gateway, which closes a thought if asked, may still have one open.
     has_output: bool = False  # Until then, a fault can make it begin again.
 
     endpoint: str | None = None  # The name of the last that it went to.
@@ -45,13 +46,17 @@ class RequestHandle:
         header = self.headers.get(PRIORITY_HEADER, "")
         return int(header) if re.fullmatch(r"[-+]?\d{1,18}", header) else self.priority
 
+    @property
+    def may_think(self) -> bool:
+        return bool(self.gateway_thinks) or any(session.may_think for session in self.sessions)
+
     async def yield_to_others(self) -> None:
         """Choices become ready together. They take one step to a pass of the event loop, as a lone choice would."""
         async with self._next_step:
             await asyncio.sleep(0)
 
     def answer_now(self) -> None:
-        if self.delegated:
+        if self.delegated and self.gateway_thinks is None:
             raise BudgetError("this request went to a chat route that cannot close a thought early")
         self.close.requested = True
 

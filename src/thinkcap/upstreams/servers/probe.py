@@ -11,7 +11,7 @@ from thinkcap.upstreams.http import Http
 from thinkcap.upstreams.servers.backend import Backend
 from thinkcap.upstreams.servers.chat_only import ChatOnly
 from thinkcap.upstreams.servers.completions import Completions
-from thinkcap.upstreams.servers.gateway import Gateway
+from thinkcap.upstreams.servers.gateway import Gateway, is_gateway
 from thinkcap.upstreams.servers.koboldcpp import KoboldCpp
 from thinkcap.upstreams.servers.listing import Listing
 from thinkcap.upstreams.servers.llama_cpp import LlamaCpp
@@ -44,6 +44,8 @@ class Kind:
 
 async def recognise(http: Http) -> tuple[Kind, Listing]:
     listing = await _find_listing(http)
+    if await is_gateway(http):
+        return Kind(Gateway.name), listing
     first = listing.cards[0] if listing.cards else {}
     if (owner := str(first.get("owned_by"))) == _SWAP:
         return Kind(_SWAP, loads_on_demand=True), listing
@@ -110,9 +112,8 @@ async def _backend(kind: Kind, http: Http, hints: Hints, card: Json) -> Backend:
         own = Listing(await inner.if_served("/v1/models", None, dict) or {"data": []}).cards
         if own:
             http, card = inner, own[0] | {"id": card["id"]}
+    if kind.name == Gateway.name or (kind.name == _SWAP and await is_gateway(http)):
+        return Gateway(http, hints, card, "it is a gateway, which steers by itself")
     candidate = Ollama if kind.is_ollama else _OWNERS.get(str(card.get("owned_by")), Completions)
-    gateway = Gateway(http, hints, card, "it is a gateway, which steers by itself")
-    if candidate is not LlamaCpp and await gateway.answers():  # It passes llama.cpp's own routes through.
-        return gateway
     backend = candidate(http, hints, card)
     return backend if await backend.answers() else Completions(http, hints, card)

@@ -19,6 +19,7 @@ from thinkcap.upstreams.faults import SwappedError
 from thinkcap.upstreams.http import Http
 from thinkcap.upstreams.servers.backend import Backend
 from thinkcap.upstreams.servers.completions import Completions
+from thinkcap.upstreams.servers.gateway import Gateway
 from thinkcap.upstreams.servers.listing import Entry, Listing, is_same_model
 from thinkcap.upstreams.servers.lm_studio import LmStudio
 from thinkcap.upstreams.servers.probe import UNLISTED, Kind, load_backend, recognise
@@ -129,6 +130,8 @@ class Server(Upstream):
             return found
         if len(bases) == 1 and not (name and self.loads_on_demand):
             return bases[0], None
+        if self.name == Gateway.name and name:  # It reads an effort in a name, and knows what a key may use.
+            return Entry(name, (), {"id": name, UNLISTED: False}), name
         if not name:
             raise refusal("model", f"is needed, since {self.name} lists {len(bases)} models")
         if (
