@@ -11,6 +11,7 @@ from thinkcap.client.handle import RequestHandle
 from support.cases import ENDLESS
 from support.faults import Pause
 from support.gateway import config_of, gateway, gateway_before
+from support.routers import router
 from support.script import run_on
 
 FILE = """\
@@ -31,7 +32,7 @@ max_budget = 20
 key = "held"
 models = ["quick"]
 """
-EVERY_KIND = pytest.mark.parametrize("running", ["llamacpp", "vllm", "sglang", "text"], indirect=True)
+EVERY_KIND = pytest.mark.parametrize("running", ["llamacpp", "vllm", "sglang", "text", "ollama"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +62,16 @@ def running(request):
 def test_the_gateways_settings_hold(running, key, model, keywords, budget):
     with Client(running.url, api_key=key, model=model) as client:
         assert client.chat("Why?", **keywords).report.budget == budget
+
+
+@pytest.mark.parametrize("owner", ["llama-swap", "llamacpp"])
+def test_they_hold_before_a_router(owner):
+    with (
+        router(owner, "llamacpp", toy="pre_opened", other="pre_opened") as server,
+        gateway(config_of(FILE), upstream=server.url) as running,
+        Client(running.url, api_key="all", model="quick:low") as client,
+    ):
+        assert client.chat("Why?").report.budget == 7
 
 
 def test_a_model_that_the_key_may_not_use_is_named(running):

@@ -128,13 +128,11 @@ def test_an_alias_reaches_ollama_whether_it_is_steered_or_passed_through():
 
 
 def test_other_inference_gets_the_models_name_and_a_route_that_manages_models_does_not():
-    async def echo(request):
-        return web.Response(body=await request.read())
-
     def prepare(upstream):
-        app = upstream.application()
-        app.router.add_route("*", "/{path:.*}", echo)
-        upstream.application = lambda: app
+        async def handle(request, own=upstream.handle):
+            return await own(request) if request.path in upstream._routes() else web.Response(body=await request.read())
+
+        upstream.handle = handle
 
     form = '--b\r\nContent-Disposition: form-data; name="model"\r\n\r\n{}\r\n--b--\r\n'
     with gateway_before("llamacpp", prepare=prepare, config=config_of(FILE)) as running:

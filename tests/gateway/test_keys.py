@@ -48,9 +48,12 @@ def with_every_route(upstream):
     async def echo(request):
         return web.json_response({"path": request.path_qs, "body": await request.text()})
 
-    app = upstream.application()
-    app.router.add_route("*", "/{path:.*}", echo)
-    upstream.application = lambda: app
+    own = upstream.handle
+
+    async def handle(request):
+        return await (own if request.path in upstream._routes() else echo)(request)
+
+    upstream.handle = handle
     upstream.say(ENDLESS)
 
 
