@@ -138,7 +138,7 @@ def test_each_fault_at_every_token(scene, kind, has_spare):
     for step in range(next(sound.steps)):
         upstreams = [Flaky(scene, once(step, kind)), *[Flaky(scene)] * has_spare]
         waits = {Fault.BUSY, Fault.BROKEN} | ({Fault.UNREACHABLE, Fault.FAILED} if step else set())
-        if (scene, step) == ("guided call", 3) and kind in (Fault.REFUSED, Fault.FAILED):
+        if (scene, step) == ("guided call", 4) and kind in (Fault.REFUSED, Fault.FAILED):
             assert outcome(ask(*upstreams))[:4] == wanted[:4]  # It is put down to the schema, which is dropped.
         elif kind in (PASSING if has_spare else waits):
             reply = ask(*upstreams)

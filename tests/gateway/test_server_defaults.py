@@ -121,7 +121,7 @@ def test_ollamas_model_reads_one_bos(adds_bos):
         assert [body["prompt"].count(BOS) + adds_bos for _, body, _ in running.upstream.calls] == [1, 1]
 
 
-@pytest.mark.parametrize(("recurrent", "limits"), [(True, [176, 24]), (False, [200])])
+@pytest.mark.parametrize(("recurrent", "limits"), [(True, [176, 25]), (False, [201])])
 def test_a_recurrent_model_gets_a_checkpoint_just_before_the_cut(recurrent, limits):
     def prepare(server):
         stream = server._stream
@@ -141,4 +141,4 @@ def test_a_recurrent_model_gets_a_checkpoint_just_before_the_cut(recurrent, limi
 def test_ollamas_metadata_shows_a_recurrent_model():
     with ollama(metadata={"qwen35.ssm.state_size": 128}) as running:
         assert answer(running, thinking_budget=200) == "42"
-        assert [body["options"]["num_predict"] for _, body, _ in running.upstream.calls[:-1]] == [176, 24]
+        assert [body["options"]["num_predict"] for _, body, _ in running.upstream.calls[:-1]] == [176, 25]
