@@ -106,12 +106,16 @@ def test_answer_now_reaches_the_gateway(running, monkeypatch):
     monkeypatch.setattr(RequestHandle, "answer_now", close_and_go_on)
     with Client(running.url, api_key="all", timeout=10) as client, client.stream("Why?") as stream:
         next(stream)
+        assert stream.thinking
         stream.answer_now()
         reply = stream.reply()
+        assert not stream.thinking
     assert (reply.report.closed_by, reply.report.reasoning_tokens, reply.content) == ("request", 4, "42")
 
 
 def test_logprobs_come_with_the_tokenizer(running):
+    with Client(running.url, api_key="held") as client, pytest.raises(ThinkcapError, match="tokenizer"):
+        client.chat("Why?", logprobs=True)
     with Client(running.url, api_key="held", tokenizer=running.upstream.tokenizer.name_or_path) as client:
         reply = client.chat("Why?", logprobs=True)
     thought = running.upstream.tokenizer.decode([each.id for each in reply.tokens if each.thinking])

@@ -193,6 +193,8 @@ def _uncarried(model: Model, request: Request, capabilities: Capabilities, route
     if request.token_ids and not (capabilities.token_ids if route is Route.STEER else capabilities.chat_token_ids):
         names.append("return_token_ids")
     why = "cannot be carried from this upstream beside a thinking budget; leave it out"
+    if names == ["logprobs"] and route is not Route.STEER:
+        why += ", or name the model's tokenizer"
     return refusal(min(names), why) if names else None
 
 

@@ -31,7 +31,7 @@ class AsyncStream:
     @property
     def thinking(self) -> bool:
         """Whether `answer_now` could still close a thought."""
-        return any(session.may_think for session in self._handle.sessions)
+        return self._handle.may_think
 
     @property
     def report(self) -> Report | None:
