@@ -32,6 +32,7 @@ def test_a_thought_is_cut_and_the_answer_sees_it(kind, mode):
     assert said(reply) == (words(40), "Four.", "stop")
     expected = {"mode": mode, "budget": 40, "reasoning_tokens": 40, "closed_by": "budget", "estimated": True}
     assert expected.items() <= reply.thinkcap.items()
+    assert reply.usage.completion_tokens_details.reasoning_tokens == 40
     first, second = host.calls[:2]
     assert first.sent < 300
     assert words(40) in host.prompt(second.body)

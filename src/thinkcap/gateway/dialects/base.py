@@ -79,8 +79,8 @@ def own_fields(finish: Finish, positions: bool = False) -> Json:
 
 def thought_tokens(finish: Finish) -> int:
     """Those of the completion. The report also counts a thought that came in the prompt."""
-    if finish.report.mode == "delegate":
-        return finish.report.reasoning_tokens
+    if finish.report.mode != "steer":  # A chat route shows no tokens.
+        return min(finish.report.reasoning_tokens, finish.completion_tokens)
     return sum(token.thinking for token in finish.tokens)
 
 

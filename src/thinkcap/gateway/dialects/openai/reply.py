@@ -15,6 +15,7 @@ from thinkcap.gateway.errors import HttpError
 
 ReasoningField = Literal["reasoning_content", "reasoning", "both"]
 
+_MATCHED_STOP_NAMES = ("stop_reason", "matched_stop")  # vLLM's and SGLang's.
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
@@ -124,6 +125,7 @@ class OpenAIDialect(Dialect):
             "logprobs": None,
             **self._token_fields(finish.choice, tokens),
             "finish_reason": finish.reason,
+            **dict.fromkeys(_MATCHED_STOP_NAMES if finish.stop_sequence else (), finish.stop_sequence),
             **own_report,
         }
 

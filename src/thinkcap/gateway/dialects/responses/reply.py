@@ -100,7 +100,8 @@ class Responses(BlockDialect):
         return texts + parts + self._event("response.output_item.done", output_index=block.number, item=item)
 
     def _stream_finish(self, finish: Finish) -> bytes:
-        return self._event(f"response.{_status(finish)}", response=self._response | _ending(finish))
+        timings = {"timings": finish.timings} if finish.timings else {}  # Where llama-server puts them.
+        return self._event(f"response.{_status(finish)}", response=self._response | _ending(finish), **timings)
 
     def _start(self, begin: Begin) -> None:
         self._response["model"] = begin.model

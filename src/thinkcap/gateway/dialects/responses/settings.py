@@ -33,6 +33,7 @@ class _Settings(Struct):
     service_tier: str = "default"
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+    user: str | None = None
 
 
 def repeated_settings(body: Json) -> Json:
