@@ -1,4 +1,4 @@
-"""The agent loop in docs/training.md, run by verl's own worker, with no Ray cluster."""
+"""The agent loop in docs/reference/trainers.md, run by verl's own worker, with no Ray cluster."""
 
 import asyncio
 import re
@@ -13,7 +13,7 @@ from support.gateway import QUESTION, stand_in
 from support.toy import prompt_ids
 
 worker_module = pytest.importorskip("verl.trainer.ppo.v1.agent_loop_tq")
-PAGE = (Path(__file__).parents[2] / "docs" / "training.md").read_text().partition("## verl")[2]
+PAGE = (Path(__file__).parents[2] / "docs" / "reference" / "trainers.md").read_text().partition("## verl")[2]
 
 
 def worker_before(server, folder):
@@ -21,7 +21,7 @@ def worker_before(server, folder):
     from verl.workers.rollout.llm_server import LLMServerClient
 
     for language, name in {"python": "budget_loop.py", "yaml": "loops.yaml"}.items():
-        (folder / name).write_text(re.search(f"```{language}\n(.*?)```", PAGE, re.DOTALL)[1])
+        (folder / name).write_text(re.search(f"```{language} needs=verl\n(.*?)```", PAGE, re.DOTALL)[1])
     (folder / "config.json").write_text('{"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}')
     settings = [
         f"model.path={folder}",
