@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from support.gateway import QUESTION, add_up
+from thinkcap.gateway.policy.config import Config
+
+from support.gateway import QUESTION, add_up, gateway_before
 from support.tool_loop import anthropic_client
 
 
@@ -22,6 +24,18 @@ def test_no_tokens_warms_the_cache_with_the_real_prompt(before):
     assert first_prompt(running) == real
     assert (reply.content, reply.stop_reason, reply.usage.output_tokens) == ([], "max_tokens", 0)
     assert add_up([*running.chat(max_tokens=0, stream=True)]) == ("", "", "length")
+
+
+@pytest.mark.parametrize("is_operators", [True, False])
+def test_an_answer_reserve_does_not_change_a_warm_up(is_operators):
+    reserve = {"answer_tokens": 200}
+    settings, fields = (reserve, {}) if is_operators else ({}, reserve | {"thinking_budget": 4})
+    with gateway_before("vllm", config=Config(**settings)) as running:
+        running.upstream.say("so</think>42<|im_end|>")
+        running.chat(max_tokens=500, **fields)
+        real = first_prompt(running)
+        running.chat(max_tokens=0, **fields)
+        assert first_prompt(running) == real
 
 
 def test_input_tokens_generates_nothing(before):

@@ -22,7 +22,7 @@ from thinkcap.models.tool_choice import as_prompted
 from thinkcap.session.chat_session import ChatSession
 from thinkcap.session.closes.early import AnswerWithin, EarlyClose
 from thinkcap.session.plan import Plan, make_plan
-from thinkcap.session.reply_form import in_form_asked
+from thinkcap.session.reply_form import as_warm_up, in_form_asked
 from thinkcap.session.session import Session
 from thinkcap.upstreams.base import Job
 
@@ -42,9 +42,13 @@ class Driver:
     handle: RequestHandle
 
     async def run(self, request: Request, emit: Emit) -> None:
+        if request.max_tokens == 0:
+            request, defaults, emit = as_warm_up(request, self.defaults, emit)
+            await replace(self, defaults=defaults).run(request, emit)
+            return
         model, upstream, self.handle.priority = self.model, self.endpoint.upstream, request.priority
         request = await _in_thread_if(self.handle.is_large, _fitted, model, request)
-        request, emit = in_form_asked(model, request, emit)
+        emit = in_form_asked(model, request, emit)
         route = choose_route(model, request, self.defaults, upstream.capabilities(model), self.endpoint.mode)
         steered = route is Route.STEER
         plan = make_plan(model, self.defaults, request, steered) if model.reasons or steered else None

@@ -1,32 +1,45 @@
 """Two forms of reply that any route can give, since they only change its events."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.events import Begin, Content, Emit, Event, Finish, Reasoning, Sampled
-from thinkcap.chat.request import Request
+from thinkcap.chat.request import Json, Request
 from thinkcap.core import Markers
 from thinkcap.models.model import Model
 from thinkcap.session.open_thought import opening
 
-_WARM_UP_TOKENS = (
-    32  # With too few to think in, the template's switch would be turned off, and the prompt would differ.
-)
+_WARM_UP_TOKENS = 32
 
 
-def in_form_asked(model: Model, request: Request, emit: Emit) -> tuple[Request, Emit]:
-    """The request to run, and where to send its events."""
-    if request.max_tokens == 0:  # It is sent to put the prompt into the server's cache.
-        return replace(request, max_tokens=_WARM_UP_TOKENS), partial(_emit_no_output, emit)
+def as_warm_up(request: Request, defaults: BudgetDefaults, emit: Emit) -> tuple[Request, BudgetDefaults, Emit]:
+    """A request for no tokens is sent to put its prompt into the server's cache.
+
+    With no room to think, the template's switch would be turned off and the prompt would differ. So it gets a few
+    tokens, and none of them is reserved for an answer.
+    """
+    thinking = replace(request.thinking, options=_without_reserve(request.thinking.options))
+    defaults = replace(defaults, options=_without_reserve(defaults.options))
+    return replace(request, thinking=thinking, max_tokens=_WARM_UP_TOKENS), defaults, partial(_emit_no_output, emit)
+
+
+def _without_reserve(options: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in options.items() if name != "answer_tokens"}
+
+
+def in_form_asked(model: Model, request: Request, emit: Emit) -> Emit:
+    """Where to send the request's events."""
     if not (request.thinking.in_content and request.thinking.shown and model.format.markers):
-        return request, emit
+        return emit
     thinking = set[int]()
 
     async def emit_in_content(events: list[Event]) -> None:
         await emit([*_in_content(events, model.format.table.markers, thinking)])
 
-    return request, emit_in_content
+    return emit_in_content
 
 
 async def _emit_no_output(emit: Emit, events: list[Event]) -> None:
