@@ -1,16 +1,20 @@
 """Earlier turns and efforts, as the model's template gets them."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
 
 from thinkcap.chat import form
+from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.history import fit_history
 from thinkcap.chat.request import EFFORTS, Request, Thinking
 from thinkcap.core import Vocabulary
 from thinkcap.formats.detect import ModelFiles, detect
-from thinkcap.models.model import Model, find_efforts
+from thinkcap.models.efforts import effort_names, effort_of, find_effort_scales, find_efforts
+from thinkcap.models.model import Model
 from thinkcap.models.template_limits import TemplateLimits, find_template_limits
+from thinkcap.session.plan import make_plan
 from thinkcap.tools.samples import Samples
 from thinkcap.upstreams.local_prompt import render
 
@@ -48,11 +52,14 @@ AGENTS_HISTORY = [
 
 @cache
 def real_model(name):
-    """Without its table, which rendering does not need."""
-    source, vocabulary = shared_path(f"models/templates/{name}.jinja").read_text(), Vocabulary([b"a"], {})
+    """Its table is built only if it is asked for, since rendering does not need it."""
+    source = shared_path(f"models/templates/{name}.jinja").read_text()
+    vocabulary = Vocabulary([bytes([each]) for each in range(256)], {})
     detected = detect(ModelFiles(name, vocabulary, source, {"bos_token": "<s>", "eos_token": "</s>"}))
     template_limits = find_template_limits(detected.template, Samples(detected.template))
-    return Model(name, detected, None, True, find_efforts(detected.template), template_limits)
+    detected = replace(detected, lazy=True)
+    efforts, scales = find_efforts(detected.template), find_effort_scales(detected.template)
+    return Model(name, detected, None, True, efforts, template_limits, scales)
 
 
 def prompt_sent(running, messages):
@@ -107,7 +114,7 @@ def test_no_real_template_drops_or_refuses_an_agents_history(name):
     assert [word for word in words if word not in prompt] == []
 
 
-@pytest.mark.parametrize("name", [name for name in TEMPLATES if name not in NO_CALLS])
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name not in NO_CALLS - {"olmo3_think"}])
 @pytest.mark.parametrize("kept", [(0, 7, 8, 9), (7, 8, 9), (0, 8, 9), (0, 4, 6, 7, 8, 9)], ids=str)
 def test_no_real_template_refuses_what_compaction_leaves(name, kept):
     model = real_model(name)
@@ -116,13 +123,20 @@ def test_no_real_template_refuses_what_compaction_leaves(name, kept):
     assert [word for word in ("Warmth", "Frost") if word not in prompt] == []
 
 
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_no_real_template_refuses_a_system_message_alone(name):
+    model = real_model(name)
+    messages = fit_history(AGENTS_HISTORY[:1], model.template_limits)
+    assert "RuleOne" in render(model, Request(name, Thinking(), messages))
+
+
 def test_a_user_is_made_up_only_where_the_template_needs_one():
     def roles(name, *places):
         fitted = fit_history([AGENTS_HISTORY[place] for place in places], real_model(name).template_limits)
         return [message["role"] for message in fitted]
 
     assert roles("qwen3_6", 0, 7, 8) == ["system", "user", "assistant", "tool"]
-    assert roles("qwen3", 0, 7, 8) == ["system", "assistant", "tool"]
+    assert roles("nemotron_nano_v2", 0, 7, 8) == roles("qwen3", 0, 7, 8) == ["system", "assistant", "tool"]
     assert roles("qwen3_6", 0, 4, 6) == ["system", "assistant", "user"]
 
 
@@ -140,7 +154,7 @@ def test_every_effort_becomes_one_that_the_template_takes(name):
     model = real_model(name)
     template = model.format.template
     for level in filter(None, map(model.nearest_effort, EFFORTS)):
-        prompt = template.sample(**{**template.switch.on, "reasoning_effort": level})
+        prompt = template.sample(**{**template.switch.on, **dict.fromkeys(effort_names(template), level)})
         assert prompt
         assert not template.switch.off or prompt != template.sample(**template.switch.off)
 
@@ -158,6 +172,32 @@ def test_every_effort_becomes_one_that_the_template_takes(name):
 )
 def test_the_nearest_effort(name, levels):
     assert [*map(real_model(name).nearest_effort, EFFORTS)] == levels
+
+
+def numbered(number, level=None):
+    return Thinking(effort=level or effort_of(number), variables={"reasoning_effort": number})
+
+
+@pytest.mark.parametrize(
+    ("name", "thinking", "given", "expected"),
+    [
+        ("deepseek_v4_1", numbered(30), {}, {"reasoning_effort": 30}),
+        ("deepseek_v4_1", numbered(0.3), {}, {"reasoning_effort": "low"}),
+        ("deepseek_v4_1", numbered(30, "max"), {}, {"reasoning_effort": "max"}),  # As from the model's name.
+        ("inkling", numbered(0.5), {}, {"reasoning_effort": 0.5}),
+        ("inkling", numbered(100), {}, {"reasoning_effort": "max"}),
+        ("inkling", Thinking({"budget": 9}), {"reasoning_effort": 0.5}, {"reasoning_effort": 0.5}),
+        ("glm5_3", numbered(0.2), {}, {"reasoning_effort": "low"}),
+        ("gpt_oss", numbered(1), {}, {"reasoning_effort": "low"}),
+        ("kimi_k3", Thinking(effort="low"), {}, {"thinking_effort": "low"}),
+        ("kimi_k3", Thinking(effort="low"), {"thinking_effort": "high"}, {"thinking_effort": "high"}),
+        ("muse_glimmer", Thinking(effort="low"), {}, {"reasoning_strength": "low"}),
+    ],
+)
+def test_an_effort_reaches_the_template_in_a_form_that_it_reads(name, thinking, given, expected):
+    model = real_model(name)
+    plan = make_plan(model, BudgetDefaults(), Request(name, thinking, AGENTS_HISTORY[2:3], template_options=given))
+    assert plan.request.template_options == {**model.format.template.switch.on, **expected}
 
 
 def test_long_runs_are_joined_and_paired_in_order():

@@ -26,6 +26,8 @@ class TemplateLimits:
     repeated_user: bool = True
     needs_user: bool = False  # It refuses a history with no user's message, as compaction can leave one.
     user_first: bool = False  # It refuses a history that the assistant begins.
+    lone_system: bool = True  # It takes a history of system messages alone.
+    results: bool = True  # It renders a tool's result.
     lone_results: bool = True  # It takes a tool's result whose call has been cut from the history.
     needs_thought: bool = False  # It refuses an assistant's turn with no reasoning field.
     reads_thinking: bool = False  # It looks for a thought only under the name `thinking`.
@@ -43,10 +45,10 @@ def fit_history(messages: list[Json], template_limits: TemplateLimits) -> list[J
         if role == "assistant":
             tool_named |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
             message = _assistant_turn(message, template_limits)
+        elif role == "tool" and not (template_limits.results if tool_named else template_limits.lone_results):
+            role, message = "user", {"role": "user", "content": _joined("A tool returned:", message["content"])}
         elif role == "tool" and (name := tool_named.get(str(message.get("tool_call_id")))):
             message.setdefault("name", name[:LONGEST_NAME])
-        elif role == "tool" and not tool_named and not template_limits.lone_results:
-            role, message = "user", {"role": "user", "content": _joined("A tool returned:", message["content"])}
         elif role == "system" and last_role not in (None, "system") and not template_limits.later_system:
             role = message["role"] = "user"
         if role == last_role and not may_repeat.get(role, True):
@@ -55,7 +57,8 @@ def fit_history(messages: list[Json], template_limits: TemplateLimits) -> list[J
             runs.append([message])
     first = next((place for place, run in enumerate(runs) if run[0]["role"] != "system"), len(runs))
     users = [place for place, run in enumerate(runs) if run[0]["role"] == "user"]
-    if messages and (first not in users if template_limits.user_first else template_limits.needs_user and not users):
+    needs_user = template_limits.needs_user or (first == len(runs) and not template_limits.lone_system)
+    if messages and (first not in users if template_limits.user_first else needs_user and not users):
         runs.insert(first, [{"role": "user", "content": "Continue."}])
     fitted = [run[0] | {"content": _joined(*(each["content"] for each in run))} for run in runs]
     return fitted if template_limits.parallel_calls else [*_one_call_a_turn(fitted)]

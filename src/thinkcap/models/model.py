@@ -11,13 +11,11 @@ from thinkcap.core import FormatError, Machine, Policy
 from thinkcap.formats.detect import Format
 from thinkcap.formats.generic import estimated_tokens, generic_format
 from thinkcap.formats.probing import Block
-from thinkcap.formats.template import Template
+from thinkcap.models.efforts import find_effort_scales, find_efforts
 from thinkcap.models.template_limits import find_template_limits
 from thinkcap.tools.detect import detect_calls
 from thinkcap.tools.format import CallFormat
 from thinkcap.tools.samples import Samples
-
-_USUAL_EFFORTS = ("low", "medium", "high")
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,7 @@ class Model:
     reasons: bool
     efforts: Sequence[str | None] = ()  # Those that its template takes. None is a default that has no name.
     template_limits: TemplateLimits = field(default_factory=TemplateLimits)
+    effort_scales: tuple[type, ...] = ()  # The types of number that its template takes as an effort.
     calls: CallFormat | None = None
     why_no_calls: str = "it has no chat template"
     output_tokens: int | None = None  # Its server's cap on a response.
@@ -52,6 +51,7 @@ class Model:
             return model
         samples = Samples(template)
         model = replace(model, template_limits=find_template_limits(template, samples), efforts=find_efforts(template))
+        model = replace(model, effort_scales=find_effort_scales(template))
         try:
             return replace(model, calls=detect_calls(detected, samples)) if model.reasons else model
         except FormatError as error:
@@ -93,18 +93,3 @@ class Model:
 
 def _rank(level: str | None) -> int:
     return EFFORTS.index(level or "medium")
-
-
-def find_efforts(template: Template) -> Sequence[str | None]:
-    if "reasoning_effort" not in template.source:
-        return ()
-
-    def sample(level: str) -> str:
-        return template.sample(**{**template.switch.on, "reasoning_effort": level})
-
-    if "unheard_of" in sample("unheard_of"):
-        return _USUAL_EFFORTS  # It pastes in any word, but the model knows only a few.
-    off = template.sample(**template.switch.off) if template.switch.off else ""
-    prompts = {level: sample(level) for level in EFFORTS if template.quotes(level)}
-    named = {level: prompt for level, prompt in prompts.items() if prompt not in ("", off)}
-    return [*named] if template.sample(**template.switch.on) in named.values() else [*named, None]

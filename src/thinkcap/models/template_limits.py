@@ -28,6 +28,8 @@ def find_template_limits(template: Template, samples: Samples) -> TemplateLimits
         needs_user=not template.attempt([begun], False),
         user_first=not template.attempt([begun, question], True)
         and not template.attempt([rule, begun, question], True),
+        lone_system=RESULT in template.attempt([rule], True),
+        results=bool(template.after_tool_result()) or shows(RESULT, begun, result),
         lone_results=shows(RESULT, result),
         needs_thought=not shows(ANSWER, answer()) and shows(ANSWER, answer(reasoning_content="")),
         reads_thinking=shows(THOUGHT, answer(thinking=THOUGHT))

@@ -8,11 +8,13 @@ from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.generation import Prompt
 from thinkcap.chat.request import Json, Request, Thinking
 from thinkcap.core import BudgetError, Machine, Policy, State, fit_context, near_miss, refusal, resolve
+from thinkcap.models.efforts import UNSEEN_SOURCE, effort_names, effort_of
 from thinkcap.models.model import Model
 from thinkcap.session.closes.trials import check_trial_options
 
 _MAX_TOKENS_IF_UNKNOWN = 32768
-_LIMITS = ("thinking_budget", "thinking_token_budget", "reasoning_budget", "reasoning_effort", "enable_thinking")
+_EFFORT = "reasoning_effort"
+_LIMITS = ("thinking_budget", "thinking_token_budget", "reasoning_budget", _EFFORT, "enable_thinking")
 
 
 @dataclass(frozen=True)
@@ -95,29 +97,42 @@ def _can_think(machine: Machine, max_tokens: int | None) -> bool:
 
 
 def _switched(model: Model, request: Request, on: bool, off: bool) -> Request:
-    if model.format.template is None or not request.messages:
+    if (template := model.format.template) is None or not request.messages:
         return request
-    switch, thinking, messages = model.format.template.switch, request.thinking, request.messages
-    options = _variables(model.format.template.source, request)
+    switch, given, messages = template.switch, request.template_options, request.messages
+    options = _variables(template.source, request)
     if off:
         options |= switch.off or {}
         if switch.off_word and isinstance(words := messages[-1].get("content"), str) and messages[-1]["role"] == "user":
             messages = [*messages[:-1], {**messages[-1], "content": f"{words} {switch.off_word}"}]
     else:
-        if on:
+        # Where the switch is an effort, any value but "off" is on already.
+        if on and all(given.get(name, value) == value for name, value in (switch.off or {}).items()):
             options = {**switch.on, **options}
-        if effort := thinking.effort and model.nearest_effort(thinking.effort):
-            options["reasoning_effort"] = effort
-    return replace(request, messages=messages, template_options=request.template_options | options)
+        if effort := _effort(model, request.thinking):
+            # One that was sent under the template's own name outranks the usual field.
+            options |= {name: effort for name in effort_names(template) if name == _EFFORT or name not in given}
+    return replace(request, messages=messages, template_options=given | options)
+
+
+def _effort(model: Model, thinking: Thinking) -> str | float | None:
+    """The client's own number if the template takes such numbers, and otherwise the nearest of its levels."""
+    number = thinking.variables.get(_EFFORT)
+    if type(number) in model.effort_scales and effort_of(number) == thinking.effort:
+        return number
+    return thinking.effort and model.nearest_effort(thinking.effort)
 
 
 def _variables(template: str, request: Request) -> Json:
-    """Those of `Thinking.variables` that the template reads. No name that it reads is taken for a misspelling."""
+    """Those of `Thinking.variables` that the template may read. No name that it reads is taken for a misspelling."""
     read = _names_in(template)
     for name in request.template_options.keys() - read:
         if (meant := near_miss(name, _LIMITS)) not in (None, name):
             raise refusal(f"chat_template_kwargs.{name}", f"is not read by the model's template; did you mean {meant}?")
-    return {name: value for name, value in request.thinking.variables.items() if name in read}
+    variables = request.thinking.variables
+    return {
+        name: variables[name] for name in variables if name != _EFFORT and (name in read or template == UNSEEN_SOURCE)
+    }
 
 
 @lru_cache(maxsize=64)
