@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from thinkcap.chat.request import EFFORTS
+from thinkcap.core import Fault, UpstreamError
 from thinkcap.formats.template import Template
 
 _NAMES = ("reasoning_effort", "thinking_effort", "reasoning_strength")
@@ -47,4 +48,9 @@ def find_effort_scales(template: Template) -> tuple[type, ...]:
 
 
 def _sample(template: Template, effort: str | float) -> str:
-    return template.sample(**{**template.switch.on, **dict.fromkeys(effort_names(template), effort)})
+    try:
+        return template.sample(**{**template.switch.on, **dict.fromkeys(effort_names(template), effort)})
+    except UpstreamError as error:
+        if error.kind is not Fault.FAILED:
+            raise
+        return ""  # A server's own code for a model may only assert that it knows the effort.
