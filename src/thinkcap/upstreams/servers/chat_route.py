@@ -227,8 +227,9 @@ class ChatRoute:
             messages = [*_QUESTION, prefill.message(_SAMPLE_THOUGHT, "")]
             reply = await self.ask({"messages": messages, **prefill.fields})
             if isinstance(reply, Sample) and reply.prompt_tokens - plain.prompt_tokens >= len(_SAMPLE_THOUGHT.split()):
-                echoed = reply.thought.strip() == _SAMPLE_THOUGHT
-                if self._answers_at_once(Sample(answer=reply.answer) if echoed else reply):
+                # Only the text is read, since SGLang counts all that follows a prefill as thought.
+                thought = "" if reply.thought.strip() == _SAMPLE_THOUGHT else reply.thought
+                if self._answers_at_once(Sample(thought, reply.answer)):
                     return prefill
         return None
 
