@@ -40,6 +40,8 @@ def test_every_budget_spelling(path, wrap):
         ({"reasoning": {"effort": "high", "summary": "auto"}}, "high"),
         ({"thinking": {"effort": "ultra"}}, "max"),
         ({"reasoning_effort": 0.4}, "medium"),
+        ({"reasoning_effort": 30}, "low"),
+        ({"reasoning_effort": 100}, "max"),
         ({"think": "medium"}, "medium"),
         ({"reasoning_effort": "default"}, None),
         ({"reasoning_effort": "high", "reasoning": {"effort": "low"}}, "low"),

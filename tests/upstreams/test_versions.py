@@ -192,6 +192,29 @@ def test_a_model_with_no_template_is_switched_on_through_the_servers_own(served,
     assert server.tokenizer.decode(reply.prompt_ids).endswith("<think>\n")
 
 
+@pytest.mark.parametrize(
+    ("fields", "shown"),
+    [
+        ({"reasoning_effort": "max"}, "max|"),
+        ({"chat_template_kwargs": {"reasoning_effort": "max", "thinking_budget": 3}}, "max|3"),
+        ({"reasoning_effort": "low"}, "high|"),
+        ({"reasoning_effort": 30, "thinking": {"clear_thinking": False}}, "30|False"),
+    ],
+)
+def test_efforts_and_variables_reach_a_template_that_only_the_server_has(tmp_path, fields, shown):
+    tokenizer = with_template(tmp_path, "")
+    (tmp_path / "model" / "chat_template.jinja").unlink()
+    tokenizer.chat_template = (
+        "{% set effort = thinking_effort | default('high') %}"
+        "{% if effort is string and effort not in ['high', 'max'] %}{{ raise_exception('no such effort') }}{% endif %}"
+        "{{ effort }}|{{ thinking_budget }}{{ clear_thinking }}" + PRE_OPENED
+    )
+    with gateway_before("vllm", tokenizer=tokenizer) as running:
+        running.upstream.say("so</think>42<|im_end|>")
+        running.chat(**fields)
+        assert tokenizer.decode(running.upstream.calls[0][1]["prompt"]).startswith(f"{shown}<|im_start|>")
+
+
 def overflow(limit, stated):
     def refuse(path, body):
         if path == "/v1/completions" and len(body["prompt"]) + body["max_tokens"] > limit:

@@ -12,6 +12,7 @@ import msgspec
 from thinkcap.chat.defaults import lowest_ceiling
 from thinkcap.chat.request import EFFORTS, Json, Thinking
 from thinkcap.core import OPTIONS, RequestError, near_miss, refusal
+from thinkcap.models.efforts import effort_of
 
 # The objects that are searched. Those of the first kind hold nothing but settings for the thought.
 _THOUGHT_SECTIONS = {"thinking", "reasoning", "thinking_config", "reasoning_config"}
@@ -89,6 +90,7 @@ def take_thinking(body: Json) -> tuple[Thinking, Json]:
     # A template may read a budget, or what stands beside one, such as GLM's `thinking.clear_thinking`.
     variables = {name: value for section in ("reasoning", "thinking") for name, value in rest.get(section, {}).items()}
     variables |= {path.removeprefix(_TEMPLATE): value for path, value in said["budget"] if path.startswith(_TEMPLATE)}
+    variables |= {"reasoning_effort": value for _, value in said["effort"] if effort_of(value)}
     thinking = Thinking(
         options,
         effort=None if is_off else next((level for level in EFFORTS if level in levels), None),
@@ -203,8 +205,10 @@ def _switch(path: str, value: object) -> bool | None:
 
 
 def _level(path: str, value: object) -> str:
-    if isinstance(value, float | int) and not isinstance(value, bool) and 0 <= value < 1:  # SGLang's scale.
-        return EFFORTS[int(value * len(EFFORTS))] if value else "none"
+    if value == 0 and value is not False:
+        return "none"
+    if level := effort_of(value):
+        return level
     if not isinstance(value, str) or (level := _LEVELS.get(value.strip().lower())) is None:
         raise refusal(path, f"must be none, {', '.join(EFFORTS)}; got {value!r}")
     return level

@@ -21,6 +21,7 @@ from thinkcap.formats.detect import ModelFiles
 from thinkcap.formats.hub import load_tokenizer
 from thinkcap.formats.load import read_model
 from thinkcap.formats.long_text import encode_in_slices
+from thinkcap.models.efforts import UNSEEN_SOURCE
 from thinkcap.models.model import Model
 from thinkcap.upstreams.base import PROBE_HEADERS, PROBE_QUESTION, Job, Receive, combine
 from thinkcap.upstreams.local_prompt import render, server_rendered
@@ -63,7 +64,7 @@ class Completions(Backend):
         if self._tokenize_route and not await self._tokenizes(self._tokenize_route):
             self._tokenize_route = None
         if self._tokenize_route and not files.chat_template:  # The server has its own code for this model.
-            files = server_rendered(files, "enable_thinking thinking", partial(self._render_there, files))
+            files = server_rendered(files, UNSEEN_SOURCE, partial(self._render_there, files))
         self.model = await self._compile(files, await self._context_tokens() or files.context_tokens)
         if self._tokenize_route and SENTENCE not in decode(self.model, await self._sample_ids()):
             raise self._wrong_tokenizer()
