@@ -11,6 +11,10 @@ def test_a_matched_stop_string_is_named(before):
     assert "stop_reason" not in running.chat().choices[0].to_dict()
 
 
+def test_usage_has_sglangs_count_of_the_thought(before):
+    assert before().chat(thinking_budget=3).usage.reasoning_tokens == 3
+
+
 def test_a_response_repeats_its_user(before):
     reply = before().send("/v1/responses", {"input": "Hi", "user": "ann", "thinking_budget": 2})
     assert json.loads(reply.text)["user"] == "ann"

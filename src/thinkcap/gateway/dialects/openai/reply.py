@@ -134,7 +134,8 @@ class OpenAIDialect(Dialect):
         prompt = sum(finish.prompt_tokens for finish in firsts)
         completion = sum(finish.completion_tokens for finish in finishes)
         usage = _usage(prompt, completion)
-        usage["completion_tokens_details"] = {"reasoning_tokens": sum(map(thought_tokens, finishes))}
+        thought = {"reasoning_tokens": sum(map(thought_tokens, finishes))}
+        usage |= {"completion_tokens_details": thought, **thought}  # SGLang has it beside the other counts.
         if cached := [finish.cached_tokens for finish in firsts if finish.cached_tokens is not None]:
             usage["prompt_tokens_details"] = {"cached_tokens": sum(cached)}
         return {"usage": usage, **self._own_fields(min(finishes, key=lambda finish: finish.choice))}
