@@ -1,6 +1,7 @@
 """SGLang's server."""
 
 import asyncio
+from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict
 
@@ -8,7 +9,7 @@ from thinkcap.chat.generation import NativeBudget
 from thinkcap.chat.request import Json, Request
 from thinkcap.formats.hub import sampling_defaults
 from thinkcap.models.model import Model
-from thinkcap.upstreams.base import Job
+from thinkcap.upstreams.base import Cutting, Job
 from thinkcap.upstreams.servers.token_server import TokenServer
 
 
@@ -21,6 +22,7 @@ class _Info(TypedDict, total=False):
     tokenizer_path: str | None
     sampling_defaults: str | None
     reasoning_parser: str | None
+    enable_strict_thinking: bool | None
     max_req_input_len: int | None
     max_running_requests: int | None
     dp_size: int | None
@@ -97,6 +99,14 @@ class Sglang(TokenServer):
             if "reasoning_parser" in self._info
             else await super().parses_reasoning()
         )
+
+    async def cutting(self) -> Cutting:
+        """Strict thinking takes the answer after a prefill for thought, and bans its EOS and its tool calls."""
+        can = await super().cutting()
+        if not (can.prefills and self._info.get("enable_strict_thinking")):
+            return can
+        why_not = None if can.turns_off else "strict thinking lets no answer follow a prefill"
+        return replace(can, prefills=False, why_not=why_not)
 
     def _own_cap(self, budget: int, message: str | None) -> NativeBudget:
         return NativeBudget({"custom_params": {"thinking_budget": budget}}, holds=True)
