@@ -8,9 +8,11 @@ from typing import ClassVar
 import openai
 import pytest
 
+from thinkcap.chat.continuation import with_notes
 from thinkcap.cli import main
 
 from .gateway import add_up, eventually, gateway
+from .pictures import asking, picture
 from .served import STORY, tokenizer
 from .servers import CONTEXT_TOKENS, MODEL_NAME, fetch
 
@@ -230,3 +232,44 @@ class Checking:
         assert fields_that_are("honoured", before) == self.honours
         assert before["promises"]["answer_room"]["verdict"] == "broken"
         assert (after["verdict"], after["server"]) == ("pass", "thinkcap"), after
+
+
+class CuttingOnTheChatRoute:
+    """`chat` and `reask`, on a server with a reasoning parser."""
+
+    def cut(self, url, mode):
+        """The reply, whole and streamed alike, whose thought is the server's own up to the budget."""
+        fields = {"thinking_budget": 6, "max_tokens": 20, "answer_tokens": 4, **GREEDY}
+        with gateway_before_server(url, mode=mode) as running:
+            reply, chunks = running.chat(STORY, **fields), list(running.chat(STORY, stream=True, **fields))
+        [choice], own = reply.choices, direct(url, max_tokens=8, temperature=0)["choices"][0]["message"]
+        assert {"mode": mode, "budget": 6, "closed_by": "budget"}.items() <= reply.thinkcap.items()
+        assert count(choice.message.reasoning) == reply.usage.completion_tokens_details.reasoning_tokens == 6
+        assert add_up(chunks) == (choice.message.reasoning, choice.message.content, choice.finish_reason)
+        own_thought = own.get("reasoning_content") or own.get("reasoning") or own["content"]
+        assert own_thought.strip().startswith(choice.message.reasoning.strip())
+        return choice.message
+
+    def goes_on(self, url, prompt):
+        body = {"model": MODEL_NAME, "prompt": prompt, "max_tokens": 14, "temperature": 0}
+        return json.loads(fetch(f"{url}/v1/completions", body)[1])["choices"][0]["text"].strip()
+
+    def test_chat_answers_as_the_model_does_after_that_thought(self, url):
+        message = self.cut(url, "chat")
+        prompt = OPENING.format(STORY[0]["content"]) + message.reasoning.strip() + "\n</think>\n\n"
+        assert message.content.strip() == self.goes_on(url, prompt)
+
+    def test_reask_answers_as_the_model_does_with_that_thought_as_notes(self, url):
+        message = self.cut(url, "reask")
+        [asked] = with_notes(STORY, message.reasoning, "", thinks=False)
+        assert message.content.strip() == self.goes_on(url, OPENING.format(asked["content"]) + "\n</think>\n\n")
+
+
+def cut_about_an_image(running, preamble=""):
+    """For a server that takes images only on its chat route, and runs `pictures.seer_folder`."""
+    messages = asking(f"{preamble}Describe this image in detail.", picture("red"))
+    reply = running.chat(messages, thinking_budget=6, max_tokens=32, **GREEDY)
+    report, message = reply.thinkcap, reply.choices[0].message
+    assert (report["closed_by"], report["reasoning_tokens"]) == ("budget", 6)
+    assert "red" in message.content and "red" not in message.reasoning
+    return report["mode"]

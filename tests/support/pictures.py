@@ -2,6 +2,9 @@
 
 import base64
 import io
+from functools import cache
+
+from .thinker import changed_copy
 
 
 def picture(color, size=128):
@@ -29,3 +32,21 @@ TEMPLATE = (
     "{{ m.content }}{{ '<end_of_utterance>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant: <think>\\n' }}{% endif %}"
 )
+# vLLM and SGLang leave it to the template to place an image among the text.
+_PARTS = (
+    "{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{% endif %}"
+)
+
+
+@cache
+def seer_folder():
+    """SmolVLM-256M under that template. It takes an image as one tile, since its usual 17 take minutes on a CPU."""
+    template = TEMPLATE.replace("{{ m.content }}", _PARTS)
+    changes = {
+        "config.json": {"torch_dtype": "float32"},
+        "chat_template.json": {"chat_template": template},
+        "tokenizer_config.json": {"chat_template": template},
+        "preprocessor_config.json": {"do_image_splitting": False, "size": {"longest_edge": 512}},
+    }
+    return changed_copy("HuggingFaceTB/SmolVLM-256M-Instruct", "seer", changes)

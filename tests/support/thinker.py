@@ -14,13 +14,18 @@ _CHANGES = {"config.json": {"torch_dtype": "float32"}, "tokenizer_config.json": 
 
 @cache
 def thinker_folder():
+    return changed_copy(WEIGHTS, "thinker", _CHANGES)
+
+
+def changed_copy(model, name, changes):
+    """A folder with a Hub model's files. `changes` has the keys to replace in each JSON file."""
     from huggingface_hub import snapshot_download
 
-    folder = Path(scratch().name, "thinker")
+    folder = Path(scratch().name, name)
     folder.mkdir()
-    for file in Path(snapshot_download(WEIGHTS, allow_patterns=["*.json", "*.safetensors"])).glob("*.*"):
-        if file.name in _CHANGES:
-            (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | _CHANGES[file.name]))
+    for file in Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])).glob("*.*"):
+        if file.name in changes:
+            (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | changes[file.name]))
         else:
             (folder / file.name).symlink_to(file.resolve())
     return folder

@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("support.live_gateway")
+pytest.register_assert_rewrite("support.live_gateway", "support.same_replies")

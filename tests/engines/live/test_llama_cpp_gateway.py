@@ -9,6 +9,7 @@ from thinkcap.formats.gguf import from_gguf
 
 from support.gateway import loop
 from support.live_gateway import GREEDY, Checking, Delegating, Steering, metric
+from support.same_replies import SameReplies
 from support.served import STORY
 from support.servers import FLOAT32_THINKER, LLAMA_SERVERS, engine_folder, llama_server
 
@@ -48,6 +49,10 @@ class TestSteering(EitherBuild, Steering):
         file = from_gguf(engine_folder("llama_cpp") / FLOAT32_THINKER)
         assert list(read.files.vocabulary.pieces) == list(file.vocabulary.pieces)
         assert (read.files.vocabulary.special, read.eos_token_ids) == (file.vocabulary.special, file.eos_token_ids)
+
+
+class TestTheCorpus(SameReplies):
+    server = "llama"
 
 
 class TestTheServersOwnCap(EitherBuild, Delegating):

@@ -4,7 +4,17 @@ from typing import ClassVar
 
 import pytest
 
-from support.live_gateway import GREEDY, Checking, Delegating, Steering, metric, readiness
+from support.live_gateway import (
+    GREEDY,
+    Checking,
+    CuttingOnTheChatRoute,
+    Delegating,
+    Steering,
+    gateway_before_server,
+    metric,
+    readiness,
+)
+from support.same_replies import SameReplies
 from support.served import STORY
 from support.servers import sglang_server
 
@@ -33,6 +43,24 @@ class TestSteering(Unseeded, Steering):
         running.chat(STORY, thinking_budget=2, max_tokens=12, **GREEDY)
         _, [upstream] = readiness(running)
         assert upstream["slots"] == 4  # It has never been full.
+
+
+class TestTheCorpus(SameReplies):
+    server = "sglang"
+
+
+def test_strict_thinking_rules_out_a_prefill(url):
+    """It would ban the answer's EOS."""
+    with gateway_before_server(url, mode="chat") as running:
+        assert running.chat(STORY, thinking_budget=2, max_tokens=16, **GREEDY).thinkcap["mode"] == "reask"
+
+
+class TestTheChatRoute(CuttingOnTheChatRoute):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def url(cls):
+        with sglang_server("--reasoning-parser", "qwen3") as url:
+            yield url
 
 
 class TestTheServersOwnCap(Unseeded, Delegating):

@@ -5,7 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from support.live_gateway import GREEDY, Delegating, Steering, chat_at_once, gateway_before_server, metric, readiness
+from support.live_gateway import (
+    GREEDY,
+    CuttingOnTheChatRoute,
+    Delegating,
+    Steering,
+    chat_at_once,
+    gateway_before_server,
+    metric,
+    readiness,
+)
+from support.same_replies import SameReplies
 from support.served import STORY
 from support.servers import vllm_server
 from support.thinker import thinker_folder
@@ -23,6 +33,14 @@ class TestSteering(Steering):
 
     def generated(self, url):
         return metric(url, "vllm:generation_tokens_total")
+
+
+class TestTheCorpus(SameReplies):
+    server = "vllm"
+
+
+class TestTheChatRoute(CuttingOnTheChatRoute):
+    pass
 
 
 class TestTheServersOwnCap(Delegating):
