@@ -41,6 +41,8 @@ def __getattr__(name):
 PYTHON
 }
 
+fetch_vision_model() { MODEL=$1 fetch_model; }
+
 need ip "install iproute2; the server runs in its own network namespace"
 need unshare "install util-linux; the server runs in its own network namespace"
 step make_venv
@@ -52,4 +54,5 @@ step fetch_model >/dev/null
 step check_imports sglang.srt.entrypoints.http_server
 step install_packages sglang-router==0.3.2
 step install_packages numba==0.65.1 torch==2.13.0 # SGLang's own pin. The plug-in's CPU step uses it.
+step fetch_vision_model HuggingFaceTB/SmolVLM-256M-Instruct >/dev/null # Its tests have no network.
 finish
