@@ -135,7 +135,7 @@ def test_a_model_that_insists_on_ending_costs_a_bounded_number_of_calls(before):
     running = before("ollama")
     running.upstream.say(" so<|im_end|>", "<|im_end|>")
     reply = running.chat(thinking_budget=50)
-    assert (reply.choices[0].finish_reason, reply.thinkcap["closed_by"]) == ("stop", "eos")
+    assert (reply.choices[0].finish_reason, reply.thinkcap["closed_by"]) == ("length", "eos")
     assert len(running.upstream.calls) == 2 + MOST_RETRIES
 
 

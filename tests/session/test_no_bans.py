@@ -35,7 +35,6 @@ def play(layout, scripts, budget=3, **template_options):
     return choice
 
 
-@pytest.mark.parametrize("insists", [False, True])
 @pytest.mark.parametrize(
     ("layout", "start", "close", "eos"),
     [
@@ -44,15 +43,37 @@ def play(layout, scripts, budget=3, **template_options):
         ("named_channel", "<|channel>thought\n", "\n<channel|>", "<turn|>"),
     ],
 )
-def test_a_reopened_thought_is_not_shown(layout, start, close, eos, insists):
+def test_a_reopened_thought_is_not_shown(layout, start, close, eos):
     first, again = start + run_on(), f"{start}legs legs{close}42{eos}"
-    choice = play(layout, [first, again] if insists else [first, again, f"42{eos}"])
+    choice = play(layout, [first, again, f"42{eos}"])
     assert (choice.reasoning, choice.content) == (run_on(3).strip(), "42")
     assert (choice.finish.report.budget, choice.finish.report.reasoning_tokens) == (3, 3)
 
 
+@pytest.mark.parametrize("layout", ["tags", "text_markers"])
+@pytest.mark.parametrize("budget", [0, 3])
+def test_a_model_that_only_thinks_keeps_to_the_budget_and_is_not_said_to_have_answered(layout, budget):
+    choice = play(layout, ["<think>\n" + run_on()], budget)
+    thought = sum(token.thinking for token in choice.finish.tokens)
+    assert (thought, choice.finish.report.reasoning_tokens) == (budget, budget)
+    assert (choice.content, choice.finish.reason) == ("", "length")
+
+
+def test_a_hidden_thought_gets_what_an_early_close_left_and_is_counted():
+    choice = play("tags", [f"<think>\nso{EOS}", "<think>\n" + run_on(), "<think>\n" + run_on(), f"42{EOS}"], budget=9)
+    thought = sum(token.thinking for token in choice.finish.tokens)
+    assert (choice.reasoning, choice.content, choice.finish.report.closed_by) == ("so", "42", "eos")
+    assert 1 < thought == choice.finish.report.reasoning_tokens <= 9
+
+
+def test_an_answer_is_begun_for_a_model_that_keeps_reopening():
+    choice = play("tags", ["<think>\n" + run_on()] * 4 + [f"42{EOS}"])
+    assert toy_tokenizer("tags").decode([token.id for token in choice.finish.tokens]).endswith(f"Answer:\n42{EOS}")
+    assert (choice.content, choice.finish.reason) == ("42", "stop")
+
+
 def test_a_thought_with_thinking_off_is_not_shown():
-    choice = play("tags", [f"<think>\nlegs{CLOSE}42{EOS}"], budget=0, enable_thinking=False)
+    choice = play("tags", [f"<think>\nlegs{CLOSE}42{EOS}", f"42{EOS}"], budget=0, enable_thinking=False)
     assert (choice.reasoning, choice.content) == ("", "42")
 
 

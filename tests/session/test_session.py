@@ -88,7 +88,7 @@ def test_a_model_that_insists_on_ending_is_let_go():
         assert played.send("<|im_end|>") == (Status.READY, Stage.RETRY)
         played.next_call()
     played.send("<|im_end|>")
-    assert played.result().finish.reason == "stop"
+    assert played.result().finish.reason == "length"
 
 
 def test_a_schema_begins_where_the_answer_does():

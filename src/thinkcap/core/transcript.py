@@ -61,6 +61,11 @@ class Transcript:
         """Whether a marker that comes next in the answer may be only text."""
         return self._answer.strays.may_quote
 
+    @property
+    def has_answer(self) -> bool:
+        """Whether the answer has begun to show, here or in the prompt."""
+        return self._answer.strays.has_shown
+
     def append(self, token: int, hint: int = NO_HINT) -> Delta:
         return self.record(Token(token), hint)
 

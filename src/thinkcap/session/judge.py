@@ -24,6 +24,7 @@ from thinkcap.session.states import NEXT_STAGES, UNSTEERED, Stage
 from thinkcap.tools.repair import CallRepair
 
 _MOST_HIDDEN_BLOCKS = 2
+_ANSWER_LEAD = b"Answer:\n"  # It takes the place of one more block, and the client is not shown it.
 
 
 class Interruption(NamedTuple):
@@ -44,7 +45,7 @@ class Judge:
         self._request, self._machine, self._eos_token_ids = plan.request, plan.machine, plan.machine.eos_token_ids
         self._out, self._early_closes, self._schemas = out, closes, schemas
         self._pending: list[Token] = []  # An open character or marker, which the next call may yet drop.
-        self._hidden_blocks = 0
+        self._reopenings = 0
         self.landing = Landing(plan.machine, out.state)
         out.transcript.state = self.landing.start
 
@@ -224,14 +225,25 @@ class Judge:
         begins = self._machine.forbidden_start(self._out.state, token.id)
         if begins == "header":
             self._keep(token)  # The rule reads the header, and so knows whose text follows.
-        elif begins == "thought" and self._hidden_blocks < _MOST_HIDDEN_BLOCKS:
-            # The first is closed at once. A model that opens another will not answer until it has thought.
-            self._out.hide_block(token, self._out.tokens_left // 2 if self._hidden_blocks else 0)
-            self._hidden_blocks += 1
-        elif begins == "thought" or (begins == "turn" and self._out.phase is Phase.ANSWER):
+        elif begins == "thought":
+            self._on_reopened(token)
+        elif begins == "turn" and self._out.phase is Phase.ANSWER:
             self._finish("stop")
         else:
             self._out.add(token)
+
+    def _on_reopened(self, opener: Token) -> None:
+        """The first such block is closed at once, and the second may use what is left of the budget."""
+        self._reopenings += 1
+        if self._reopenings <= _MOST_HIDDEN_BLOCKS:
+            self._out.hide_block(opener, self._out.tokens_left // 2 if self._reopenings > 1 else 0)
+            return
+        self._out.take_back()  # The marker may have begun in earlier tokens.
+        if self._reopenings == _MOST_HIDDEN_BLOCKS + 1 and not self._out.has_answer:
+            self._out.add_text(_ANSWER_LEAD)
+            self._end_call()
+        else:
+            self._finish("stop")
 
     def _on_eos(self, token: Token | None) -> None:
         # The upstream may stop at ids that the model's files do not list, or not say which it was.

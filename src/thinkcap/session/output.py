@@ -28,7 +28,8 @@ class Output:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._settled = 0, start  # The number of tokens that no take-back can reach, and the state after them.
         self._streamed = self._events_taken = 0
-        self._reported: State | None = None  # Once a block is hidden, the report stays as it was before it.
+        self._reported: State | None = None  # Once a block is hidden, the report tells of the close before it.
+        self._earlier_thought = 0  # The tokens of the blocks before the latest hidden one.
         # If the model stopped at a call inside its thought: what was settled then, and how many events there had been.
         self._before_call: tuple[tuple[int, State], int] | None = None
         self._streams_tokens = plan.request.stream and (plan.request.wants_tokens or plan.request.running_usage)
@@ -38,7 +39,8 @@ class Output:
         self._new_answer = partial(Answer, request, model.calls, choice, self.events.append, can_rewrite, *stops)
         self.answer = self._new_answer()
         self._start = start
-        self._owes_space = bool(request.prompts) and self.phase in (Phase.BEFORE, Phase.AFTER)
+        self._is_raw = bool(request.prompts)
+        self._owes_space = self._is_raw and self.phase in (Phase.BEFORE, Phase.AFTER)
 
     @property
     def state(self) -> State:
@@ -57,6 +59,10 @@ class Output:
         return self.transcript.state.closed_by is not None
 
     @property
+    def has_answer(self) -> bool:
+        return self.transcript.has_answer or self.answer.repair.has_called
+
+    @property
     def is_forcing(self) -> bool:
         return self._machine.directive(self.transcript.state).force is not None
 
@@ -71,6 +77,10 @@ class Output:
         """The model goes on from it, but the client is not shown its text."""
         self.tokens.append(token)
         self._settle()
+
+    def add_text(self, text: bytes) -> None:
+        for each in self._vocabulary.encode(text)[: self.tokens_left]:
+            self.add(Token(each, forced=True))
 
     def keep(self, token: Token, hint: int) -> None:
         delta = self.transcript.record(token, hint)
@@ -87,10 +97,11 @@ class Output:
             self._respell(start)
         self._settle()
 
-    def hide_block(self, opener: Token, budget: int) -> None:
-        """The rule reads the block that this token opens, but the client is not shown it."""
-        self._reported = self._reported or self.state
-        self.transcript.state = self._machine.reopened(budget)
+    def hide_block(self, opener: Token, most_tokens: int) -> None:
+        """The rule reads the block that this token opens and charges the budget, but the client is not shown it."""
+        self._reported, self._earlier_thought = self._reported or self.state, self._thought_tokens
+        left = max(self._reported.budget - self._earlier_thought, 0)
+        self.transcript.state = self._machine.reopened(min(most_tokens, left))
         self.add(opener)
 
     def keep_verbatim(self, token: Token) -> None:
@@ -141,8 +152,7 @@ class Output:
     def force_in_call(self, text: str, missing: bytes) -> None:
         """The answer reads all of `text`, and the tokens get the part that they lack."""
         self.answer.feed(text)
-        for each in self._vocabulary.encode(missing)[: self.tokens_left]:
-            self.add(Token(each, forced=True))
+        self.add_text(missing)
 
     def call_reaches_ceiling(self, before: State, after: ParseState, token: Token) -> bool:
         """Whether a call inside the thought must be taken back. One that the prompt itself began cannot be."""
@@ -168,6 +178,7 @@ class Output:
 
     def report(self, closes: list[EarlyClose]) -> Report:
         report = replace(self._machine.report(self._reported or self.state), mode="steer", resumes=self.resumes)
+        report = replace(report, reasoning_tokens=self._thought_tokens)
         for close in closes:
             report = close.amend(report)
         return report
@@ -180,6 +191,8 @@ class Output:
         reason = self.answer.finish(reason)
         if self.answer.repair.is_due:
             return False
+        if reason == "stop" and not (self.has_answer or self.answer.over or (self._is_raw and not self.closed)):
+            reason = "length"  # Clients take "stop" to mean that the answer is whole.
         forced = sum(token.forced for token in self.tokens)  # The rule does not count a tool call's opening.
         finish = Finish(
             self.choice,
@@ -200,6 +213,10 @@ class Output:
         self.events.clear()
         self._events_taken += len(events)
         return events
+
+    @property
+    def _thought_tokens(self) -> int:
+        return self._earlier_thought + self._machine.report(self.state).reasoning_tokens
 
     @property
     def _call_began_in_prompt(self) -> bool:
