@@ -82,6 +82,14 @@ def test_the_heading_of_the_tools_is_in_just_those_prompts_that_list_them(name):
         ("deepseek_v3_1", {}, "Nairobi.", ""),
         ("deepseek_v3_1", {"thinking": True}, "Kenya.</think>Nairobi.", "Kenya."),
         ("apriel_1_5", {}, "Kenya.\n[BEGIN FINAL RESPONSE]\nNairobi.\n[END FINAL RESPONSE]\n<|end|>", "Kenya."),
+        ("apriel_1_5", {}, "Kenya.\n[BEGIN FINAL RESPONSE] Nairobi. [END FINAL RESPONSE]\n<|end|>", "Kenya."),
+        ("apriel_1_5", {}, "[BEGIN FINAL RESPONSE] Nairobi. [END FINAL RESPONSE]", ""),
+        (
+            "apriel_1_5",
+            {},
+            "Use [BEGIN FINAL RESPONSE] now.\n\n[BEGIN FINAL RESPONSE]\nNairobi.",
+            "Use [BEGIN FINAL RESPONSE] now.",
+        ),
     ],
 )
 def test_templates_that_never_show_a_whole_block(name, options, written, reasoning):

@@ -22,6 +22,8 @@ class Markers:
     headers: tuple[str, ...] = ()  # The model's turn begins after the last of these in the prompt.
     user_header: str = ""
     turn_end: str = ""
+    answer_end: str = ""  # A tag that the prompt asks for after the answer. It begins `turn_end`.
+    end_begins_line: bool = False  # Elsewhere in a line, the end marker is only quoted.
     # Only the markers' ids are known, so turns and answers cannot be recognised: the prompt's last
     # unclosed start marker is believed, and nothing is banned.
     ids_only: bool = False

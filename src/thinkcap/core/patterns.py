@@ -29,7 +29,7 @@ class Channels(NamedTuple):
 class Patterns:
     def __init__(self, markers: Markers, alphabet: Alphabet) -> None:
         spell = alphabet.spell
-        self.ids_only = markers.ids_only
+        self.ids_only, self.end_begins_line = markers.ids_only, markers.end_begins_line
         self.start, self.end = spell(markers.start), spell(markers.end)
         self.headers = tuple(map(spell, markers.headers))
         self.user_header = spell(markers.user_header)

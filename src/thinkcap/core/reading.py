@@ -85,9 +85,9 @@ def _read_in_phase(patterns: Patterns, state: ParseState, token: TokenClass) -> 
 
 def _read_thought(patterns: Patterns, state: ParseState, token: TokenClass) -> Reading:
     text = state.partial + token.text
-    if patterns.end in text:
+    expected = [patterns.end] if _may_end(patterns, state, token) else []
+    if expected and patterns.end in text:
         return _read_end_marker(patterns, state, token)
-    expected = [patterns.end]
     if state.phase is Phase.THINKING and state.calls_allowed:
         if (at := patterns.find_call(text)) >= 0:
             return _begin_call_in_thought(state, text, at)
@@ -118,6 +118,14 @@ def _read_thought(patterns: Patterns, state: ParseState, token: TokenClass) -> R
     if state.phase in CUTTING:
         after = after.cut(state.phase)
     return Reading(after, (Span(Kind.THOUGHT, thought),), charge=FREE if is_free else _charge(state, token, partial))
+
+
+def _may_end(patterns: Patterns, state: ParseState, token: TokenClass) -> bool:
+    """Whether this token can begin the end marker, or go on with it."""
+    if not patterns.end_begins_line or state.phase in CUTTING or state.blank_is_free:
+        return True
+    goes_on = bool(state.partial) and patterns.end.startswith(state.partial)
+    return goes_on or token.replaces_eos or patterns.lead + patterns.end[0] in state.lead + token.text
 
 
 def _charge(state: ParseState, token: TokenClass, partial: str) -> Charge:

@@ -31,6 +31,7 @@ class StrayPatterns:
         # What wraps the answer, up to the EOS that ends it.
         turn_ends = [*patterns.turn_end.split("\n"), *filter(has_added_token, _prefixes(patterns.turn_end))]
         whole = [patterns.start, patterns.end, plain_start, plain_end, *filter(None, turn_ends)]
+        self.answer_end = alphabet.spell(markers.answer_end)
         # An opener is left to the reader of calls.
         special = {alphabet.spell_token(token) for token in alphabet.vocabulary.special}
         special = {text for text in special if has_added_token(text)} - set("".join(patterns.tool_openers))
@@ -110,7 +111,8 @@ class StrayFilter:
         first, *others = (self._patterns.split_call if self._in_call else self._patterns.split_text)(text)
         shown = self._read_plain(first)
         for marker, plain in zip(others[::2], others[1::2], strict=True):
-            if self._held or self._in_call or not self._line.quotes:
+            ends_answer = marker == self._patterns.answer_end and not self._line.fence  # It may follow a space.
+            if self._held or self._in_call or ends_answer or not self._line.quotes:
                 self._held.append(marker)
             else:
                 shown += self._show_marker(marker)

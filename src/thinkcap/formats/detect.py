@@ -117,4 +117,6 @@ def _markers(block: Block, probe: Probe, declared: ResponseTemplate, added: Mapp
         headers=tuple(dict.fromkeys((*declared.headers(), *probe.headers(block)))),
         user_header=probe.user_header,
         turn_end=block.answer_end + probe.turn_end,
+        answer_end=block.answer_end.strip(),
+        end_begins_line=probe.is_asked_for(block.end) and close.startswith("\n"),
     )

@@ -34,6 +34,7 @@ class Probe:
         self._prompt, self._off_prompt = template.prompt(), template.prompt(thinking=False)
         self._answer_turn, self._earlier_turn = template.answer_turn(), template.earlier_turn()
         self._reasoning_turn = template.reasoning_turn()
+        self._asked = template.sample(**template.switch.on)
         # Whatever these share comes before any reasoning.
         openings = (self._answer_turn, self._earlier_turn, self._prompt, self._off_prompt)
         self._openings = [text.partition(ANSWER)[0] for text in openings if text]
@@ -74,13 +75,16 @@ class Probe:
 
     def _block_before_answer(self) -> Block | None:
         """The prompt may ask for reasoning and name only the final answer's tags. The turn's header then opens it."""
-        asked = self._template.sample(**self._template.switch.on)
-        tags = self._text.tags(asked)
+        tags = self._text.tags(self._asked)
         header = self._text.beyond(self._prompt, self._template.without_prompt()).strip()
-        if not header or not is_about_thought(asked) or any(map(is_about_thought, tags)):
+        if not header or not is_about_thought(self._asked) or any(map(is_about_thought, tags)):
             return None
-        pairs = ((tag, end) for tag in tags if "final" in tag.lower() for end in mirrors(tag) if end in tags)
+        pairs = ((tag, end) for tag in tags if self.is_asked_for(tag) for end in mirrors(tag) if end in tags)
         return next((Block(header, tag, f"\n{tag}\n", f"{end}\n") for tag, end in pairs), None)
+
+    def is_asked_for(self, tag: str) -> bool:
+        """Whether the prompt tells the model to begin its answer with this tag, which a thought may then quote."""
+        return "final" in tag.lower() and tag in self._asked
 
     def _block_in_source(self) -> Block | None:
         tags = self._text.tags(self._template.source)
