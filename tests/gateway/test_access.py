@@ -23,9 +23,12 @@ def before_every_route(**flags):
         return web.json_response({}, status=200 if request.headers.get("Authorization") == "Bearer secret" else 401)
 
     def prepare(upstream):
-        app = upstream.application()
-        app.router.add_route("*", "/{path:.*}", answer)
-        upstream.application = lambda: app
+        handle = upstream.handle
+
+        async def known_or_any(request):
+            return await (handle if request.path in upstream._routes() else answer)(request)
+
+        upstream.handle = known_or_any
 
     with gateway_before("llamacpp", prepare=prepare, upstream_key="secret", **flags) as running:
         reached.clear()

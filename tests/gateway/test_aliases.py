@@ -118,6 +118,7 @@ def test_an_alias_reaches_ollama_whether_it_is_steered_or_passed_through():
         post(running, "/api/chat", BODIES["/api/chat"] | {"model": "quick"})
         options = {"temperature": 0.25, "repeat_penalty": 1.5}
         assert running.upstream.calls[-1][1]["options"].items() >= options.items()
+    with gateway_before("ollama", "plain", config=config_of(FILE)) as running:
         running.upstream.intercept = lambda path, body: body if "aGk=" in str(body) else None
         chat = post(running, "/api/chat", {"model": "quick", "messages": picture, "options": {"top_k": 3}})
         generated = post(running, "/api/generate", {"model": "quick", "prompt": "a", "images": ["aGk="]})

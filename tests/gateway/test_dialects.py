@@ -258,7 +258,7 @@ def user(*blocks):
         ({"messages": []}, "messages"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"messages": user({"type": "text"})}, r"messages\.0\.content\.0 is malformed"),
-        ({"tool_choice": {"type": "any"}}, "tool_choice"),
+        ({"tool_choice": {"type": "tool", "name": "clock"}}, "tool_choice"),
         ({"thinking": {"type": "enabled", "budgt_tokens": 5}}, "did you mean thinking.budget_tokens"),
     ],
 )

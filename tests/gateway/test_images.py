@@ -221,9 +221,13 @@ def test_a_reply_goes_on_after_a_restart_that_changes_the_marker():
         assert (reply.choices[0].message.content, reply.thinkcap["resumes"]) == ("42", 1)
 
 
-@BOTH
-def test_an_images_url_is_left_to_the_servers_chat_route(kind):
-    with seeing(kind) as running:
+def test_ollama_is_not_sent_a_chat_without_its_image():
+    with seeing("ollama") as running, pytest.raises(openai.BadRequestError, match="only images in base64"):
+        running.chat([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "file://cat.png"}}]}])
+
+
+def test_an_images_url_is_left_to_the_servers_chat_route():
+    with seeing("llamacpp") as running:
         server = running.upstream
         server.chat_chunks = [{"choices": [{"delta": {"content": "42"}, "finish_reason": "stop"}]}]
         part = {"type": "image_url", "image_url": {"url": f"{server.url}/v1/models"}}

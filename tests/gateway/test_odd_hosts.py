@@ -13,6 +13,7 @@ from support.gateway import QUESTION
 from support.hosts import DeepSeek, Groq, Host, OpenRouter, gateway_to, words
 from support.standin import is_probe, refusal
 from support.tool_loop import TOOLS
+from support.toy import toy_tokenizer
 
 CEILING = Config(max_budget=16)
 
@@ -183,3 +184,16 @@ def test_each_choice_pays_for_its_prompt():
     with gateway_to(Host(thought=words(20))) as running:
         one, three = (running.chat(n=n).usage.prompt_tokens for n in (1, 3))
     assert three == 3 * one
+
+
+def test_a_switch_that_turns_off_only_the_parser_is_not_used():
+    class Unparsed(Host):
+        def deltas(self, body):
+            deltas = super().deltas(body)
+            return [{"content": "".join(each.values())} for each in deltas] if "thinking" in body else deltas
+
+    with (
+        gateway_to(Unparsed(), tokenizer=toy_tokenizer("pre_opened").name_or_path) as running,
+        pytest.raises(openai.BadRequestError, match="cannot be turned off"),
+    ):
+        running.chat(thinking_budget=5)

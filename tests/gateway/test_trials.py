@@ -87,7 +87,7 @@ def test_an_adapter_or_a_plugin_refuses_trials(name, value):
 
 
 def test_delegate_mode_refuses_trials():
-    with gateway_before("vllm", mode="delegate") as running, pytest.raises(openai.BadRequestError, match="steer mode"):
+    with gateway_before("vllm", mode="delegate") as running, pytest.raises(openai.BadRequestError, match="needs a cut"):
         running.chat(trial_threshold=0.9)
 
 

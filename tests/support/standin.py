@@ -232,11 +232,10 @@ class StandIn:
             return {"completion_probabilities": [{"top_logprobs": top}], "generation_settings": {"logit_bias": biases}}
 
         def events():
+            ids = encode(self.tokenizer, body["prompt"]) if isinstance(body["prompt"], str) else body["prompt"]
             decode, token = codecs.getincrementaldecoder("utf-8")().decode, None
             banned = [token for token, bias in body.get("logit_bias", ()) if bias is False]
-            for count, token in enumerate(
-                self._tokens(request, body, body["prompt"], body.get("n_predict", 1), banned), 1
-            ):
+            for count, token in enumerate(self._tokens(request, body, ids, body.get("n_predict", 1), banned), 1):
                 if (text := decode(shown[token])) or not shown[token]:
                     event = {"content": text, "tokens": [token], "stop": False, "tokens_predicted": count}
                     timings = {"cache_n": len(body["prompt"]) - 3, "prompt_n": 3, "prompt_ms": 6.0}

@@ -13,7 +13,7 @@ def test_llama_cpps_timings_are_summed_and_its_cached_count_is_the_first_calls()
         running.upstream.say(ENDLESS)
         reply = running.chat(thinking_budget=5)
     assert reply.usage.prompt_tokens_details.cached_tokens == reply.usage.prompt_tokens - 3
-    assert {"prompt_n": 6, "predicted_n": 7, "predicted_per_second": 100}.items() <= reply.timings.items()
+    assert {"prompt_n": 6, "predicted_n": 8, "predicted_per_second": 100}.items() <= reply.timings.items()
 
 
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])

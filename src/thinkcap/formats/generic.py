@@ -30,3 +30,8 @@ def generic_format(markers: Block | None) -> Format:
 
 def estimated_tokens(text: str) -> list[str]:
     return [text] if _ONE_TOKEN.fullmatch(text) else _TOKEN.findall(text)
+
+
+def rough_count(text: str) -> int:
+    """For a piece of an answer, which is limited by the server and needs no exact count."""
+    return len(estimated_tokens(text)) if len(text) < 256 else len(text.encode()) // 4

@@ -7,6 +7,7 @@ from thinkcap.chat.generation import CallPiece, Chunk, Timings
 from thinkcap.chat.images import prompt_text
 from thinkcap.chat.request import Request
 from thinkcap.core import FinishReason, Report, Token
+from thinkcap.formats.generic import rough_count
 from thinkcap.models.model import Model
 from thinkcap.session.answer import Answer
 from thinkcap.tools.outgoing_call import new_call_id
@@ -76,7 +77,7 @@ class ChatOutput:
     def say(self, part: str | CallPiece) -> None:
         if isinstance(part, str):
             self._text.append(part)
-            self.answer_tokens += self._model.count(part)
+            self.answer_tokens += rough_count(part)
             self.answer.feed(part)
         else:
             self.answer.flush()

@@ -20,6 +20,7 @@ from thinkcap.core import (
     TextThought,
     UpstreamError,
 )
+from thinkcap.formats.generic import rough_count
 from thinkcap.models.model import Model
 from thinkcap.session.chat_output import CallUsage, ChatOutput
 from thinkcap.session.chat_reader import ChatReader
@@ -178,7 +179,7 @@ class ChatSession:
         elif pieces:
             self._hide(len(pieces))
         for part in parts if self.wants_more else ():
-            out.calls[-1].seen_tokens += self._model.count(part if isinstance(part, str) else part.arguments)
+            out.calls[-1].seen_tokens += rough_count(part if isinstance(part, str) else part.arguments)
             if rule and self.may_think:
                 self._think(rule, rule.release())
             # What cannot be gone on from waits, in case our own bound cuts it short.

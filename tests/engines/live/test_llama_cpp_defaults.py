@@ -38,8 +38,8 @@ def test_an_eos_that_is_spelled_out_ends_the_turn():
 
 @BUILDS
 def test_a_recurrent_model_does_not_read_its_thought_again(build):
-    """With these words it ends a sentence soon after the window opens, and the server runs on past that cut."""
-    words = dict.fromkeys(ids_of(" cat dog fox owl hen pig cow."), 60)
+    """With these words it ends a line soon after the window opens, and the server runs on past that cut."""
+    words = dict.fromkeys(ids_of(" cat dog fox owl hen pig cow\n"), 60)
     with llama_server(model="hybrid.gguf", build=build) as url, gateway_before_server(url) as running:
         question = [{"role": "user", "content": "Tell me a story. " * 20}]
         reply = running.chat(question, thinking_budget=600, max_tokens=640, answer_tokens=8, logit_bias=words, seed=1)

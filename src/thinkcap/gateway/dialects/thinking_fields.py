@@ -90,7 +90,8 @@ def take_thinking(body: Json) -> tuple[Thinking, Json]:
     # A template may read a budget, or what stands beside one, such as GLM's `thinking.clear_thinking`.
     variables = {name: value for section in ("reasoning", "thinking") for name, value in rest.get(section, {}).items()}
     variables |= {path.removeprefix(_TEMPLATE): value for path, value in said["budget"] if path.startswith(_TEMPLATE)}
-    variables |= {"reasoning_effort": value for _, value in said["effort"] if effort_of(value)}
+    if numbers := [value for _, value in said["effort"] if effort_of(value)]:
+        variables["reasoning_effort"] = numbers[-1]
     thinking = Thinking(
         options,
         effort=None if is_off else next((level for level in EFFORTS if level in levels), None),

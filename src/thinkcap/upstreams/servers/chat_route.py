@@ -202,7 +202,7 @@ class ChatRoute:
         plain, spelling = await self.ask({}), self._spelling
         if isinstance(plain, UpstreamError):
             return Cutting(why_not=f"it refuses a plain chat ({plain})")
-        spelling.off = await self._find_off()
+        spelling.off = await self._find_off(plain)
         if plain.reasoning_tokens and not self._thought_in(plain):
             return Cutting(turns_off=spelling.off is not None, why_not="it does not show its thought")
         spelling.prefill = await self._find_prefill(plain)
@@ -210,15 +210,18 @@ class ChatRoute:
             return Cutting(why_not="it continues no thought, and thinking cannot be turned off")
         return Cutting(prefills=spelling.prefill is not None, turns_off=spelling.off is not None)
 
-    async def _find_off(self) -> Json | None:
+    async def _find_off(self, plain: Sample) -> Json | None:
         template = self._model.format.template
         own = [{"chat_template_kwargs": template.switch.off}] if template and template.switch.off else []
         unasked: list[Json] = [{}] if self._spelling.on and not template else []
         for fields in (*own, *unasked, *(off for _, off in _SWITCHES)):
             # A server with no parser would send the thought of a prompt that opens one as the answer.
             can_tell = await self.parses_reasoning() or not await self._opens_thought(fields)
-            if can_tell and self._answers_at_once(await self.ask(fields, thinks=False)):
-                return fields
+            if can_tell and isinstance(reply := await self.ask(fields, thinks=False), Sample):
+                # A field that leaves a known template's prompt as it is has turned off only the parser.
+                is_same_prompt = template and fields not in own and 0 < reply.prompt_tokens == plain.prompt_tokens
+                if self._answers_at_once(reply) and not is_same_prompt:
+                    return fields
         return None
 
     async def _find_prefill(self, plain: Sample) -> Prefill | None:
