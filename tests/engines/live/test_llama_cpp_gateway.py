@@ -52,7 +52,9 @@ class TestSteering(EitherBuild, Steering):
 
 
 class TestTheCorpus(SameReplies):
-    server = "llama"
+    @pytest.fixture(autouse=True)
+    def _name_the_build(self, build):
+        self.server = f"llama {build}"
 
 
 class TestTheServersOwnCap(EitherBuild, Delegating):
