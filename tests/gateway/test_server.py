@@ -119,7 +119,7 @@ def test_metrics():
     assert values["thinkcap_cut_pause_seconds_count", "toy"] == 2
     assert values["thinkcap_upstream_calls_total", "toy"] == len(running.upstream.calls)
     assert values["thinkcap_requests_total", "toy", "/chat/completions", "200"] == 2
-    assert values["thinkcap_truncated_answers_total", "toy"] == 0
+    assert values["thinkcap_truncated_answers_total", "toy"] == 1  # A reply with no answer ends in "length".
 
 
 def test_a_request_can_be_found_in_the_log_by_either_id(before, caplog):

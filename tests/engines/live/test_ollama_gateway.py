@@ -2,7 +2,6 @@
 
 import json
 
-import openai
 import pytest
 
 from support.gateway import eventually
@@ -33,12 +32,13 @@ class TestSteering(Steering):
         eventually(lambda: not loaded())
 
 
-def test_delegate_takes_off_and_refuses_a_budget(url):
+def test_its_chat_route_takes_off_and_is_cut_for_a_budget(url):
     with gateway_before_server(url, mode="delegate") as running:
         message = running.chat(STORY, thinking_budget=0, max_tokens=6, temperature=0).choices[0].message
         assert (message.reasoning, bool(message.content)) == (None, True)
-        with pytest.raises(openai.BadRequestError, match="no thinking cap of its own"):
-            running.chat(STORY, thinking_budget=4)
+        cut = running.chat(STORY, thinking_budget=4, max_tokens=24, temperature=0)
+    assert (cut.thinkcap["mode"] in ("chat", "reask"), cut.thinkcap["closed_by"]) == (True, "budget")
+    assert (cut.thinkcap["reasoning_tokens"], bool(cut.choices[0].message.content)) == (4, True)
 
 
 class TestTheCheck(Checking):
