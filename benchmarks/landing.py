@@ -35,7 +35,7 @@ def cut(model: Model, text: str, **options: Any) -> tuple[bool, bool, int]:
     template, markers, encode = model.format.template, model.format.table.markers, model.format.files.vocabulary.encode
     assert template
     prompt = template.render(QUESTION, tools=TOOLS, **template.switch.on)
-    opening = markers.start + markers.close.partition(markers.end)[0]
+    opening = markers.opening
     written = encode((text[:8000] if prompt.endswith(opening) else opening + text[:8000]).encode())
     request = Request(None, Thinking(options), QUESTION, tools=TOOLS)
     session = Session(make_plan(model, BudgetDefaults(), request), TokenPrompt(encode(prompt.encode())))

@@ -33,3 +33,13 @@ class Markers:
             raise FormatError("the start and end markers must not be blank")
         if not self.close.lstrip().startswith(self.end):
             raise FormatError(f"the close {self.close!r} must begin with the end marker {self.end!r}, or whitespace")
+
+    @property
+    def lead(self) -> str:
+        """The whitespace between the thought and the end marker."""
+        return self.close.partition(self.end)[0]
+
+    @property
+    def opening(self) -> str:
+        """What precedes the thought. A format that closes on a new line opens on one too."""
+        return self.start + self.lead

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from thinkcap.chat.form import CONTINUE
 from thinkcap.chat.request import Request
-from thinkcap.core import Markers
 from thinkcap.session.plan import Plan
 
 
@@ -36,9 +35,4 @@ def before_thought(plan: Plan) -> Request:
 def thought_text(plan: Plan, prompt_ids: Sequence[int]) -> str:
     """What to write after that prompt."""
     machine, thought = plan.machine, open_thought(plan.request)
-    return thought if machine.in_block(machine.start(prompt_ids)) else opening(machine.markers) + thought
-
-
-def opening(markers: Markers) -> str:
-    """A format that closes on a new line opens on one too."""
-    return markers.start + markers.close.partition(markers.end)[0]
+    return thought if machine.in_block(machine.start(prompt_ids)) else machine.markers.opening + thought

@@ -235,7 +235,7 @@ class Output:
         """Spell the close as the template and the tokenizer will when the thought comes back, to keep the cache."""
         old, markers, piece = self.tokens[start:], self._machine.markers, self._vocabulary.piece
         thought, end, tail = b"".join(piece(token.id) for token in old).partition(markers.end.encode())
-        thought, lead = thought.rstrip(), markers.close.partition(markers.end)[0].encode()
+        thought, lead = thought.rstrip(), markers.lead.encode()
         new, at = [], 0
         for each in self._vocabulary.encode(thought + lead + end + tail):
             new.append(Token(each, forced=True, thinking=at < len(thought)))

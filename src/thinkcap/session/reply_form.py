@@ -10,7 +10,6 @@ from thinkcap.chat.events import Begin, Content, Emit, Event, Finish, Reasoning,
 from thinkcap.chat.request import Json, Request
 from thinkcap.core import Markers
 from thinkcap.models.model import Model
-from thinkcap.session.open_thought import opening
 
 _WARM_UP_TOKENS = 32
 
@@ -59,7 +58,7 @@ def _in_content(events: list[Event], markers: Markers, thinking: set[int]) -> It
         if isinstance(event, Begin):
             thinking.clear()
         elif isinstance(event, Reasoning):
-            yield Content(event.choice, event.text if event.choice in thinking else opening(markers) + event.text)
+            yield Content(event.choice, event.text if event.choice in thinking else markers.opening + event.text)
             thinking.add(event.choice)
             continue
         elif event.choice in thinking and not isinstance(event, Sampled):

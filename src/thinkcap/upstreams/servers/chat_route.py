@@ -238,11 +238,7 @@ class ChatRoute:
 
     async def _prefills(self) -> list[Prefill]:
         markers = self._model.format.table.markers
-        start = (
-            ""
-            if await self._opens_thought(self._spelling.on)
-            else markers.start + markers.close.partition(markers.end)[0]
-        )
+        start = "" if await self._opens_thought(self._spelling.on) else markers.opening
         hosts = Prefill(markers, {}, marks={"prefix": True, "partial": True})  # DeepSeek's and Moonshot's.
         servers = [Prefill(markers, CONTINUE), Prefill(markers, {"continue_final_message": True}, start=start)]
         return [hosts, *servers] if self._is_billed else servers

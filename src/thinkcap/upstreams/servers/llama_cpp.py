@@ -244,7 +244,7 @@ class LlamaCpp(Backend):
     def _own_cap(self, budget: int, message: str | None) -> NativeBudget:
         markers = self.model.format.table.markers
         # Its cap writes the bare end marker, after which models tend to make up a turn.
-        message = (message or "") + markers.close.partition(markers.end)[0]
+        message = (message or "") + markers.lead
         fields = {"reasoning_budget_tokens": budget, "thinking_budget_tokens": budget}
         return NativeBudget(fields | {"reasoning_budget_message": message}, Feature.MESSAGE, holds=True)
 

@@ -78,7 +78,7 @@ class Sglang(TokenServer):
         if not (template and (markers := model.format.markers)) or model.format.files.renderer:
             return fields  # A template that the server renders cannot be tried from the event loop.
         opened = template.sample(**request.template_options).rstrip().endswith(markers.start)
-        start = "" if opened else markers.start + markers.close.partition(markers.end)[0]
+        start = "" if opened else markers.opening
         content = start + thought + (answer and markers.close + answer)
         return fields | {"messages": [*request.messages[:-1], {"role": "assistant", "content": content}]}
 
