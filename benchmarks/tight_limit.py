@@ -60,7 +60,7 @@ async def scores_of(sweep: Sweep, settings: list[Setting], questions: list) -> l
 
 def report(scores: list[Score], path: Path) -> None:
     print(f"\n{table.as_text(scores)}")
-    table.write_csv(scores, path)
+    path.write_bytes(table.as_csv(scores))
 
 
 async def main(file: Path, url: str, folder: Path) -> None:

@@ -45,8 +45,21 @@ def test_the_figures(thinkcap, log):
         "thoughts": 10,
         "cut": 3,
         "reasoning_tokens": {"p50": 5, "p90": 16, "p99": 16, "max": 16},
+        "answer_tokens": {"after_cut": {}, "after_own_close": {}},
         "closed_by": {"model": 6, "budget": 2, "eos": 1, "loop": 1},
     }
+
+
+def test_answers_after_a_cut_stand_beside_the_others(thinkcap, tmp_path):
+    ended = [(10, "model", 15), (20, "eos", 27), (8, "budget", 108), (8, "trial", 48), (0, "budget", 900), (9, None, 9)]
+    lines = [line(thought, closed_by, completion_tokens=total) for thought, closed_by, total in ended]
+    (path := tmp_path / "gateway.log").write_text("\n".join(lines))
+    lengths = json.loads(thinkcap("stats", path, "--json").out)["m"]["answer_tokens"]
+    assert {kind: (each["p50"], each["max"]) for kind, each in lengths.items()} == {
+        "after_cut": (40, 100),
+        "after_own_close": (5, 7),
+    }
+    assert "  answer     after cut: p50 40, p90 100, p99 100, max 100 tokens\n" in thinkcap("stats", path).out
 
 
 def test_each_key_has_its_share(thinkcap, tmp_path):

@@ -7,9 +7,12 @@ from itertools import groupby
 
 import pytest
 
+from thinkcap import BudgetError
+from thinkcap.engines._shared.plugin import Settings
+
 from support import drivers
-from support.cases import ANSWER, CASES, CLOSE
-from support.plugins import rambler
+from support.cases import ANSWER, CASES, CLOSE, PLUG_IN_CASES
+from support.plugins import rambler, request_fields
 from support.script import run_on
 from support.toy import prompt_ids, toy_tokenizer
 
@@ -23,6 +26,10 @@ def test_every_adapter_writes_the_expected_text(engine, name):
     if reason := getattr(driver, "EXEMPT", {}).get(name):
         pytest.skip(reason)
     tokenizer, prompt, script, budget, max_tokens = case.arguments()
+    if engine.startswith(("vllm", "sglang")) and name not in PLUG_IN_CASES:
+        with pytest.raises(BudgetError, match="a plug-in cannot keep"):
+            Settings().policy(request_fields(budget, **case.options))
+        return
 
     response = driver.play(tokenizer, prompt, script, budget, max_tokens, **case.options)
 

@@ -20,9 +20,9 @@ FIELDS = {"message": "thinking_message", "window": "thinking_window"}
 @each_kind
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if "tools" not in case.options])
 def test_the_gateway_gives_what_the_in_process_adapter_gives(before, kind, name):
-    if kind == "ollama" and name in NEEDS_IDS:
-        pytest.skip("Ollama takes no ids and no bans")
     case = CASES[name]
+    if kind == "ollama" and (name in NEEDS_IDS or "hesitation_penalty" in case.options):
+        pytest.skip("Ollama takes no ids and no biases")
     if kind == "tensorrt_llm" and "confidence_margin" in case.options:
         with pytest.raises(openai.BadRequestError, match="confidence_margin needs log-probabilities"):
             before(kind).chat(confidence_margin=1)

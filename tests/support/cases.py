@@ -48,6 +48,8 @@ CHANNELS = {"layout": "channels", "end": "<|end|>", "after_close": "42<|return|>
 CHANNEL_CALL = " to=functions.f<|channel|>commentary json<|message|>{}<|call|>"
 LONG_ANSWER = run_on(30) + "<|im_end|>"
 NAMES_MARKERS = "so <think> and `</think>`<|im_end|>"
+PENALTY = {"hesitation_penalty": 6, "hesitation_words": ["add", "again"]}
+PREFIX = {"answer_prefix": "so then"}
 
 CASES = {
     "template_opens_the_block": Case(
@@ -174,5 +176,34 @@ CASES = {
     "loop_rescue_can_be_turned_off": Case(
         " so we" * 400, " so we" * 160 + cut(0), budget=320, max_tokens=900, options={"loop_rescue": False}
     ),
+    "penalty_is_on_the_thought_alone": Case(
+        f"<think>\n so add we again one{CLOSE}add again<|im_end|>",
+        f"<think>\n so we one{CLOSE}add again<|im_end|>",
+        budget=100,
+        layout="tags",
+        options=PENALTY,
+        report={"reasoning_tokens": 3, "forced_tokens": 0, "closed_by": "model"},
+    ),
+    "penalty_leaves_an_answer_with_no_thought": Case("add again so<|im_end|>", layout="tags", options=PENALTY),
+    "penalty_is_no_ban": Case(f" so add we{CLOSE}{ANSWER}", budget=100, options=PENALTY | {"hesitation_penalty": 4}),
+    "penalty_ends_at_a_cut": Case(
+        " so add we one leg to each head",
+        f" so we one leg to{CLOSE}add so<|im_end|>",
+        after_close="add so<|im_end|>",
+        options=PENALTY,
+    ),
+    "prefix_begins_the_answer_after_a_cut": Case(
+        ENDLESS,
+        f"{run_on(5)}{CLOSE}so then{ANSWER}",
+        options=PREFIX,
+        report={"forced_tokens": 5, "reasoning_tokens": 5},
+    ),
+    "prefix_follows_the_answers_header": Case(
+        ANALYSIS + ENDLESS, f"{ANALYSIS}{run_on(5)}{FINAL}so then42<|return|>", **CHANNELS, options=PREFIX
+    ),
+    "prefix_follows_no_close_of_the_models": Case(f" so we{CLOSE}{ANSWER}", budget=100, options=PREFIX),
+    "prefix_leaves_room_for_a_call": Case(ENDLESS, cut(5), options=PREFIX | {"tools": True}),
+    "prefix_over_half_of_the_reserve_is_left_out": Case(ENDLESS, cut(5), options=PREFIX | {"answer_tokens": 3}),
     "budget_0_closes_at_once": Case(ENDLESS, "</think>\n\n" + ANSWER, budget=0, report={"reasoning_tokens": 0}),
 }
+PLUG_IN_CASES = [name for name, case in CASES.items() if case.options.keys().isdisjoint(PENALTY | PREFIX)]

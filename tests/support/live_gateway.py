@@ -13,6 +13,7 @@ from thinkcap.cli import main
 
 from .gateway import add_up, eventually, gateway
 from .pictures import asking, picture
+from .savings import check_penalty_and_prefix
 from .served import STORY, tokenizer
 from .servers import CONTEXT_TOKENS, MODEL_NAME, fetch
 
@@ -170,6 +171,9 @@ class Steering(_Either):
 
     def complete(self, running, prompt, stream=False, **fields):
         return running.client.completions.create(model=MODEL_NAME, prompt=prompt, stream=stream, extra_body=fields)
+
+    def test_the_options_that_save_tokens(self, url):
+        check_penalty_and_prefix(url)
 
     def test_a_schema_holds_for_the_answer_only(self, running):
         wanted = {"type": "json_schema", "json_schema": {"name": "pet", "schema": SCHEMA}}

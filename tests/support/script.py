@@ -38,6 +38,8 @@ class Script:
         while self.goes_on(len(call.generated) + call.max_tokens):
             scores = self.scores()
             scores[list(call.ban)] = -100
+            if call.penalty:
+                scores[list(call.penalty.ids)] -= call.penalty.amount
             self.choose(scores)
 
     def goes_on(self, max_tokens):

@@ -178,7 +178,7 @@ class StandIn:
     async def _detokenize(self, request, body):
         return {"content": self.tokenizer.decode(body["tokens"])}
 
-    def _tokens(self, request, body, ids, limit, banned=()):
+    def _tokens(self, request, body, ids, limit):
         """Calls keep no state, so the script is played again from the first prompt that this request sent."""
         known = [] if is_probe(request) else self._prompts[request.headers.get("X-Session-Id")]
         prompt = next((prompt for prompt in known if ids[: len(prompt)] == prompt), None)
@@ -188,9 +188,11 @@ class StandIn:
         for token in ids[len(prompt) :]:
             script.accept(token)
         limit += len(script.output)
+        biases = biases.items() if isinstance(biases := body.get("logit_bias", ()), dict) else biases
         while script.goes_on(limit):
             scores = script.scores()
-            scores[list(banned)] = -100
+            for token, bias in biases:
+                scores[int(token)] += -200 if bias is False else min(bias, 0)
             script.choose(scores)
             yield _Sampled(script.output[-1], scores)
 
@@ -234,8 +236,7 @@ class StandIn:
         def events():
             ids = encode(self.tokenizer, body["prompt"]) if isinstance(body["prompt"], str) else body["prompt"]
             decode, token = codecs.getincrementaldecoder("utf-8")().decode, None
-            banned = [token for token, bias in body.get("logit_bias", ()) if bias is False]
-            for count, token in enumerate(self._tokens(request, body, ids, body.get("n_predict", 1), banned), 1):
+            for count, token in enumerate(self._tokens(request, body, ids, body.get("n_predict", 1)), 1):
                 if (text := decode(shown[token])) or not shown[token]:
                     event = {"content": text, "tokens": [token], "stop": False, "tokens_predicted": count}
                     timings = {"cache_n": len(body["prompt"]) - 3, "prompt_n": 3, "prompt_ms": 6.0}
@@ -251,9 +252,8 @@ class StandIn:
         """vLLM sends three tokens at a time, as under speculation. trtllm-serve leaves the EOS out."""
         if self.kind == "tensorrt_llm" and (unknown := body.keys() & {"return_token_ids", "store", "metadata"}):
             return web.json_response({"object": "error", "message": f"extra fields: {unknown}"}, status=400)
-        banned = [int(token) for token, bias in body.get("logit_bias", {}).items() if bias == -100]
         ids = self._ids_of(request, body["prompt"]) if isinstance(body["prompt"], str) else body["prompt"]
-        tokens = list(self._tokens(request, body, ids, body["max_tokens"], banned))
+        tokens = list(self._tokens(request, body, ids, body["max_tokens"]))
         ending = {"finish_reason": "stop" if tokens and self._is_eos(tokens[-1]) else "length"}
         if ending["finish_reason"] == "stop" and self.kind != "vllm":
             ending["matched_stop" if self.kind == "sglang" else "stop_reason"] = tokens[-1]
@@ -276,9 +276,8 @@ class StandIn:
             return web.json_response({"error": "prompt must be text, and logprobs true or false"}, status=400)
         if not body.get("stream"):
             return {"choices": [{"text": " so", "finish_reason": "length"}]}
-        banned = [int(token) for token, bias in body.get("logit_bias", {}).items() if bias == -100]
         ids = self._ids_of(request, body["prompt"])
-        tokens = list(self._tokens(request, body, ids, body["max_tokens"], banned))
+        tokens = list(self._tokens(request, body, ids, body["max_tokens"]))
         choices = [{"text": text} for text in self._texts(tokens, encode(self.tokenizer, self.hidden)) if text]
         choices.append({"text": "", "finish_reason": "stop" if tokens and self._is_eos(tokens[-1]) else "length"})
         return await self._stream(request, body, [*({"choices": [each]} for each in choices), self._usage(ids)])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from thinkcap.chat.form import text_part
+from thinkcap.chat.form import with_ending
 from thinkcap.chat.request import Json
 from thinkcap.core import Markers
 
@@ -52,11 +52,8 @@ def with_notes(messages: list[Json], thought: str, answer: str, thinks: bool) ->
     if thought:
         notes = f"<notes>\n{thought}\n</notes>\n{_THINK_ON if thinks else _REPLY_NOW}"
         *earlier, last = messages
-        if last["role"] != "user":
-            messages = [*messages, {"role": "user", "content": notes}]
-        elif isinstance(content := last["content"], str):  # Some templates refuse two user's turns in a row.
-            messages = [*earlier, last | {"content": f"{content}\n\n{notes}"}]
-        else:
-            messages = [*earlier, last | {"content": [*content, text_part(f"\n\n{notes}")]}]
+        # Some templates refuse two user's turns in a row.
+        is_users = last["role"] == "user"
+        messages = [*earlier, with_ending(last, notes)] if is_users else [*messages, {"role": "user", "content": notes}]
     rest = [{"role": "assistant", "content": answer}, {"role": "user", "content": _WRITE_THE_REST}]
     return messages + rest if answer else messages

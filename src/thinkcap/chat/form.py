@@ -110,6 +110,14 @@ def schema_in(fields: Json) -> Json | None:
     return schema
 
 
+def with_ending(message: Json, words: str) -> Json:
+    """The message with one more paragraph, unless it ends in that one already."""
+    content, ending = message.get("content") or "", f"\n\n{words}"
+    if isinstance(content, str):
+        return message if content.endswith(ending) else message | {"content": content + ending}
+    return message if content[-1] == text_part(ending) else message | {"content": [*content, text_part(ending)]}
+
+
 def add_thought(messages: list[Json], text: str) -> None:
     _assistant_turn(messages).setdefault("reasoning_content", []).append(text)  # `history` joins them.
 

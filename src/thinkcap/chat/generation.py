@@ -9,7 +9,7 @@ from msgspec import Raw, Struct, json
 
 from thinkcap.chat.images import Image
 from thinkcap.chat.request import Json
-from thinkcap.core import NO_HINT, Feature, FinishReason, Machine, Report, State, Token
+from thinkcap.core import NO_HINT, Feature, FinishReason, Machine, Penalty, Report, State, Token
 
 End = Literal["stop", "length", "loop"]  # With "loop", the upstream gave up on a model that repeats itself.
 Timings = dict[str, float]  # As llama.cpp writes them: prompt_n, prompt_ms, predicted_n and so on.
@@ -67,6 +67,7 @@ class GenerateRequest:
     logprobs: int | None = None  # As in a request.
     greedy: bool = False  # Leave out the request's sampling options, and take the best token.
     steering: Steering | None = None
+    penalty: Penalty | None = None  # For the whole call. An engine that takes `steering` gets it from there.
 
 
 @dataclass(frozen=True)

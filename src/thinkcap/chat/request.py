@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from thinkcap.core import OPTIONS, refusal
+from thinkcap.core import OPTIONS, Feature, refusal, unsupported
 
 Json = dict[str, Any]
 
@@ -91,8 +91,10 @@ class Request:
             raise refusal("tools", "must each have a name")
         if self.must_call and (not self.tools or self.named_tool not in (None, *self.tool_names)):
             raise refusal("tool_choice", "asks for a tool that is not in tools; add it there")
-        if self.prompts and "after_tool_budget" in self.thinking.options:
-            raise refusal("after_tool_budget", "needs a chat's messages; with a raw prompt, send thinking_budget")
+        if self.prompts and (unkept := unsupported(self.thinking.options, ~Feature.HISTORY)):
+            raise refusal(unkept, "needs a chat's messages; with a raw prompt, leave it out")
+        if self.thinking.options.get("answer_prefix") and (self.constraint or self.offers_tools):
+            raise refusal("answer_prefix", "cannot begin a tool call or an answer under a schema; leave it out")
         if _ends_in_result(self.messages):  # It stays set, since fitting the history can change the last roles.
             object.__setattr__(self, "thinking", replace(self.thinking, after_tool=True))
 
@@ -111,6 +113,10 @@ class Request:
         contents = (message.get("content") for message in self.messages)
         parts = (part for content in contents if isinstance(content, list) for part in content)
         return any(part.get("type") not in TEXT_PARTS for part in parts)
+
+    @property
+    def offers_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
 
     @property
     def tool_names(self) -> list[str]:

@@ -60,7 +60,12 @@ def _describe(name: str, model: "ModelStats") -> str:
     causes = (f"{printable(cause)} {_share(count, thoughts)}" for cause, count in model.closed_by.most_common())
     lines += [
         f"  closed by  {', '.join(causes)}",
-        f"  tokens     {', '.join(f'{label} {length:,}' for label, length in model.percentiles().items())}",
+        f"  tokens     {_lengths(model.percentiles())}",
+        *(
+            f"  answer     {kind.replace('_', ' ')}: {_lengths(lengths)} tokens"
+            for kind, lengths in model.answer_tokens().items()
+            if lengths
+        ),
         f"  {'up to':>9}  █ finished  ░ cut",
     ]
     histogram = model.histogram()
@@ -69,6 +74,10 @@ def _describe(name: str, model: "ModelStats") -> str:
         bars = (mark * -(-count * _BAR_WIDTH // tallest) for mark, count in zip("█░", counts, strict=True))
         lines.append(f"  {up_to:>9,}  {''.join(bars)} {sum(counts):,}")
     return "\n".join(lines)
+
+
+def _lengths(percentiles: dict[str, int]) -> str:
+    return ", ".join(f"{label} {length:,}" for label, length in percentiles.items())
 
 
 def _share(count: int, total: int) -> str:

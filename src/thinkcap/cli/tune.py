@@ -1,5 +1,6 @@
 """`thinkcap tune`: accuracy against budget, on the user's own questions."""
 
+import re
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,14 +11,13 @@ from typer import Argument, BadParameter, Option
 
 from thinkcap.cli import flags
 from thinkcap.cli.flags import client_arguments
-from thinkcap.cli.terminal import printable, printable_json
-from thinkcap.core import OPTIONS, FormatError, Machine, Policy, amount
+from thinkcap.cli.terminal import printable
+from thinkcap.core import OPTIONS, BudgetError, FormatError, Machine, Policy, amount, check_hesitation_words
 
 if TYPE_CHECKING:
-    from thinkcap.tuning.deployment import Deployment
-    from thinkcap.tuning.scores import Score
+    from thinkcap.models.model import Model
     from thinkcap.tuning.settings import Setting
-    from thinkcap.tuning.verdict import Verdict
+    from thinkcap.upstreams.base import Upstream
 
 _STALL_SECONDS = 1800
 
@@ -41,6 +41,16 @@ def tune(
     trial_every: Annotated[int | None, Option(min=1, help=OPTIONS["trial_every"].help, show_default=False)] = None,
     trial_text: Annotated[str | None, Option(help=OPTIONS["trial_text"].help, show_default=False)] = None,
     margins: Annotated[str, Option(help="Confidence margins to try, such as 2,6.", show_default=False)] = "",
+    brevity: Annotated[
+        list[str] | None, Option(help="Words that ask for a short thought. Repeat it, or give '' for none.")
+    ] = None,
+    penalties: Annotated[str | None, Option(help="Hesitation penalties to try, or '' for none.  [default: 5]")] = None,
+    hesitation_words: Annotated[str | None, Option(help=OPTIONS["hesitation_words"].help, show_default=False)] = None,
+    answer_prefix: Annotated[list[str] | None, Option(help="An answer's first words to try. Repeat it.")] = None,
+    search: Annotated[
+        int, Option(min=0, help="The most questions on which brevity, penalties and prefixes are tried.")
+    ] = 24,
+    form: Annotated[str | None, Option(help="A regular expression that a whole answer must match to be right.")] = None,
     grade: Annotated[str, Option(help="auto, number, math, choice, json, text, or FILE.py:FUNCTION.")] = "auto",
     tolerance: Annotated[
         float | None,
@@ -74,31 +84,44 @@ def tune(
     """
     import asyncio
 
+    from thinkcap.cli.tune_output import conclude
     from thinkcap.client.async_client import AsyncClient
+    from thinkcap.tuning import search as searching
     from thinkcap.tuning.deployment import Deployment, Place
     from thinkcap.tuning.grading import choose_grader
     from thinkcap.tuning.identity import identify
     from thinkcap.tuning.questions import read_questions
     from thinkcap.tuning.results import Results, Setup, locked
-    from thinkcap.tuning.settings import MESSAGE, default_budgets, ladder
+    from thinkcap.tuning.settings import MESSAGE, PENALTY, REMINDER, default_budgets, ladder, variations
     from thinkcap.tuning.sweep import Sweep
-    from thinkcap.tuning.verdict import judge
+    from thinkcap.tuning.verdict import Rubric
     from thinkcap.upstreams.http import base_url
     from thinkcap.upstreams.servers.gateway import Gateway
 
     amount("--tolerance", tolerance, most=100)
     amount("--temperature", temperature)
-    messages = [MESSAGE] if message is None else [each for each in message if each]
+    messages = [MESSAGE, REMINDER] if message is None else [each for each in message if each]
     rungs = default_budgets(max_tokens) if budgets is None else _numbers("--budgets", budgets, int)
     trials = _trial_settings(thresholds, trial_every, trial_text)
     confident = _numbers("--margins", margins, float)
+    wordings = [words for each in brevity or ["true"] if (words := OPTIONS["brevity"].checked("--brevity", each))]
+    lowerings = [PENALTY] if penalties is None else _numbers("--penalties", penalties, float)
+    amount("--penalties", max(lowerings, default=0), most=OPTIONS["hesitation_penalty"].most)
+    prefixes, pattern = [*filter(None, answer_prefix or ())], _form(form)
     questions = read_questions(file, question_column, answer_column, encoding, _tell, _schema(schema))[:limit]
-    grader = choose_grader(grade, [each for each in questions if each.answer])
+    rubric = Rubric(choose_grader(grade, [each for each in questions if each.answer]), ":" in grade, tolerance, pattern)
+    choosing = searching.split(questions, search)[0]
+    if not choosing and (any(brevity or ()) or penalties or hesitation_words or prefixes):
+        raise BadParameter(
+            f"brevity, penalties and prefixes need a search, and that needs {searching.FEWEST_QUESTIONS} questions"
+        )
+    if prefixes and not all(each.is_plain for each in questions):
+        raise BadParameter("it cannot begin a tool call or an answer under a schema", param_hint="--answer-prefix")
     folder = out or Path(f"{file.stem}-tune")
     source, keywords = client_arguments(upstream, model, upstream_key, tokenizer)
     keywords |= {"start": start, "end": end, "close": close, "timeout": _STALL_SECONDS}
 
-    async def swept(until_done: ExitStack) -> Sweep:
+    async def swept(until_done: ExitStack) -> tuple[Setup, searching.Findings]:
         async with AsyncClient(source, **keywords) as client:
             connected = await client.connect()
             if connected.name == Gateway.name:
@@ -109,10 +132,14 @@ def tune(
                 raise FormatError(f"{found.name} shows no reasoning markers; if it does reason, give --start and --end")
             for each in (None, *messages):
                 Machine(found.format.table, Policy(message=each)).check(max_tokens)
+            for each in prefixes:
+                Machine(found.format.table, Policy(answer_prefix=each))
+            lowers = choosing and lowerings and await _can_lower(connected, found, hesitation_words, bool(penalties))
             can_try = connected.capabilities(found).logprobs
             if not can_try and (thresholds or trial_every or trial_text):
                 raise BadParameter(f"trials need log-probabilities, which {connected.name} does not stream")
             settings = ladder(rungs, messages, confident, trials if can_try else [])
+            candidates = variations(settings, wordings, lowerings if lowers else [], prefixes, hesitation_words)
             setup = Setup(found.name, max_tokens, system, temperature, seed)
             until_done.enter_context(locked(folder))
             results = Results(folder / "results.jsonl", setup)
@@ -120,8 +147,10 @@ def tune(
             sweep = Sweep(connected, found, setup, settings, results)
             if not questions[0].answer:
                 _tell(f"{file} has no answers, so each is compared with the model's own.")
-            await sweep.run(questions, parallel if upstream else 1)
-            return sweep
+            if candidates and choosing:
+                _tell(searching.cost_of(candidates, choosing))
+            await sweep.run(questions, at_once := parallel if upstream else 1)
+            return setup, await searching.search(sweep, candidates, questions, rubric, search, at_once)
 
     url = base_url(upstream) if upstream else None
     hints = {"tokenizer": tokenizer if upstream else None, "start": start, "end": end, "close": close}
@@ -131,15 +160,35 @@ def tune(
         has_key=bool(url and upstream_key),
     )
     with ExitStack() as until_done:
-        sweep = asyncio.run(swept(until_done))
-        scores, verdict = judge(sweep, questions, grader, ":" in grade, tolerance)
-        deployment = Deployment(place, sweep.setup, verdict.chosen.setting, questions) if verdict.chosen else None
-        title = f"{Path(sweep.model.name).name} on {len(questions)} questions of {file.name}, max tokens {max_tokens}"
-        _conclude(scores, verdict, deployment, title, folder, as_json)
+        setup, findings = asyncio.run(swept(until_done))
+        chosen = findings.verdict.chosen
+        deployment = Deployment(place, setup, chosen.setting, questions) if chosen else None
+        title = f"{Path(setup.model).name} on {len(questions)} questions of {file.name}, max tokens {max_tokens}"
+        conclude(findings, deployment, title, folder, as_json)
 
 
 def _tell(note: str) -> None:
     print(printable(note), file=sys.stderr)
+
+
+def _form(given: str | None) -> re.Pattern[str] | None:
+    try:
+        return re.compile(given, re.DOTALL) if given else None
+    except (re.error, OverflowError, RecursionError) as error:
+        raise BadParameter(f"this is no regular expression: {error}", param_hint="--form") from None
+
+
+async def _can_lower(upstream: "Upstream", model: "Model", words: str | None, is_asked: bool) -> bool:
+    """Whether a hesitation penalty can be kept. If not, that is an error only for a user who asked for one."""
+    try:
+        check_hesitation_words(model.format.files.vocabulary, words)
+        if not await upstream.takes_biases(model):
+            raise BudgetError(f"a hesitation penalty needs logit_bias, which {upstream.name} does not take")
+    except BudgetError:
+        if is_asked or words:
+            raise
+        return False
+    return True
 
 
 def _schema(given: str | None) -> dict[str, Any] | None:
@@ -175,60 +224,3 @@ def _numbers(flag: str, text: str, kind: Callable[[str], Number]) -> list[Number
     if not all(0 < number < 1e9 for number in numbers):
         raise BadParameter(f"give numbers above 0 with commas between; got {text!r}", param_hint=flag)
     return numbers
-
-
-def _conclude(
-    scores: list["Score"], verdict: "Verdict", deployment: "Deployment | None", title: str, folder: Path, as_json: bool
-) -> None:
-    from thinkcap.tuning import chart, table
-    from thinkcap.tuning.deployment import ALIAS
-    from thinkcap.tuning.errors import TuneError
-    from thinkcap.tuning.files import as_csv, write_unless_edited
-    from thinkcap.tuning.wrong_rows import COLUMNS, first_few, wrong_rows
-
-    chosen, figures = verdict.chosen, [*map(table.figures, scores)]
-    examined = chosen or max(scores[1:], key=lambda score: score.accuracy)
-    wrong = wrong_rows(examined, unlimited=scores[0])
-    config = command = client = None
-    notes = [*verdict.notes]
-    try:
-        (folder / "table.csv").write_bytes(as_csv(figures[0], figures))
-        chart.draw(scores, chosen, title, folder / "chart.png")
-        wrong_file = write_unless_edited(folder / "wrong.csv", as_csv(COLUMNS, wrong))
-        if deployment:
-            config = write_unless_edited(folder / "thinkcap.toml", deployment.config())
-            command, client = deployment.command(config), deployment.client_line()
-            notes += deployment.notes()
-    except OSError as error:
-        raise TuneError(f"cannot write {error.filename}: {error.strerror}; the answers are saved") from None
-    if chosen is None:
-        print(verdict.headline, file=sys.stderr)
-    if as_json:
-        summary = {
-            "scores": figures,
-            "recommended": chosen and chosen.name,
-            "command": command,
-            "config": config and str(config),
-            "client": client,
-            "wrong": str(wrong_file),
-            "settled": verdict.settled,
-            "certified": [score.name for score in verdict.certified],
-            "more_prompts": verdict.more_prompts,
-            "notes": notes,
-        }
-        print(printable_json(summary))
-        return
-    parts = [table.as_text(scores), ""]
-    if deployment:
-        parts += [verdict.headline, "", f"To get it as measured, run this and ask for the model {ALIAS}:"]
-        parts += ["", f"    {command}", "", "Or in Python:", "", f"    {client}", ""]
-    if wrong:
-        fault = "wrong" if examined.has_gold else "changed"
-        count = f"{len(wrong)} of {len(examined.right)}"
-        parts += [
-            f"Under {examined.name}, {count} answers are {fault}. All are in {wrong_file}.",
-            *first_few(wrong),
-            "",
-        ]
-    parts += [*notes, f"The answers, the table and the chart are in {folder}."]
-    print(*map(printable, "\n".join(parts).split("\n")), sep="\n")

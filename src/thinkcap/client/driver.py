@@ -15,7 +15,7 @@ from thinkcap.client.choice import ChoiceLoop
 from thinkcap.client.endpoint import Endpoint
 from thinkcap.client.handle import RequestHandle
 from thinkcap.client.prompts import chat_prompt, raw_prompt
-from thinkcap.client.route import Route, check_steered, choose_chat_way, choose_route, why_media_is_not_steered
+from thinkcap.client.route import Route, choose_chat_way, choose_route, fit_to_steering, why_media_is_not_steered
 from thinkcap.core import refusal
 from thinkcap.models.model import Model
 from thinkcap.models.tool_choice import as_prompted
@@ -55,8 +55,7 @@ class Driver:
         if plan and request.max_tokens:
             plan.max_tokens(prompt_tokens=0)  # Refuse what we can before any call, and before weights are fetched.
         if plan and steered:
-            check_steered(upstream, plan)
-            await self._steer(plan, emit)
+            await self._steer(await fit_to_steering(upstream, plan, self.defaults), emit)
         else:
             await self._chat(plan.request if plan else request, plan, emit)
 

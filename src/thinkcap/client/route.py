@@ -3,7 +3,6 @@
 import asyncio
 from dataclasses import replace
 from enum import Enum, auto
-from functools import lru_cache
 
 from thinkcap.chat.continuation import split_prefill
 from thinkcap.chat.defaults import BudgetDefaults
@@ -16,6 +15,7 @@ from thinkcap.core import (
     BudgetError,
     Feature,
     FormatError,
+    Machine,
     Mode,
     RequestError,
     refusal,
@@ -24,8 +24,8 @@ from thinkcap.core import (
 from thinkcap.models.model import Model
 from thinkcap.models.tool_choice import why_not_steered
 from thinkcap.session.open_thought import open_thought
-from thinkcap.session.plan import Plan, make_plan
-from thinkcap.upstreams.base import Capabilities, Upstream, log
+from thinkcap.session.plan import Plan, make_plan, warn_once
+from thinkcap.upstreams.base import Capabilities, Upstream
 
 # Events have no place for what these return, or they would undo the session's own stops and counts.
 _UNCARRIED = {
@@ -33,7 +33,8 @@ _UNCARRIED = {
     *("use_beam_search", "ignore_eos", "min_tokens", "include_stop_str_in_output", "no_stop_trim", "stop_regex"),
     *("functions", "function_call", "truncate_prompt_tokens", "best_of", "n_cmpl"),
 }
-_CUT_FEATURES = Feature.MESSAGE | Feature.RULE | Feature.CLOCK  # Those of a cut on a chat route.
+_CUT_FEATURES = Feature.MESSAGE | Feature.RULE | Feature.CLOCK | Feature.PREFIX  # Those of a cut on a chat route.
+_PLANNED = Feature.HISTORY  # The plan has kept these before any route is taken.
 
 
 class Route(Enum):
@@ -108,9 +109,15 @@ def must_be_limited(request: Request, defaults: BudgetDefaults, forwarding: Forw
     return capped or request.thinking.names_a_limit or bool(unsupported(request.thinking.options, Feature.NONE))
 
 
-def check_steered(upstream: Upstream, plan: Plan) -> None:
-    features = ~Feature.NONE if upstream.capabilities(plan.model).logprobs else ~Feature.SCORES
-    _refuse_options(plan.request, features, f"needs log-probabilities, which {upstream.name} does not stream")
+async def fit_to_steering(upstream: Upstream, plan: Plan, defaults: BudgetDefaults) -> Plan:
+    """Refuses a request's options that the upstream cannot keep, and leaves out such a penalty of the operator's."""
+    if not upstream.capabilities(plan.model).logprobs:
+        _keep_to(~Feature.SCORES, plan, defaults, f"needs log-probabilities, which {upstream.name} does not stream")
+    policy = plan.machine.policy
+    if not policy.hesitation_penalty or await upstream.takes_biases(plan.model):
+        return plan
+    _keep_to(~Feature.BIAS, plan, defaults, f"needs logit_bias, which {upstream.name} does not take")
+    return replace(plan, machine=Machine(plan.machine.table, replace(policy, hesitation_penalty=0)))
 
 
 async def choose_chat_way(upstream: Upstream, plan: Plan, defaults: BudgetDefaults, preferred: Mode) -> ChatWay:
@@ -124,18 +131,19 @@ async def choose_chat_way(upstream: Upstream, plan: Plan, defaults: BudgetDefaul
     own = await upstream.native_budget(model, plan.machine.policy, plan.delegated_budget)
     opened = not own.parses_reasoning and await asyncio.to_thread(model.opens_thought, request.template_options)
     way = ChatWay("delegate", own, opens_thought=opened, is_billed=capabilities.is_billed)
-    keeps_all = not own.why_not and not unsupported({**defaults.options, **request.thinking.options}, own.features)
+    options = {**defaults.options, **request.thinking.options}
+    keeps_all = not own.why_not and not unsupported(options, own.features | _PLANNED)
     if plan.is_switched_off or (keeps_all and (preferred == "delegate" or (own.holds and preferred == "steer"))):
         return way
     cutting = await upstream.cutting(model)
     if not cutting.why_not or (cutting.turns_off and plan.delegated_budget == 0):
-        _refuse_options(request, _CUT_FEATURES, "needs steer mode, but this request goes to the upstream's chat route")
+        _keep_to(_CUT_FEATURES, plan, defaults, "needs steer mode, but this request goes to the upstream's chat route")
         # A server may hold its grammar back until it sees the thought end, which it does not in a prefill.
         prefers_reask = preferred == "reask" or request.constraint or request.must_call
         prefills = cutting.prefills and not (prefers_reask and cutting.turns_off)
         no_cap = NativeBudget(parses_reasoning=own.parses_reasoning)
         return replace(way, mode="chat" if prefills else "reask", budget=no_cap, can_reask=cutting.turns_off)
-    _refuse_options(request, own.features, f"needs a cut that {upstream.name} does not allow, since {cutting.why_not}")
+    _keep_to(own.features, plan, defaults, f"needs a cut that {upstream.name} does not allow, since {cutting.why_not}")
     if own.holds:
         return way
     facts = {"Steering": why_not, "The server's own cap": own.why_not, "Its chat route": cutting.why_not}
@@ -148,22 +156,16 @@ async def choose_chat_way(upstream: Upstream, plan: Plan, defaults: BudgetDefaul
         )
         raise BudgetError(f"no budget can be kept for this request to {model.name}. {why} {cure}")
     if plan.delegated_budget is not None:
-        _warn_once(f"no budget is kept on {model.id}. {why}")
+        warn_once(f"no budget is kept on {model.id}. {why}")
     return replace(way, mode="none")
-
-
-@lru_cache(maxsize=256)
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
 
 
 def _obeys_switch(request: Request, forwarding: Forwarding, model: Model | None) -> bool:
     """The switch works through the template, so a prompt that the client writes or ends itself can undo it."""
     template = model and model.format.template
     prefilled = any(message["role"] == "assistant" for message in request.messages[-1:])
-    has_switch = not model or bool(
-        template and template.switch.off
-    )  # A model that cannot be read is taken to have one.
+    # A model that cannot be read is taken to have one.
+    has_switch = not model or bool(template and template.switch.off)
     return has_switch and not prefilled and forwarding is not Forwarding.OWN_PROMPT
 
 
@@ -198,7 +200,10 @@ def _uncarried(model: Model, request: Request, capabilities: Capabilities, route
     return refusal(min(names), why) if names else None
 
 
-def _refuse_options(request: Request, features: Feature, why: str) -> None:
-    """Only the request's own. An operator's defaults hold where they can."""
-    if name := unsupported(request.thinking.options, features):
+def _keep_to(features: Feature, plan: Plan, defaults: BudgetDefaults, why: str) -> None:
+    """An option that needs more is refused if it is the request's own, and logged if it is the operator's."""
+    own = plan.request.thinking.options
+    if name := unsupported(own, features | _PLANNED):
         raise refusal(OPTIONS[name].field, f"{why}; leave it out")
+    if name := unsupported({**defaults.options, **own}, features | _PLANNED):
+        warn_once(f"the default {name} is not kept on {plan.model.id}: it {why}")

@@ -3,7 +3,7 @@
 Other packages import from here, never from the modules inside.
 """
 
-from thinkcap.core.directive import CONFIDENT, LEAVE_ALONE, NO_HINT, WANTED_EOS, Directive, is_confident
+from thinkcap.core.directive import CONFIDENT, LEAVE_ALONE, NO_HINT, WANTED_EOS, Directive, Penalty, is_confident
 from thinkcap.core.errors import (
     BudgetError,
     ContextError,
@@ -18,6 +18,7 @@ from thinkcap.core.errors import (
     UpstreamError,
     refusal,
 )
+from thinkcap.core.hesitation import check_hesitation_words
 from thinkcap.core.landing import Landing
 from thinkcap.core.loops import LoopDetector
 from thinkcap.core.machine import Machine, State
@@ -26,6 +27,7 @@ from thinkcap.core.options import Feature, Option
 from thinkcap.core.parse_state import IN_BLOCK, ParseState, Phase
 from thinkcap.core.patterns import find, unfinished
 from thinkcap.core.policy import (
+    DEFAULT_BREVITY,
     OPTIONS,
     Keywords,
     Policy,
@@ -35,7 +37,7 @@ from thinkcap.core.policy import (
     resolve,
     unsupported,
 )
-from thinkcap.core.report import Candidate, ClosedBy, FinishReason, Mode, Report, Response, Token
+from thinkcap.core.report import OWN_ENDINGS, Candidate, ClosedBy, FinishReason, Mode, Report, Response, Token
 from thinkcap.core.steering import MAX_CHAR_TOKENS
 from thinkcap.core.stepper import Cursor, Stepper
 from thinkcap.core.table import Table
@@ -54,6 +56,7 @@ from thinkcap.core.vocabulary import Vocabulary
 
 __all__ = [
     "CONFIDENT",
+    "DEFAULT_BREVITY",
     "DEFAULT_TRIAL_EVERY",
     "DEFAULT_TRIAL_TEXT",
     "IN_BLOCK",
@@ -61,6 +64,7 @@ __all__ = [
     "MAX_CHAR_TOKENS",
     "NO_HINT",
     "OPTIONS",
+    "OWN_ENDINGS",
     "TRIAL_TOKENS",
     "UNLIMITED",
     "WANTED_EOS",
@@ -85,6 +89,7 @@ __all__ = [
     "ModelError",
     "Option",
     "ParseState",
+    "Penalty",
     "Phase",
     "Policy",
     "Report",
@@ -105,6 +110,7 @@ __all__ = [
     "UpstreamError",
     "Vocabulary",
     "amount",
+    "check_hesitation_words",
     "find",
     "fit_context",
     "fit_declared_context",

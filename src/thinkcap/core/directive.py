@@ -18,6 +18,13 @@ class ConfidenceExit(NamedTuple):
     force: int
 
 
+class Penalty(NamedTuple):
+    """These tokens' scores are lowered by `amount`."""
+
+    ids: tuple[int, ...]
+    amount: float
+
+
 def is_confident(gap: Any, margin: Any) -> Any:
     """`gap` is the best score less the end marker's. With none, the model is closing by itself."""
     return (gap > 0) & (gap <= margin)
@@ -38,6 +45,7 @@ class Directive:
     eos_redirect: int | None = None
     eos: tuple[int, ...] = ()
     exit: ConfidenceExit | None = None
+    penalty: Penalty | None = None
 
     def permits(self, token: int) -> bool:
         if self.force is not None:
@@ -57,6 +65,9 @@ class Directive:
         allow = self.allow if self.force is None else (self.force,)
         allowed, banned, eos = ([token for token in ids if token < width] for ids in (allow, self.ban, self.eos))
         return allowed, banned, eos
+
+    def penalised(self, width: int) -> list[int]:
+        return [token for token in (self.penalty.ids if self.penalty else ()) if token < width]
 
 
 LEAVE_ALONE = Directive()

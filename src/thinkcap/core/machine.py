@@ -4,8 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple, cast
 
-from thinkcap.core.directive import CONFIDENT, NO_HINT, WANTED_EOS, ConfidenceExit, Directive
+from thinkcap.core.alphabet import has_added_token
+from thinkcap.core.directive import CONFIDENT, NO_HINT, WANTED_EOS, ConfidenceExit, Directive, Penalty
 from thinkcap.core.errors import BudgetError
+from thinkcap.core.hesitation import hesitation_ids
 from thinkcap.core.loops import MIN_LOOP_TOKENS, LoopDetector
 from thinkcap.core.parse_state import CUTTING, IN_BLOCK, Call, Header, ParseState, Phase
 from thinkcap.core.patterns import find
@@ -18,7 +20,7 @@ from thinkcap.core.values import UNLIMITED, whole_number
 
 
 class State(NamedTuple):
-    """One sequence. The cursor steers it, and the rest is for the report."""
+    """One sequence. The cursor steers it up to its answer, and most of the rest is for the report."""
 
     cursor: Cursor
     budget: int  # The one in force.
@@ -26,6 +28,7 @@ class State(NamedTuple):
     forced_tokens: int = 0
     closed_by: ClosedBy | None = None
     eos_token_id: int | None = None
+    prefix_left: int = 0  # Tokens of the answer's prefix that a forced close has yet to bring.
 
 
 class Machine:
@@ -41,7 +44,12 @@ class Machine:
         line_break, self._words = self._encode_message()
         self._message = line_break + self._words
         self.directives = table.directives_with([Directive(force=token) for token in reversed(self._message)])
-        self._with_exit: dict[tuple[int, int], Directive] = {}
+        self._prefix = [Directive(force=token) for token in self._encode_words("answer_prefix", policy.answer_prefix)]
+        self._penalty = None
+        if policy.hesitation_penalty and (ids := hesitation_ids(self.vocabulary, policy.hesitation_words)):
+            self._penalty = Penalty(ids, policy.hesitation_penalty)
+        self._amends = bool(policy.confidence_margin or self._penalty)
+        self._amended: dict[tuple[int, int], Directive] = {}
 
     def check(self, max_tokens: int | None) -> None:
         """Refuse a `max_tokens` that cannot hold the markers and an answer."""
@@ -68,18 +76,28 @@ class Machine:
             tools = offers_tools(self.vocabulary, self.markers, prompt_ids)
         first = self.table.first_state[tools]
         cursor = self._resume(first, turn, budget) or self._take_as_prefill(first, turn, budget)
-        return State(self._resettle(cursor._replace(steps_left=steps_left)), budget, cause)
+        state = State(self._resettle(cursor._replace(steps_left=steps_left)), budget, cause)
+        # With tools, the prefix would stand where the model may want to make a call.
+        may_begin_answer = not tools and self.phase(state) is not Phase.ANSWER
+        if self._prefix and may_begin_answer and self.policy.prefix_fits(len(self._prefix), max_tokens):
+            return state._replace(prefix_left=len(self._prefix))
+        return state
 
     def directive(self, state: State) -> Directive:
         """What to do to the next token's scores."""
-        cursor, margin = state.cursor, self.policy.confidence_margin
+        if state.prefix_left and self._is_past_forced_close(state.cursor):
+            return self._prefix[-state.prefix_left]
+        cursor = state.cursor
         directive: Directive = self.directives[cursor.directive]
-        if not margin or not self._stepper.at_boundary[cursor.parse_state]:
+        if not self._amends:
             return directive
-        if (key := (cursor.parse_state, cursor.directive)) not in self._with_exit:
-            force = self.forced_run(self.apply_hint(state, CONFIDENT))[0]
-            self._with_exit[key] = replace(directive, exit=ConfidenceExit(self.table.end_first_id, margin, force))
-        return self._with_exit[key]
+        if (key := (cursor.parse_state, cursor.directive)) not in self._amended:
+            self._amended[key] = self._amend(directive, state)
+        return self._amended[key]
+
+    def penalty(self, state: State) -> Penalty | None:
+        """For a server, which takes one for a whole call. The call must end where this changes."""
+        return self._penalty if self._penalty and self.in_block(state) else None
 
     def apply_hint(self, state: State, hint: int) -> State:
         """The state that a step's token follows, once the step's scores are known."""
@@ -89,11 +107,15 @@ class Machine:
 
     def advance(self, state: State, token: int, hint: int = NO_HINT) -> State:
         """The state after a token, in constant time. The token need not be one that the directive permits."""
-        before, budget, cause, forced_tokens, closed_by, eos_token_id = self.apply_hint(state, hint) if hint else state
+        state = self.apply_hint(state, hint) if hint else state
+        before, budget, cause, forced_tokens, closed_by, eos_token_id, prefix_left = state
         edge = self._stepper.edge(before.parse_state, token, hint == WANTED_EOS)
         cursor = self._stepper.follow(before, edge, token)
         event = self.table.closed_by[edge]
-        if self.directives[before.directive].force == token or event == "eos":  # Or it stands in for the model's EOS.
+        if prefix_left and self._is_past_forced_close(before):
+            is_forced = self._prefix[-prefix_left].force == token
+            forced_tokens, prefix_left = forced_tokens + is_forced, (prefix_left - 1) * is_forced
+        elif self.directives[before.directive].force == token or event == "eos":  # Or it stands in for an EOS.
             forced_tokens += 1
         if event:
             closed_by = cause if event == "cut" else cast(ClosedBy, event)
@@ -104,7 +126,7 @@ class Machine:
         if eos_token_id is None and token in self.eos_token_ids:
             eos_token_id = token
         # Quicker than the constructor.
-        return tuple.__new__(State, (cursor, budget, cause, forced_tokens, closed_by, eos_token_id))
+        return tuple.__new__(State, (cursor, budget, cause, forced_tokens, closed_by, eos_token_id, prefix_left))
 
     def replay(self, state: State, tokens: Iterable[int]) -> State:
         for token in tokens:
@@ -130,7 +152,7 @@ class Machine:
     def credit_own_close(self, state: State, wanted: int) -> State:
         """A cut that the model meets with its own end marker took nothing from the thought, and is not reported."""
         closes = self.is_cutting(state) and self.parse_state_after(state, wanted).phase not in IN_BLOCK
-        return state._replace(cause="model") if closes and not state.cursor.message_left else state
+        return state._replace(cause="model", prefix_left=0) if closes and not state.cursor.message_left else state
 
     def forced_run(self, state: State) -> list[int]:
         """The tokens that are certain to come next, for engines that append instead of masking."""
@@ -253,6 +275,19 @@ class Machine:
             closed_by="tool_call" if self.parse_state(state).call_pending else state.closed_by,
         )
 
+    def _amend(self, directive: Directive, state: State) -> Directive:
+        """Add what the request's own options do to a thought's scores."""
+        if self.phase(state) is not Phase.THINKING:
+            return directive
+        if (margin := self.policy.confidence_margin) and self.at_boundary(state):
+            force = self.forced_run(self.apply_hint(state, CONFIDENT))[0]
+            directive = replace(directive, exit=ConfidenceExit(self.table.end_first_id, margin, force))
+        return replace(directive, penalty=self._penalty) if self._penalty else directive
+
+    def _is_past_forced_close(self, cursor: Cursor) -> bool:
+        parsed = self.table.parse_states[int(cursor.parse_state)]
+        return parsed.close_forced and parsed.phase in (Phase.AFTER, Phase.ANSWER)
+
     def _steps_until_close(self, max_tokens: int) -> int:
         return max_tokens - self.policy.reserve(max_tokens) - self.table.closing_tokens
 
@@ -268,15 +303,22 @@ class Machine:
 
     def _encode_message(self) -> tuple[list[int], list[int]]:
         """The line break before the wrap-up message, and its words."""
-        message, alphabet, patterns = self.policy.message, self.table.alphabet, self.table.patterns
-        if not message:
-            return [], []
-        spelling = alphabet.spell(message)
-        words = alphabet.encode(spelling)
-        if find(spelling, (patterns.end, *patterns.tool_openers))[1] or not self.eos_token_ids.isdisjoint(words):
-            raise BudgetError(f"the message {message!r} holds a marker or an EOS; give only its words")
+        message = self.policy.message or ""
+        words = self._encode_words("message", message)
         # On a line of its own, it cannot be glued to half a word.
-        return [] if message[0].isspace() else alphabet.encode("\n"), words
+        return self.table.alphabet.encode("\n") if words and not message[0].isspace() else [], words
+
+    def _encode_words(self, option: str, text: str | None) -> list[int]:
+        if not text:
+            return []
+        alphabet, patterns = self.table.alphabet, self.table.patterns
+        words = alphabet.encode(spelling := alphabet.spell(text))
+        markers = (patterns.end, *patterns.tool_openers)
+        # Inside a thought, other markers are only text.
+        has_markup = option != "message" and (patterns.start in spelling or has_added_token(spelling))
+        if has_markup or find(spelling, markers)[1] or not self.eos_token_ids.isdisjoint(words):
+            raise BudgetError(f"the {option} {text!r} holds a marker or an EOS; give only its words")
+        return words
 
     def _fresh(self, budget: int, parse_state: int, spent: int = 0, held: int = 0) -> Cursor:
         fits = self.policy.message_fits(budget, len(self._words), spent + len(self._message))

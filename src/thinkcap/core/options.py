@@ -19,6 +19,8 @@ class Feature(Flag):
     CLOCK = auto()  # It times the thought.
     FORK = auto()  # It generates from the thought so far, and throws that away.
     HISTORY = auto()  # It sees the chat's messages.
+    BIAS = auto()  # It changes some tokens' scores, in the thought alone.
+    PREFIX = auto()  # It writes the answer's first words.
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class Option:
     least: int = 0  # For a whole number.
     off: object = None  # A value that asks for nothing, and so needs nothing.
     most: float = inf  # For a measure.
+    on: str = ""  # For text: what `true` stands for, if it may be a switch too.
+    is_list: bool = False  # For text: it has commas between its items, and a list of them will do.
+    requires: str | None = None  # The option without which it does nothing.
 
     def checked(self, name: str, value: object) -> Any:
         """`name` is what the user called it."""
@@ -37,6 +42,10 @@ class Option:
             return whole_number(name, value, self.least)
         if self.kind is float:
             return amount(name, value, self.most)
+        if self.on and isinstance(value, bool | str):
+            return {"true": self.on, "false": ""}.get(str(value).lower(), value)
+        if self.is_list and isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+            return ", ".join(value)
         if value is not None and not isinstance(value, self.kind):
             raise BudgetError(f"{name} must be {'text' if self.kind is str else 'true or false'}; got {value!r}")
         return value

@@ -1,16 +1,18 @@
 """The list of budget options, how they are resolved, and the arithmetic that leaves room for the answer."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, TypedDict
 
-from thinkcap.core.errors import BudgetError, ContextError
+from thinkcap.core.errors import BudgetError, ContextError, refusal
+from thinkcap.core.hesitation import DEFAULT_WORDS
 from thinkcap.core.options import Feature, Option
 from thinkcap.core.trials import DEFAULT_TRIAL_EVERY
 from thinkcap.core.values import UNLIMITED, hint
 
 MOST_RESERVED = 4096
 WIDEST_WINDOW = 64
+DEFAULT_BREVITY = "Keep your thinking under 100 words. Solve it once, and do not check your work."
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,44 @@ class Policy:
     message: Annotated[
         str | None,
         Option("thinking_message", str, "Words to put at the end of a thought that is cut.", Feature.MESSAGE, off=""),
+    ] = None
+    answer_prefix: Annotated[
+        str | None,
+        Option("answer_prefix", str, "Words that begin the answer after a forced close.", Feature.PREFIX, off=""),
+    ] = None
+    brevity: Annotated[
+        str | None,
+        Option(
+            "brevity",
+            str,
+            "Words that ask for a short thought, or true for thinkcap's own.",
+            Feature.HISTORY,
+            off="",
+            on=DEFAULT_BREVITY,
+        ),
+    ] = None
+    hesitation_penalty: Annotated[
+        float | None,
+        Option(
+            "hesitation_penalty",
+            float,
+            'Lower the logits of "Wait" and words like it by this much, in the thought alone.',
+            Feature.BIAS,
+            off=0,
+            most=100,
+        ),
+    ] = None
+    hesitation_words: Annotated[
+        str | None,
+        Option(
+            "hesitation_words",
+            str,
+            f"The words that the penalty lowers.  [default: {DEFAULT_WORDS}]",
+            Feature.BIAS,
+            off="",
+            is_list=True,
+            requires="hesitation_penalty",
+        ),
     ] = None
     window: Annotated[
         int | None,
@@ -88,11 +128,19 @@ class Policy:
             f"Tokens of thought between trial answers.  [default: {DEFAULT_TRIAL_EVERY}]",
             Feature.FORK,
             least=1,
+            requires="trial_threshold",
         ),
     ] = None
     trial_text: Annotated[
         str | None,
-        Option("trial_text", str, "Words that lead into a trial answer.  [default: a boxed one]", Feature.FORK, off=""),
+        Option(
+            "trial_text",
+            str,
+            "Words that lead into a trial answer.  [default: a boxed one]",
+            Feature.FORK,
+            off="",
+            requires="trial_threshold",
+        ),
     ] = None
     max_budget: int | None = None  # An operator's ceiling on `budget`.
 
@@ -107,6 +155,20 @@ class Policy:
         limits = (limit for limit in (self.budget, self.max_budget) if limit is not None and limit >= 0)
         return min(limits, default=UNLIMITED)
 
+    @property
+    def idle_options(self) -> dict[str, str]:
+        """Those that are set but do nothing, each with the option that it lacks."""
+        return {
+            name: option.requires
+            for name, option in OPTIONS.items()
+            if option.requires and option.is_asked(getattr(self, name)) and getattr(self, option.requires) is None
+        }
+
+    def refuse_idle(self, named: Collection[str]) -> None:
+        for name, lacked in self.idle_options.items():
+            if name in named:
+                raise refusal(name, f"does nothing without {lacked}; give that too, or leave it out")
+
     def reserve(self, max_tokens: int) -> int:
         """The tokens kept back for the answer."""
         return self.answer_tokens or max(1, min(max_tokens // 4, MOST_RESERVED))
@@ -119,6 +181,10 @@ class Policy:
     def message_fits(budget: int, words: int, thought: int) -> bool:
         """Whether a wrap-up message of `words` tokens is written, if the thought then has at least `thought`."""
         return 2 * words <= budget and thought <= budget
+
+    def prefix_fits(self, words: int, max_tokens: int | None) -> bool:
+        """Whether an answer's prefix of `words` tokens is written."""
+        return max_tokens is None or 2 * words <= self.reserve(max_tokens)
 
     def landing_window(self, budget: int) -> int:
         """How many of the budget's last tokens may end the thought at a line or sentence end."""
@@ -136,6 +202,10 @@ class Keywords(TypedDict, total=False):
     after_tool_budget: int | None
     answer_tokens: int | None
     message: str | None
+    answer_prefix: str | None
+    brevity: str | bool | None
+    hesitation_penalty: float | None
+    hesitation_words: str | Sequence[str] | None
     window: int | None
     loop_rescue: bool
     confidence_margin: float | None

@@ -8,6 +8,8 @@ from msgspec import Struct
 ClosedBy = Literal[
     "model", "tool_call", "eos", "budget", "answer_reserve", "loop", "confidence", "deadline", "request", "trial"
 ]
+# With these the model had finished thinking, though it may have needed help to close. The others are cuts.
+OWN_ENDINGS = ("model", "tool_call", "eos")
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter"]
 Mode = Literal["steer", "delegate", "chat", "reask"]
 

@@ -33,6 +33,10 @@ class Vocabulary:
         """An output layer may be wider than the tokenizer, and the ids beyond have no text."""
         return self.pieces[token] if token < len(self.pieces) else b""
 
+    def token(self, piece: bytes) -> int | None:
+        """The one that spells exactly this, if any."""
+        return self._id_of.get(piece)
+
     def split(self, text: bytes) -> list[bytes]:
         """Cut text into added tokens and the plain runs between them."""
         return [part for part in self._added_pattern.split(text) if part]

@@ -13,9 +13,9 @@ from weakref import WeakKeyDictionary, proxy
 import numpy as np
 from numpy.typing import NDArray
 
-from thinkcap.core import BudgetError, Machine, ModelError, Response
+from thinkcap.core import BudgetError, ModelError, Response
 from thinkcap.engines._shared.numpy_rows import steer
-from thinkcap.engines._shared.options import Options, markers_from, policy_from
+from thinkcap.engines._shared.options import Options, machine_for, markers_from, policy_from
 from thinkcap.engines._shared.single import Ids, SingleSequence
 from thinkcap.formats.detect import Format, ModelFiles, detect
 from thinkcap.formats.gguf import from_gguf
@@ -49,7 +49,7 @@ class ThinkingBudget:
                 "load the model without one"
             )
         detected = _format_of(llm, options)
-        machine = Machine(detected.table, policy)
+        machine = machine_for(detected.table, policy)
         machine.check(max_tokens)
         machine.check(min(max_tokens or llm.n_ctx(), llm.n_ctx()))
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from thinkcap.core import BudgetError, Machine, Response
+from thinkcap.core import BudgetError, Response
 from thinkcap.engines._shared.extras import require
 from thinkcap.engines._shared.lineage import Row
 from thinkcap.engines._shared.numpy_rows import steer
-from thinkcap.engines._shared.options import Options, format_from, policy_from
+from thinkcap.engines._shared.options import Options, format_from, machine_for, policy_from
 from thinkcap.engines._shared.single import SingleSequence
 from thinkcap.formats.hub import eos_set
 
@@ -41,7 +41,7 @@ class ThinkingBudget:
         policy = policy_from(budget, options)
         max_tokens = None if max_tokens == -1 else max_tokens
         detected = format_from(tokenizer, options, eos_set(getattr(tokenizer, "eos_token_ids", None)))
-        machine = Machine(detected.table, policy)
+        machine = machine_for(detected.table, policy)
         machine.check(max_tokens)
         if isinstance(prompt, str):
             prompt = tokenizer.encode(prompt, add_special_tokens=False)

@@ -82,6 +82,8 @@ class ChatSession:
             return None
         if self._rule and self.may_think:
             self._close_before_call(self._rule, now)
+        if self._rule and self._rule.closed_by and not self._out.has_answered:
+            self._begin_answer()
         out, way, thinks = self._out, self._way, self.may_think
         written = out.thought_tokens + out.answer_tokens
         left = self._request.max_tokens and max(self._request.max_tokens - written, 1)
@@ -168,6 +170,13 @@ class ChatSession:
             self._cut(rule, due.cause)
         elif not rule.tokens_left:
             self._cut(rule, rule.cause)
+
+    def _begin_answer(self) -> None:
+        assert self._plan
+        machine = self._plan.machine
+        is_prefilled = split_prefill(self._request.messages)[2]
+        if machine.start([], self._request.max_tokens).prefix_left and not is_prefilled:
+            self._out.say(machine.policy.answer_prefix or "")
 
     def _read(self, thought: str, parts: list[str | CallPiece], now: float) -> None:
         out, rule, pieces = self._out, self._rule, self._model.split(thought)

@@ -78,12 +78,9 @@ class Judge:
         """`tokens` are those of the chunk that are new."""
         try:
             for token in tokens:
-                if chunk.hint:  # The engine has begun the close by itself.
-                    self._on_tokens(self.landing.release(), NO_HINT, now, chunk)
-                elif self.wants_more and self.landing.is_near(self._out.state):
-                    self._land(token, now, chunk)
-                    continue
-                self._on_tokens([token], chunk.hint, now, chunk)
+                self._on_arrival(token, now, chunk)
+                if chunk.unsteered and self.stage not in UNSTEERED and self._is_outdated(call):
+                    self._end_call()
             if chunk.end:
                 self._on_tokens(self.landing.release(), NO_HINT, now, chunk)
             if self.wants_more and chunk.end:
@@ -93,6 +90,18 @@ class Judge:
                 raise
             self._enter(Stage.STEER)
             self._close("eos")
+
+    def _on_arrival(self, token: Token, now: float, chunk: Chunk) -> None:
+        if chunk.hint:  # The engine has begun the close by itself.
+            self._on_tokens(self.landing.release(), NO_HINT, now, chunk)
+        elif self.wants_more and self.landing.is_near(self._out.state):
+            self._land(token, now, chunk)
+            return
+        self._on_tokens([token], chunk.hint, now, chunk)
+
+    def _is_outdated(self, call: GenerateRequest) -> bool:
+        """Whether a thought has opened or closed, so that the call's later tokens have the wrong penalty."""
+        return call.penalty is not self._machine.penalty(self._out.state)
 
     def _land(self, token: Token, now: float, chunk: Chunk) -> None:
         whole, cuts = self.landing.judge(self._out.tokens, self._pending, self._out.state, token)

@@ -1,16 +1,29 @@
 """One request's wishes, the operator's rules and the model's template, settled into what will be done."""
 
+import logging
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from thinkcap.chat.defaults import BudgetDefaults
+from thinkcap.chat.form import with_ending
 from thinkcap.chat.generation import Prompt
 from thinkcap.chat.request import Json, Request, Thinking
-from thinkcap.core import BudgetError, Machine, Policy, State, fit_context, near_miss, refusal, resolve
+from thinkcap.core import (
+    BudgetError,
+    Machine,
+    Policy,
+    State,
+    check_hesitation_words,
+    fit_context,
+    near_miss,
+    refusal,
+    resolve,
+)
 from thinkcap.models.efforts import UNSEEN_SOURCE, effort_names, effort_of
 from thinkcap.models.model import Model
-from thinkcap.session.closes.trials import check_trial_options
+
+log = logging.getLogger("thinkcap")
 
 _MAX_TOKENS_IF_UNKNOWN = 32768
 _EFFORT = "reasoning_effort"
@@ -58,23 +71,22 @@ def make_plan(model: Model, defaults: BudgetDefaults, request: Request, steered:
     """`steered` says that thinkcap can close a thought at once, and so needs no help from the template."""
     thinking, usual = request.thinking, replace(request.thinking, after_tool=False)
     policy = _policy(model, defaults, request, thinking)
-    check_trial_options(policy, thinking.options)
+    _check_options(model, policy, thinking)
     machine = Machine(model.format.table, policy)
-    off = policy.ceiling == 0
+    off, is_usually_off = policy.ceiling == 0, _policy(model, defaults, request, usual).ceiling == 0
     if off and steered and defaults.max_budget != 0:
         # A switch may be at the prompt's start, where flipping it for one quick turn would lose the prefix cache.
-        off = not thinking.enabled and _policy(model, defaults, request, usual).ceiling == 0
+        off = not thinking.enabled and is_usually_off
+    if policy.brevity and model.reasons and not (off and is_usually_off):
+        request = _asking_for_brevity(request, policy.brevity)
     on = bool(thinking.enabled or thinking.effort or thinking.has_budget or usual.has_budget)
     request = _switched(model, request, on, off or not _can_think(machine, request.max_tokens))
-    if "after_tool_budget" in thinking.options:  # From here on it is this turn's budget, which any route can keep.
-        options = {**thinking.options, "budget": thinking.budget, "after_tool_budget": None}
-        options = {name: value for name, value in options.items() if value is not None}
-        request = replace(request, thinking=replace(thinking, options=options))
     return Plan(model, request, machine)
 
 
 def _policy(model: Model, defaults: BudgetDefaults, request: Request, thinking: Thinking) -> Policy:
     return resolve(
+        {"answer_prefix": ""} if request.constraint else {},
         {"budget": 0 if thinking.enabled is False else thinking.budget},
         thinking.options,
         # Agents send an effort with every request, so it does not outrank this.
@@ -83,8 +95,36 @@ def _policy(model: Model, defaults: BudgetDefaults, request: Request, thinking: 
         defaults.options,
         {"budget": model.default_budget},
         max_budget=defaults.max_budget,
-        tools=bool(request.tools) and request.tool_choice != "none",
+        tools=request.offers_tools,
     )
+
+
+def _check_options(model: Model, policy: Policy, thinking: Thinking) -> None:
+    """A request's own are refused. An operator's get a warning, since they may suit other requests or models."""
+    policy.refuse_idle(thinking.options)
+    for name, lacked in policy.idle_options.items():
+        warn_once(f"{name} is set but {lacked} is not, so it does nothing for a request that brings none")
+    if policy.hesitation_penalty and model.has_vocabulary:
+        try:
+            check_hesitation_words(model.format.files.vocabulary, policy.hesitation_words)
+        except BudgetError as error:
+            if ("hesitation_words" if policy.hesitation_words else "hesitation_penalty") in thinking.options:
+                raise
+            warn_once(f"on {model.id}, {error}")
+
+
+@lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def _asking_for_brevity(request: Request, words: str) -> Request:
+    """The words end every user's message, so each turn's prompt begins with the last one's and stays in the cache.
+
+    In the system prompt they would part it from that of other requests, or replace a template's default one.
+    """
+    messages = [with_ending(each, words) if each["role"] == "user" else each for each in request.messages]
+    return replace(request, messages=messages)
 
 
 def _can_think(machine: Machine, max_tokens: int | None) -> bool:

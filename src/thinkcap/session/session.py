@@ -20,6 +20,7 @@ from thinkcap.session.plan import Plan
 from thinkcap.session.states import UNSTEERED, Stage, Status
 
 _WORTH_A_CALL = 32  # Fewer tokens are read again about as quickly.
+_MOST_READ_AGAIN = 512
 
 
 class Session:
@@ -136,16 +137,20 @@ class Session:
             schema=self._out.answer.repair.schema,
             logprobs=max((count for count in wanted if count is not None), default=None),
             steering=Steering(self._machine, self._out.state, self._out.tokens_left) if steers else None,
+            penalty=self._machine.penalty(self._out.state) if steers else None,
         )
 
     def _tokens_to_think(self) -> int:
         """A server runs past a cut that comes before the call's end, and then has to take those tokens back.
 
         With a recurrent model it can only return to where a call began, so the stretch with the cut gets its own call.
+        Under a penalty it also runs past the model's own close, which may come anywhere.
         """
         tokens, landing = self._machine.tokens_to_cut(self._out.state), self._judge.landing
         before_cut = tokens - landing.reach - MAX_CHAR_TOKENS
         splits = self._plan.model.is_recurrent and before_cut >= _WORTH_A_CALL
+        if splits and self._machine.policy.hesitation_penalty:
+            return min(before_cut, _MOST_READ_AGAIN)
         return before_cut if splits else tokens + landing.extra_tokens
 
     def _new_tokens(self, chunk: Chunk) -> list[Token]:

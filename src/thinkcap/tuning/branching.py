@@ -13,10 +13,16 @@ class Branching(Upstream):
 
     name = "the sweep"
 
-    def __init__(self, upstream: Upstream, prompt: Prompt, thought: Thought) -> None:
+    def __init__(self, upstream: Upstream, prompt: Prompt, thought: Thought | None) -> None:
         self._upstream, self._prompt, self._thought = upstream, prompt, thought
         self._answers: dict[tuple[object, ...], list[Chunk]] = {}
-        self.written = 0  # The length of the response at the latest chunk.
+        self.written: list[int] = []  # The response, up to the latest chunk.
+        self._latest = Chunk([])
+
+    def as_thought(self, key: str) -> Thought:
+        """The latest response, for other settings to branch from."""
+        end, eos = self._latest.end, self._latest.eos
+        return Thought(key, self.written, "stop" if end == "stop" else "length", eos.id if eos else None, None)
 
     async def model(self, name: str | None) -> Model:
         return await self._upstream.model(name)
@@ -32,6 +38,9 @@ class Branching(Upstream):
     async def encode(self, model: Model, text: str) -> Prompt:
         return await self._upstream.encode(model, text)
 
+    async def takes_biases(self, model: Model) -> bool:
+        return await self._upstream.takes_biases(model)
+
     async def wait_after_cancel(self, model: Model, seconds_per_token: float) -> None:
         await self._upstream.wait_after_cancel(model, seconds_per_token)
 
@@ -45,10 +54,11 @@ class Branching(Upstream):
             call.logprobs,
             call.constrained,
         )
-        self.written = len(call.generated)
+        self.written = [*call.generated]
 
         async def pass_on(chunk: Chunk) -> bool:
-            self.written += len(chunk.tokens)
+            self.written += [token.id for token in chunk.tokens]
+            self._latest = chunk
             return await receive(chunk)
 
         if known := self._along_thought(job.model, call) or self._answers.get(key):
@@ -70,7 +80,9 @@ class Branching(Upstream):
         return ran_to_its_end
 
     def _along_thought(self, model: Model, call: GenerateRequest) -> list[Chunk]:
-        thought, at = self._thought, len(call.generated)
+        if (thought := self._thought) is None:
+            return []
+        at = len(call.generated)
         rest = thought.tokens[at : at + call.max_tokens]
         ends = len(rest) < call.max_tokens
         if call.constrained or call.prompt != self._prompt or call.generated != thought.tokens[:at]:

@@ -39,9 +39,9 @@ class Identity(Struct, tag="model"):
 
 
 class Thought(Struct, tag="thought"):
-    """All that the model wrote for a question when left alone."""
+    """All that the model wrote for a question when left alone, or under options that change its thought."""
 
-    question: str
+    question: str  # Its key, and then any such options.
     tokens: list[int]
     end: Literal["stop", "length"]
     eos: int | None

@@ -1,10 +1,12 @@
 """Each setting's figures."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import sqrt
 from statistics import NormalDist, fmean
 
+from thinkcap.core import OWN_ENDINGS
 from thinkcap.tuning.grading import Grader, is_right
 from thinkcap.tuning.questions import Question
 from thinkcap.tuning.results import Outcome
@@ -25,6 +27,7 @@ class Score:
     mean_trial_tokens: float = 0
     has_gold: bool = True  # If not, a right answer is one that the model also gives with no budget.
     answers: Sequence[tuple[Question, Outcome]] = ()
+    in_form: int | None = None  # How many answers have the form that was asked for, if one was.
 
     @classmethod
     def of(cls, name: str, questions: Sequence[Question], outcomes: Sequence[Outcome], grade: Grader) -> "Score":
@@ -42,6 +45,20 @@ class Score:
             mean_trial_tokens=fmean(outcome.trial_tokens for outcome in outcomes),
             answers=[*zip(questions, outcomes, strict=True)],
         )
+
+    def held_to(self, form: re.Pattern[str]) -> "Score":
+        """An answer of another form is then wrong, whatever its result."""
+        fits = [bool(form.fullmatch(outcome.content.strip())) for _, outcome in self.answers]
+        return replace(self, right=[*map(all, zip(self.right, fits, strict=True))], in_form=sum(fits))
+
+    def mean_answer_tokens(self, after_cut: bool) -> float | None:
+        """After thoughts that were cut, or after those that the model finished. The close counts as answer."""
+        lengths = [
+            outcome.tokens - outcome.trial_tokens - outcome.reasoning_tokens
+            for _, outcome in self.answers
+            if outcome.reasoning_tokens and outcome.closed_by and (outcome.closed_by not in OWN_ENDINGS) == after_cut
+        ]
+        return fmean(lengths) if lengths else None
 
     @property
     def accuracy(self) -> float:

@@ -1,8 +1,10 @@
 """Asks each question once with no budget, and then under each setting through the client's own loop."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from math import isfinite
 from typing import Literal
 
@@ -95,19 +97,31 @@ class Sweep:
         )
 
     async def _ask(self, question: Question, advance: Callable[[], object]) -> None:
-        request = make_plan(self.model, BudgetDefaults(), self.request(question, UNLIMITED)).request
+        for style, settings in groupby(self.missing(question), key=lambda setting: setting.style):
+            await self._ask_in_style(question, style, [*settings], advance)
+
+    async def _ask_in_style(
+        self, question: Question, style: Setting, settings: list[Setting], advance: Callable[[], object]
+    ) -> None:
+        """These settings share a prompt and a thought."""
+        whole = UNLIMITED if style == RESERVE else style
+        request = make_plan(self.model, BudgetDefaults(), self.request(question, whole)).request
         if reason := why_not_steered(self.model, request):
             raise RequestError(reason)
         prompt = await self.upstream.chat_prompt(self.model, request)
-        if question.key not in self.results.thoughts:
+        key = question.key if style == RESERVE else f"{question.key} {json.dumps(style.options)}"
+        if key not in self.results.thoughts and style == RESERVE:
             self.results.add(await self._think(question, request, prompt))
-        thought = self.results.thoughts[question.key]
-        branching = Branching(self.upstream, prompt, thought)
-        for setting in self.missing(question):
-            if setting.threshold:
+        elif key not in self.results.thoughts and (len(settings) > 1 or settings[0].threshold):
+            outcome = await self._steer(recorder := Branching(self.upstream, prompt, None), question, style)
+            self.results.add(recorder.as_thought(key))
+            self.results.add(outcome)
+        branching = Branching(self.upstream, prompt, thought := self.results.thoughts.get(key))
+        for setting in settings:
+            if thought and setting.threshold:
                 recording = await self._recording(question, setting, prompt, thought)
                 self.results.add(await self._replay(branching, question, setting, recording))
-            elif setting.budget is None:
+            elif thought and setting.budget is None:
                 outcome = self._read(prompt, thought)
                 # Even with no budget, a server would hold the answer to its schema, or read the calls in it.
                 is_final = question.is_plain or not outcome.content.strip()
@@ -122,7 +136,7 @@ class Sweep:
         return self.results.outcomes[question.key, setting]
 
     async def _recording(self, question: Question, setting: Setting, prompt: Prompt, thought: Thought) -> Recording:
-        if (key := (question.key, setting.trial_every, setting.trial_text)) not in self.results.recordings:
+        if (key := (thought.question, setting.trial_every, setting.trial_text)) not in self.results.recordings:
             plan = make_plan(self.model, BudgetDefaults(), self.request(question, setting))
             job = Job(self.model, plan.request, 0, question.key)
             state = plan.machine.start(prompt.last_ids, plan.max_tokens(prompt.tokens))
@@ -135,7 +149,8 @@ class Sweep:
         """Thresholds that close at the same point share the answer that the model writes from there."""
         rule = TrialRule(setting.threshold or 0, self.model.format.table.markers.end)
         closed_at, _, spent = replay(rule, recording.trials, recording.suffix_tokens)
-        written = await self._outcome(branching, question, Setting(closed_at.at, window=0) if closed_at else RESERVE)
+        cut = replace(setting.style, budget=closed_at.at, window=0) if closed_at else setting.style
+        written = await self._outcome(branching, question, cut)
         closed_by = "trial" if closed_at else written.closed_by
         return replace(written, setting=setting, tokens=written.tokens + spent, closed_by=closed_by, trial_tokens=spent)
 
@@ -169,7 +184,7 @@ class Sweep:
         try:
             reply = await collect_reply(partial(driver.run, self.request(question, setting)))
         except ToolCallError:
-            outcome = self._new_outcome(question.key, setting, "", branching.written, handle.sessions[0].report())
+            outcome = self._new_outcome(question.key, setting, "", len(branching.written), handle.sessions[0].report())
             return replace(outcome, broken_call=True)
         outcome = self._new_outcome(question.key, setting, reply.content, reply.completion_tokens, reply.report)
         calls = calls_as_text((call.name, call.arguments) for call in reply.tool_calls)

@@ -1,5 +1,6 @@
 """What `tune` recommends, and what it has to say about that."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from math import inf
@@ -23,30 +24,44 @@ class Verdict(NamedTuple):
     more_prompts: int | None = None  # This many more would certify a setting that is cheaper than any so far.
     certified: Sequence[Score] = ()
 
+    def with_note(self, note: str) -> "Verdict":
+        return self._replace(notes=[*self.notes, note])
 
-def judge(
-    sweep: Sweep, questions: Sequence[Question], grader: Grader, is_users_grader: bool, percent: float | None
-) -> tuple[list[Score], Verdict]:
+
+class Rubric(NamedTuple):
+    """How answers are graded, and how many may be lost for fewer tokens."""
+
+    grader: Grader
+    is_users_grader: bool = False
+    percent: float | None = None
+    form: re.Pattern[str] | None = None
+
+    def tolerance(self, questions: Sequence[Question]) -> float:
+        usual = _ACCURACY_TOLERANCE if questions[0].answer else DEFAULT_TOLERANCE
+        return usual if self.percent is None else self.percent / 100
+
+
+def judge(sweep: Sweep, questions: Sequence[Question], rubric: Rubric) -> tuple[list[Score], Verdict]:
     """Scores every setting, against the gold answers if there are any, and recommends one."""
-    notes = []
+    notes, grader = [], rubric.grader
     if questions[0].answer:
         scores = [Score.of(each.name, questions, sweep.outcomes(questions, each), grader) for each in sweep.settings]
-        decide, tolerance = by_accuracy, _ACCURACY_TOLERANCE
     else:
-        scores = agreement_scores(sweep, questions, grader, whole=is_users_grader)
-        decide, tolerance = by_agreement, DEFAULT_TOLERANCE
+        scores = agreement_scores(sweep, questions, grader, whole=rubric.is_users_grader)
         thoughts = [sweep.results.thoughts[key] for key in {question.key for question in questions}]
         if unfinished := sum(thought.end == "length" for thought in thoughts):
             notes.append(
                 f"On {unfinished} prompts the model ran out of tokens, so its answer under the answer reserve stood "
                 "for its own. Raise --max-tokens to compare with finished thoughts."
             )
-    if idle := [score for score in scores if score.setting.threshold and not score.mean_trial_tokens]:
-        scores = [score for score in scores if score not in idle]
+    if any(score.setting.threshold for score in scores) and not any(score.mean_trial_tokens for score in scores):
+        scores = [score for score in scores if not score.setting.threshold]
         notes.append("No thought was long enough for a trial. To try them sooner, lower --trial-every.")
     if broken := sum(each.broken_call for score in scores for each in sweep.outcomes(questions, score.setting)):
         notes.append(f"Over all settings, {broken} answers held a broken tool call, and count as wrong.")
-    verdict = decide(scores, tolerance if percent is None else percent / 100)
+    if rubric.form:
+        scores = [score.held_to(rubric.form) for score in scores]
+    verdict = (by_accuracy if questions[0].answer else by_agreement)(scores, rubric.tolerance(questions))
     return scores, verdict._replace(notes=[*verdict.notes, *notes])
 
 
@@ -110,7 +125,8 @@ def _families(scores: Sequence[Score]) -> list[list[Score]]:
     for score in scores:
         if (setting := score.setting).budget is not None:
             # Thinking off stands alone, since it is often better than a small budget.
-            families[bool(setting.threshold), bool(setting.margin), setting.message, setting.budget == 0].append(score)
+            kind = bool(setting.threshold), bool(setting.margin), setting.budget == 0
+            families[kind, setting.message, setting.style, setting.prefix].append(score)
     return [*families.values()]
 
 

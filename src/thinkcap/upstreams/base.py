@@ -125,6 +125,10 @@ class Upstream(ABC):
     async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
         """Cancel as soon as `receive` returns False. Returns whether the call ran to its own end."""
 
+    async def takes_biases(self, model: Model) -> bool:
+        """Whether a call may have a penalty."""
+        return True
+
     async def wait_after_cancel(self, model: Model, seconds_per_token: float) -> None:  # noqa: B027
         """Called between a cancelled call and the next."""
 

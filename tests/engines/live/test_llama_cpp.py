@@ -11,6 +11,7 @@ from thinkcap.engines.llama_cpp import ThinkingBudget
 from thinkcap.formats.gguf import from_gguf
 
 from support.cached import built, thinkcap_run
+from support.savings import check_penalty_and_prefix
 from support.servers import FLOAT32_THINKER
 from support.trials import check_trials_leave_no_trace
 
@@ -113,3 +114,7 @@ def test_run_takes_a_quantized_gguf_file():
 
 def test_the_embedded_engine_makes_trials_from_its_cache(caplog):
     check_trials_leave_no_trace(MODEL, caplog)
+
+
+def test_the_options_that_save_tokens():
+    check_penalty_and_prefix(str(MODEL))

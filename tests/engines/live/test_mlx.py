@@ -43,6 +43,13 @@ def test_the_thought_is_cut_and_the_answer_follows(greedy):
     assert greedy.content.strip() and "think>" not in greedy.content
 
 
+def test_a_penalty_moves_the_thought_and_a_prefix_begins_the_answer(loaded, prompt, greedy):
+    word = greedy.reasoning.split()[0]
+    options = {"hesitation_penalty": 100, "hesitation_words": word, "answer_prefix": "So"}
+    response = respond(loaded, prompt, ThinkingBudget(loaded[1], 3, max_tokens=MAX_TOKENS, **options))
+    assert word not in response.reasoning.split() and response.content.startswith("So")
+
+
 def test_sampling_with_top_k_still_closes(loaded, prompt):
     mx.random.seed(0)
     cap = ThinkingBudget(loaded[1], 2, max_tokens=MAX_TOKENS)

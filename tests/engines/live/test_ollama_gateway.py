@@ -19,6 +19,7 @@ def url():
 class TestSteering(Steering):
     names_the_eos = False
     test_the_context_bounds_max_tokens = None  # Each request may choose its own, so the gateway assumes none.
+    test_the_options_that_save_tokens = None  # It takes no biases.
 
     def test_a_client_that_leaves_stops_the_server(self, url, running):
         """Ollama has no counters, but with no keep-alive it unloads the model as soon as the request is over."""

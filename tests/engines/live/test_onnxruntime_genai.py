@@ -11,6 +11,7 @@ from thinkcap import BudgetError
 from thinkcap.engines.onnxruntime_genai import ThinkingBudget
 
 from support.cached import built, thinkcap_run
+from support.savings import check_penalty_and_prefix
 from support.trials import check_trials_leave_no_trace
 
 FOLDER = built("onnxruntime_genai", "thinker")
@@ -124,3 +125,7 @@ def test_run_takes_a_folder():
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "top_k": 1}])
 def test_the_embedded_engine_makes_trials_from_its_cache(caplog, sampling):
     check_trials_leave_no_trace(FOLDER, caplog, **sampling)
+
+
+def test_the_options_that_save_tokens():
+    check_penalty_and_prefix(str(FOLDER))

@@ -10,7 +10,7 @@ from sglang.srt.sampling.host_verify_tree import HostVerifyTree
 from sglang.srt.sampling.sampling_batch_info import ProcessorRows, SamplingBatchInfo, SamplingFacts
 from sglang.srt.sampling.sampling_pipeline import VerifyStep
 
-from support.cases import CASES
+from support.cases import CASES, PLUG_IN_CASES
 from support.fakes.sglang import Server, installed, stand_in
 from support.plugins import rambler, request_fields
 from support.script import run_on
@@ -42,7 +42,7 @@ class Verifier(Server):
 
 
 @pytest.mark.parametrize("backend", ["numba", "triton"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", PLUG_IN_CASES)
 def test_a_case_beside_other_requests(name, backend):
     case = CASES[name]
     tokenizer, prompt, script, budget, max_tokens = case.arguments()

@@ -21,7 +21,9 @@ def steer(scores: Any, directive: Directive, arrays: ModuleType = numpy) -> Any:
         scores[:] = -inf
         scores[exit.force] = 0.0
         return CONFIDENT
-    allow, ban, eos = _columns(directive, scores.shape[-1], arrays)
+    allow, ban, eos, penalised = _columns(directive, scores.shape[-1], arrays)
+    if directive.penalty and penalised.size:
+        scores[penalised] = scores[penalised] - directive.penalty.amount
     if allow.size:
         kept = scores[allow]
         scores[:] = -inf
@@ -41,4 +43,4 @@ def steer(scores: Any, directive: Directive, arrays: ModuleType = numpy) -> Any:
 
 @lru_cache(maxsize=1024)
 def _columns(directive: Directive, width: int, arrays: ModuleType) -> list[Any]:
-    return [arrays.array(ids, dtype=arrays.int32) for ids in directive.columns(width)]
+    return [arrays.array(ids, dtype=arrays.int32) for ids in (*directive.columns(width), directive.penalised(width))]

@@ -3,7 +3,18 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from thinkcap.core import BudgetError, Feature, Keywords, Policy, pick_options, resolve, unsupported
+from thinkcap.core import (
+    BudgetError,
+    Feature,
+    Keywords,
+    Machine,
+    Policy,
+    Table,
+    check_hesitation_words,
+    pick_options,
+    resolve,
+    unsupported,
+)
 from thinkcap.formats.detect import Format, override
 from thinkcap.formats.hub import eos_set
 from thinkcap.formats.load import format_of
@@ -19,7 +30,7 @@ class Options(Keywords, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
 
 
-_ENGINE_FEATURES = Feature.MESSAGE | Feature.RULE | Feature.SCORES
+_ENGINE_FEATURES = Feature.MESSAGE | Feature.RULE | Feature.SCORES | Feature.BIAS | Feature.PREFIX
 
 
 def policy_from(budget: int | None, options: Options) -> Policy:
@@ -27,7 +38,15 @@ def policy_from(budget: int | None, options: Options) -> Policy:
     picked = pick_options({**options, "budget": budget}, others=(*Options.__optional_keys__, "max_tokens"))
     if name := unsupported(picked, _ENGINE_FEATURES):
         raise BudgetError(f"a logits processor cannot keep {name}; use thinkcap.Client, which can")
-    return resolve(picked, tools=options.get("tools"))
+    policy = resolve(picked, tools=options.get("tools"))
+    policy.refuse_idle(picked)
+    return policy
+
+
+def machine_for(table: Table, policy: Policy) -> Machine:
+    if policy.hesitation_penalty:
+        check_hesitation_words(table.alphabet.vocabulary, policy.hesitation_words)
+    return Machine(table, policy)
 
 
 def markers_from(options: Options) -> Block | None:

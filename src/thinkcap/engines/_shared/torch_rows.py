@@ -22,7 +22,9 @@ def steer(scores: torch.Tensor, directives: Sequence[Directive]) -> list[int]:
             rows_of[directive].append(row)
     for directive, rows in rows_of.items():
         index = torch.tensor(rows, device=scores.device)[:, None]
-        allow, ban, eos = _columns(directive, scores.shape[-1], scores.device)
+        allow, ban, eos, penalised = _columns(directive, scores.shape[-1], scores.device)
+        if directive.penalty:
+            scores[index, penalised] -= directive.penalty.amount
         if len(allow):
             kept = scores[index, allow]
             scores.index_fill_(0, index[:, 0], -inf)
@@ -43,4 +45,5 @@ def steer(scores: torch.Tensor, directives: Sequence[Directive]) -> list[int]:
 
 @lru_cache(maxsize=1024)
 def _columns(directive: Directive, width: int, device: torch.device) -> list[torch.Tensor]:
-    return [torch.tensor(ids, dtype=torch.long, device=device) for ids in directive.columns(width)]
+    columns = (*directive.columns(width), directive.penalised(width))
+    return [torch.tensor(ids, dtype=torch.long, device=device) for ids in columns]

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from cachetools import LRUCache, cached
 
-from thinkcap.core import LEAVE_ALONE, BudgetError, Delta, Machine, Response, Transcript, fit_context
+from thinkcap.core import LEAVE_ALONE, BudgetError, Delta, Response, Transcript, fit_context
 from thinkcap.engines._shared.extras import require
-from thinkcap.engines._shared.options import Options, format_from, policy_from
+from thinkcap.engines._shared.options import Options, format_from, machine_for, policy_from
 from thinkcap.engines.onnxruntime_genai.steps import prepare_to_append, step_for
 from thinkcap.formats.hub import eos_set, load_tokenizer
 
@@ -46,7 +46,7 @@ class ThinkingBudget:
             tokenizer = _load_tokenizer(str(Path(tokenizer).expanduser()))
         in_force = Tokenizer(model)
         detected = format_from(tokenizer, options, eos_set(in_force.eos_token_ids))
-        self._machines = [Machine(detected.table, policy) for policy in policies]
+        self._machines = [machine_for(detected.table, policy) for policy in policies]
         for machine in self._machines:
             machine.check(max_tokens)
         self._max_tokens = max_tokens

@@ -39,7 +39,7 @@ def _speculative_step(generator: Any, directives: Sequence[Directive]) -> Sample
     """Setting logits would discard the round's drafts, so the token is judged afterwards, and rarely taken back."""
     (directive,) = directives
     length, hint = generator.token_count(), NO_HINT
-    if directive.force is None and directive.exit is None:
+    if directive.force is None and directive.exit is None and directive.penalty is None:
         [(token, _)] = _masked_step(generator, [LEAVE_ALONE])
         if directive.permits(token):
             return [(token, NO_HINT)]

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from cachetools import LRUCache
 
-from thinkcap.core import BudgetError, Machine, Policy, State, Table, fit_declared_context, whole_number
+from thinkcap.core import BudgetError, Policy, State, Table, fit_declared_context, whole_number
+from thinkcap.engines._shared.options import machine_for
 from thinkcap.engines._shared.torch_rows import steer
 from thinkcap.engines.tensorrt_llm.beams import Beam, follow
 from thinkcap.engines.tensorrt_llm.lag import foresee
@@ -42,7 +43,7 @@ class ThinkingBudgetLogitsProcessor:
         self.thinking_token_budget = policy.budget
         self.reasoning_start_token_ids = table.alphabet.encode(table.patterns.start)
         self.reasoning_end_token_ids = table.alphabet.encode(table.patterns.end)
-        self._machine = Machine(table, policy)
+        self._machine = machine_for(table, policy)
         self._machine.check(max_tokens)
         self._max_tokens, self._context_tokens = max_tokens, context_tokens
         self._requests: LRUCache[Hashable, list[Beam]] = LRUCache(_REMEMBERED_REQUESTS)

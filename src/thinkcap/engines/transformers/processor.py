@@ -9,7 +9,7 @@ from transformers import LogitsProcessor
 
 from thinkcap.core import LEAVE_ALONE, BudgetError, Machine, Response, State, fit_context, fit_declared_context
 from thinkcap.engines._shared.lineage import Lineage
-from thinkcap.engines._shared.options import Options, format_from, policy_from
+from thinkcap.engines._shared.options import Options, format_from, machine_for, policy_from
 from thinkcap.engines._shared.torch_rows import steer
 from thinkcap.formats.hub import declared_context, declared_eos
 
@@ -45,7 +45,7 @@ class ThinkingBudget(LogitsProcessor):  # type: ignore[misc]
             config.to_dict() for name in ("config", "generation_config") if (config := getattr(model, name, None))
         ]
         detected = format_from(tokenizer, options, declared_eos(configs))
-        machines = [Machine(detected.table, policy) for policy in policies]
+        machines = [machine_for(detected.table, policy) for policy in policies]
         for machine in machines:
             machine.check(max_tokens)
 

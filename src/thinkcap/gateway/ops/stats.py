@@ -10,13 +10,15 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-# With these the model had finished thinking, though it may have needed help to close.
-OWN_ENDINGS = ("model", "tool_call", "eos")
+from thinkcap.core import OWN_ENDINGS
+
 _PERCENTILES = (50, 90, 99, 100)
+_Tokens = Annotated[int, Meta(ge=0, le=1 << 40)]
 
 
 class _Choice(Struct, kw_only=True):
-    reasoning_tokens: Annotated[int, Meta(ge=0, le=1 << 40)] | None = None
+    reasoning_tokens: _Tokens | None = None
+    completion_tokens: _Tokens | None = None
     closed_by: str | None = None
     finish_reason: str | None = None
     empty: bool = False
@@ -41,6 +43,9 @@ class ModelStats:
     # How many thoughts had each length.
     finished: Counter[int] = field(default_factory=Counter)
     cut: Counter[int] = field(default_factory=Counter)
+    # How many answers had each length, after each kind of thought.
+    after_finished: Counter[int] = field(default_factory=Counter)
+    after_cut: Counter[int] = field(default_factory=Counter)
     keys: dict[str, "ModelStats"] = field(default_factory=lambda: defaultdict(ModelStats))  # Each one's share.
 
     def add(self, line: _Line) -> None:
@@ -53,16 +58,23 @@ class ModelStats:
             self.empty += choice.empty
             self.out_of_tokens += choice.finish_reason == "length"
             if choice.reasoning_tokens:  # A block that is closed at once is thinking turned off.
-                self.closed_by[choice.closed_by or "nothing"] += 1
-                (self.finished if choice.closed_by in OWN_ENDINGS else self.cut)[choice.reasoning_tokens] += 1
+                self._add_thought(choice, choice.reasoning_tokens)
+
+    def _add_thought(self, choice: _Choice, tokens: int) -> None:
+        is_own = choice.closed_by in OWN_ENDINGS
+        self.closed_by[choice.closed_by or "nothing"] += 1
+        (self.finished if is_own else self.cut)[tokens] += 1
+        if choice.closed_by and choice.completion_tokens is not None:
+            (self.after_finished if is_own else self.after_cut)[max(choice.completion_tokens - tokens, 0)] += 1
 
     def percentiles(self) -> dict[str, int]:
-        """Of the thoughts' lengths, by nearest rank."""
-        if not (counted := sorted((self.finished + self.cut).items())):
-            return {}
-        ranks = np.cumsum([count for _, count in counted])
-        lengths = (counted[ranks.searchsorted(ranks[-1] * each / 100)][0] for each in _PERCENTILES)
-        return dict(zip(("p50", "p90", "p99", "max"), lengths, strict=True))
+        """Of the thoughts' lengths."""
+        return _percentiles(self.finished + self.cut)
+
+    def answer_tokens(self) -> dict[str, dict[str, int]]:
+        """Longer answers after a cut show that the model goes on working there."""
+        kinds = {"after_cut": self.after_cut, "after_own_close": self.after_finished}
+        return {kind: _percentiles(lengths) for kind, lengths in kinds.items()}
 
     def histogram(self) -> list[tuple[int, int, int]]:
         """For lengths up to each power of two: that power, the thoughts that finished, and those that were cut."""
@@ -78,11 +90,21 @@ class ModelStats:
                 "thoughts": self.closed_by.total(),
                 "cut": self.cut.total(),
                 "reasoning_tokens": self.percentiles(),
+                "answer_tokens": self.answer_tokens(),
                 "closed_by": dict(self.closed_by.most_common()),
                 "histogram": [dict(zip(("up_to", "finished", "cut"), row, strict=True)) for row in self.histogram()],
             }
             | ({"keys": {name: each.to_dict() for name, each in self.keys.items()}} if self.keys else {})
         )
+
+
+def _percentiles(counts: Counter[int]) -> dict[str, int]:
+    """By nearest rank."""
+    if not (counted := sorted(counts.items())):
+        return {}
+    ranks = np.cumsum([count for _, count in counted])
+    lengths = (counted[ranks.searchsorted(ranks[-1] * each / 100)][0] for each in _PERCENTILES)
+    return dict(zip(("p50", "p90", "p99", "max"), lengths, strict=True))
 
 
 def _by_power(lengths: Counter[int]) -> Counter[int]:

@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 
 from thinkcap.chat.request import Json
+from thinkcap.core import OWN_ENDINGS
 from thinkcap.gateway.context import RequestContext
 from thinkcap.gateway.ops.logs import log
-from thinkcap.gateway.ops.stats import OWN_ENDINGS
 
 _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 # The log's fields that OpenTelemetry's conventions have a name for. The others get the prefix `thinkcap.`.

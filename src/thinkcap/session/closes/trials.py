@@ -1,25 +1,21 @@
 """Trial answers as side calls. The core's `TrialRule` judges them; this makes them, and keeps their cost down."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
 
 from thinkcap.chat.generation import Chunk, GenerateRequest
 from thinkcap.core import (
     DEFAULT_TRIAL_EVERY,
     DEFAULT_TRIAL_TEXT,
-    OPTIONS,
     TRIAL_TOKENS,
     Machine,
-    Policy,
     Report,
     State,
     Token,
     TrialPoints,
     TrialRule,
     TrialToken,
-    refusal,
 )
 from thinkcap.session.closes.early import EarlyClose, SideCall
 
@@ -129,18 +125,3 @@ class Trials(EarlyClose, SideCall):
 def trials_for(machine: Machine) -> list[Trials]:
     threshold = machine.policy.trial_threshold
     return [Trials(machine, threshold)] if threshold else []
-
-
-def check_trial_options(policy: Policy, requested: Mapping[str, object]) -> None:
-    """They do nothing without a threshold. Defaults get only a warning, since other requests may bring one."""
-    idle = [name for name in ("trial_every", "trial_text") if OPTIONS[name].is_asked(getattr(policy, name))]
-    if policy.trial_threshold is not None or not idle:
-        return
-    if own := [name for name in idle if name in requested]:
-        raise refusal(own[0], "does nothing without trial_threshold; give that too, or leave it out")
-    _warn_once(idle[0])
-
-
-@cache
-def _warn_once(name: str) -> None:
-    log.warning("%s is set but trial_threshold is not, so a request that brings no threshold gets no trials", name)

@@ -244,6 +244,14 @@ class Backend(ABC):
         await receive_checked(Chunk([], "length"))
         return True
 
+    async def takes_biases(self) -> bool:
+        """A ban is sent on trust, but a penalty that cannot be kept must be refused before the reply begins."""
+        if self.learned.takes_bans and not self.learned.has_tried_bans:
+            ban = (self.model.format.table.end_first_id,)
+            await self._probe_limits(GenerateRequest(await self._sample_prompt(), [], 1, ban))
+            self._learn(has_tried_bans=True)
+        return self.learned.takes_bans
+
     async def _probe_limits(self, refused: GenerateRequest) -> None:
         context_tokens, refuses_bans = await find_limits(refused, await self._sample_prompt(), self._send_probe)
         least = min(filter(None, (context_tokens, self.learned.context_tokens)), default=None)

@@ -220,11 +220,8 @@ class Completions(Backend):
         if self.learned.takes_extras:
             own |= {"stream_options": {"include_usage": True}, **self._ids_fields}
             own |= {} if self.learned.returns_ids else _SPECIAL_TOKENS_SHOWN
-        if call.ban:
-            if not isinstance(biases := passed.pop("logit_bias", None) or {}, dict):
-                raise refusal("logit_bias", "must map token ids to numbers")
-            room = max(_MOST_BIASES - len(biases), 0)
-            own["logit_bias"] = biases | dict.fromkeys(map(str, call.ban[:room]), _BANNED)
+        if call.ban or call.penalty:
+            own["logit_bias"] = _biases(passed.pop("logit_bias", None), call)
         if call.logprobs is not None:
             own |= {"logprobs": call.logprobs, **self._logprobs_fields}
         read = partial(self._read, job.model.format.files.vocabulary)
@@ -282,3 +279,14 @@ def _add_logprobs(tokens: list[Token], logprobs: CompletionLogprobs, vocabulary:
         token.logprob = logprob
     for token, top in zip(tokens, logprobs.get("top_logprobs") or (), strict=False):
         token.top_logprobs = best_first(starmap(candidate, (top or {}).items()))
+
+
+def _biases(given: object, call: GenerateRequest) -> dict[str, float]:
+    """The request's own, with the call's penalty and as much of its ban as there is room for."""
+    if not isinstance(given := given or {}, dict) or not all(isinstance(each, int | float) for each in given.values()):
+        raise refusal("logit_bias", "must map token ids to numbers")
+    biases = {str(token): bias for token, bias in given.items()}
+    if call.penalty:
+        for token in map(str, call.penalty.ids):
+            biases[token] = max(biases.get(token, 0) - call.penalty.amount, _BANNED)
+    return biases | dict.fromkeys(map(str, call.ban[: max(_MOST_BIASES - len(biases), 0)]), _BANNED)

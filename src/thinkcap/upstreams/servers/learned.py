@@ -11,7 +11,8 @@ class Learned(Capabilities):
 
     context_tokens: int | None = None
     output_tokens: int | None = None  # The operator's cap on a response.
-    takes_bans: bool = True
+    takes_bans: bool = True  # And other biases.
+    has_tried_bans: bool = False
     checks_text: bool = True  # Its stream has both ids and their text.
     # These are of OpenAI's Completions route.
     returns_ids: bool = True

@@ -218,9 +218,11 @@ class LlamaCpp(Backend):
         passed = job.upstream_fields(call.greedy)
         if "repetition_penalty" in passed:
             passed["repeat_penalty"] = passed.pop("repetition_penalty")
-        if call.ban or "logit_bias" in passed:  # Any biases in a request replace the operator's.
+        if call.ban or call.penalty or "logit_bias" in passed:  # Any biases in a request replace the operator's.
             biases = _bias_pairs(passed.get("logit_bias", [*self._operators_biases]))
-            passed["logit_bias"] = biases + [[token, False] for token in call.ban]
+            # It adds up the biases of one token.
+            lowered = [[token, -call.penalty.amount] for token in call.penalty.ids] if call.penalty else []
+            passed["logit_bias"] = biases + lowered + [[token, False] for token in call.ban]
         own = {
             "model": job.model.name,
             "prompt": await self._prompt_field(job.model, call.prompt, call.generated),

@@ -111,6 +111,9 @@ class Server(Upstream):
     async def generate(self, job: Job, call: Call, receive: Receive) -> bool:
         return await self._watched(job.model, _backend_of(job.model).generate(job, call, receive))
 
+    async def takes_biases(self, model: Model) -> bool:
+        return await self._watched(model, _backend_of(model).takes_biases())
+
     async def wait_after_cancel(self, model: Model, seconds_per_token: float) -> None:
         await _backend_of(model).wait_after_cancel(seconds_per_token)
 

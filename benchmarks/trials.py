@@ -1,8 +1,8 @@
 """Trial answers on a live model, beside unlimited thinking, fixed budgets of about their cost, and thinking off.
 
     llama-server -m smollm3.gguf -c 36864 -np 16 --kv-unified --no-cache-idle-slots --port 8080
-    python benchmarks/sweep.py gsm8k GSM8K/test.jsonl smollm3.jsonl.gz http://127.0.0.1:8080 FOLDER
-    python benchmarks/sweep.py cruxeval cruxeval.jsonl smollm3.jsonl.gz http://127.0.0.1:8080 FOLDER
+    python benchmarks/trials.py gsm8k GSM8K/test.jsonl smollm3.jsonl.gz http://127.0.0.1:8080 FOLDER
+    python benchmarks/trials.py cruxeval cruxeval.jsonl smollm3.jsonl.gz http://127.0.0.1:8080 FOLDER
 
 Written answers are graded, and every token is counted. The threshold comes from recorded thoughts on other questions:
 the loosest under which none of their answers changes. As in `thinkcap tune`, every setting branches from one thought.
@@ -11,10 +11,8 @@ table and the chart there.
 """
 
 import argparse
-import ast
 import asyncio
 import json
-import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,10 +22,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 import replay
+from tasks import FEWEST_STEPS, by_literal
 
 from thinkcap import AsyncClient
 from thinkcap.tuning import chart, table
-from thinkcap.tuning.answers import conclusions
 from thinkcap.tuning.calibration import THRESHOLDS
 from thinkcap.tuning.grading import Grader, by_number
 from thinkcap.tuning.questions import Question
@@ -39,7 +37,6 @@ from thinkcap.tuning.sweep import Sweep
 # SmolLM3's default system prompt is long, and it skips its thought under one that does not ask for any.
 THINK = "Think thoroughly in a <think> section before you answer."
 TEMPERATURE, SEED = 0.6, 0
-FEWEST_STEPS = 5
 
 
 class Task(NamedTuple):
@@ -65,16 +62,6 @@ def outputs_to_predict(rows: list[dict], _: list[dict]) -> list[Question]:
         Question(f"```python\n{row['code']}\n```\n\nWhat does `f({row['input']})` return?", row["output"], line)
         for line, row in enumerate(rows, 1)
     ]
-
-
-def by_literal(given: str, expected: str) -> bool:
-    """The boxed or announced result, or the last code in backticks, as a Python literal."""
-    part = conclusions(given)[0]
-    literal = (re.findall(r"`+(?:python\n)?([^`]+)`", part) or [part.strip("*. ")])[-1]
-    try:
-        return ast.literal_eval(literal.strip()) == ast.literal_eval(expected)
-    except (SyntaxError, TypeError, ValueError):
-        return False
 
 
 TASKS = {
@@ -171,7 +158,7 @@ async def main(given: argparse.Namespace) -> None:
         lengths = [outcome.reasoning_tokens for outcome in sweep.outcomes(questions, RESERVE)]
         fixed = [*budgets_around(thought_cost(scores[-1]), lengths, given.every), THINKING_OFF]
         scores += await scores_of(sweep, fixed, questions, task.grade, given.slots)
-        table.write_csv(scores, folder / "table.csv")
+        (folder / "table.csv").write_bytes(table.as_csv(scores))
         title = f"{setup.model} on {len(questions)} questions of {given.task}, max tokens {given.max_tokens}"
         chart.draw(scores, None, title, folder / "chart.png")
         compare(scores, await wall_times(client, setup, trials, questions[: given.timed], folder / "times.json"))
