@@ -4,8 +4,8 @@
     python benchmarks/savings.py DATA http://127.0.0.1:8080 FOLDER
 
 DATA holds gsm8k/test.jsonl and cruxeval/cruxeval.jsonl. Written answers are graded, and every token is counted. The
-choice is `thinkcap tune`'s own. The functions that the model writes are run, with no sandbox. It resumes from FOLDER,
-and draws the chart there.
+cheapest candidate that gets as many right as the answer reserve is chosen. The functions that the model writes are run,
+with no sandbox. It resumes from FOLDER, and draws the chart there.
 """
 
 import argparse
@@ -22,7 +22,6 @@ from thinkcap.tuning import chart, table
 from thinkcap.tuning.questions import Question
 from thinkcap.tuning.results import Results, Setup
 from thinkcap.tuning.scores import Score
-from thinkcap.tuning.search import choose
 from thinkcap.tuning.settings import PENALTY, RESERVE, UNLIMITED, Setting, variations
 from thinkcap.tuning.sweep import Sweep
 
@@ -64,7 +63,8 @@ async def main(given: argparse.Namespace) -> None:
         print(f"For choosing:\n{table.as_text(searched)}")
         for score in searched[len(WHOLE) :]:
             compare(score, searched[0])
-        if not (chosen := choose(searched, CANDIDATES, RESERVE, tolerance=0.02)):
+        good = [score for score in searched[len(WHOLE) :] if score.accuracy >= searched[1].accuracy]
+        if not (chosen := min(good, key=lambda score: score.mean_tokens, default=None)):
             raise SystemExit("No candidate is as good as the whole thought.")
 
         parts = tasks.held_out(given.data)

@@ -18,7 +18,9 @@ from support.script import Script
 from support.trials import TRIAL_TEXT, sure_after
 
 PROMPTS = [f"Sum {number}?" for number in range(16)]
-CHOOSING, HELD_OUT = ([each.prompt for each in part] for part in split([Question(p, "", 0) for p in PROMPTS], 24))
+CHOOSING, HELD_OUT = (
+    [each.prompt for each in part] for part in split([Question(p, "42", 0) for p in PROMPTS], 24, 0)[:2]
+)
 SENTENCE = " so we again count them again to each leg"  # Seven tokens without its hesitation.
 
 
@@ -74,7 +76,7 @@ def test_the_search_tries_them_alone_and_together_at_its_stated_cost(thinkcap, s
     }
     assert {'budget 8 + prefix, "all"', 'budget 8 + brevity + penalty 6 + prefix, "all"'} <= searched.keys()
     assert {row["questions"] for row in searched.values()} == {8}
-    assert "tries 10 more settings on 8 questions, with 3 more thoughts for each" in err
+    assert "tries 10 more settings on 8 questions. That takes 24 more thoughts" in err
     assert (thoughts_begun(server, CHOOSING), thoughts_begun(server, HELD_OUT)) == ({4}, {2})
     assert (summary["recommended"], summary["scores"][-1]["right"]) == ("brevity + penalty 6", 16)
 
@@ -89,7 +91,7 @@ def test_what_wins_only_where_it_was_chosen_is_not_recommended(thinkcap, server)
     server.wrong_if_brief = HELD_OUT[:1]
     summary = json.loads(thinkcap(*server.tune, "--tolerance", 10).out)
     assert (summary["scores"][-1]["setting"], summary["scores"][-1]["right"]) == ("brevity", 15)  # Within 10 points.
-    assert (summary["recommended"], "it did not win" in summary["notes"][-1]) == ("answer reserve", True)
+    assert (summary["recommended"], "did not win" in summary["notes"][-1]) == ("answer reserve", True)
 
 
 def test_what_loses_where_it_is_chosen_meets_no_other_question(thinkcap, server):
@@ -102,7 +104,33 @@ def test_what_loses_where_it_is_chosen_meets_no_other_question(thinkcap, server)
 def test_with_no_gold_answers_the_held_out_prompts_alone_certify_it(thinkcap, server, tolerance, recommended):
     """With no change, 8 prompts certify 30%, and 16 would certify 20%."""
     Path("quiz.csv").write_text("\n".join(["prompt", *PROMPTS]))
-    assert json.loads(thinkcap(*server.tune, "--tolerance", tolerance).out)["recommended"] == recommended
+    summary = json.loads(thinkcap(*server.tune, "--tolerance", tolerance).out)
+    assert (summary["recommended"], bool(summary["searched"])) == (recommended, recommended == "brevity")
+
+
+def test_a_dearer_candidate_wins_if_it_is_more_accurate(thinkcap, server):
+    def writes(prompt, body):
+        if prompt.endswith("</think>\n\n"):
+            return Script(server.tokenizer, f"{42 if any(each in prompt for each in PROMPTS[:4]) else 0}<|im_end|>")
+        is_led = server.tokenizer.decode(body["prompt"]).endswith("all")
+        return Script(server.tokenizer, f"{SENTENCE * 5}{CLOSE}0<|im_end|>", f" {42 if is_led else 0}<|im_end|>")
+
+    server.writes = writes
+    summary = json.loads(thinkcap(*server.tune, "--answer-prefix", "all", "--brevity", "false").out)
+    assert summary["recommended"] == 'budget 8 + prefix, "all"'
+
+
+def test_a_forced_close_in_a_recorded_thought_is_not_taken_for_the_models(thinkcap, server):
+    def writes(prompt, _):
+        return Script(
+            server.tokenizer, "0<|im_end|>" if prompt.endswith("\n\n") else " so we<|im_end|>", " 42<|im_end|>"
+        )
+
+    server.writes = writes
+    thinkcap(*server.tune, "--answer-prefix", "all")
+    records = map(json.loads, Path("quiz-tune/results.jsonl").read_text().splitlines())
+    led = [each for each in records if each.get("setting", {}).keys() >= {"brevity", "prefix"}]
+    assert {(each["closed_by"], each["content"]) for each in led} == {("eos", "all 42")}
 
 
 def test_trials_are_searched_with_them(thinkcap, server):
@@ -144,7 +172,9 @@ def test_a_reminder_of_the_form_is_among_the_messages(thinkcap, server):
         (["--penalties", 5], "finds none of its words"),
         (["--answer-prefix", "</think>"], "holds a marker"),
         (["--answer-prefix", "so", "--schema", '{"type": "object"}'], "cannot begin"),
-        (["--brevity", "Be quick.", "--limit", 15], "needs 16 questions"),
+        (["--brevity", "Be quick.", "--limit", 15], "needs 16 different questions"),
+        (["--penalties", 5, "--search", 0], "--search is 0"),
+        (["--answer-prefix", "so", "--budgets", ""], "does nothing without"),
     ],
 )
 def test_bad_input_is_refused_before_any_generation(thinkcap, server, arguments, cause):

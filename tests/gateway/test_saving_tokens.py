@@ -1,5 +1,6 @@
 """`brevity`, `hesitation_penalty` and `answer_prefix`. The cases that every adapter shares are in `support.cases`."""
 
+import copy
 import json
 import logging
 
@@ -35,7 +36,8 @@ def said(reply):
 
 
 @pytest.mark.parametrize(
-    ("given", "words"), [(True, DEFAULT_BREVITY), ("True", DEFAULT_BREVITY), ("Be quick.", "Be quick."), (False, "")]
+    ("given", "words"),
+    [(True, DEFAULT_BREVITY), ("True", DEFAULT_BREVITY), ("Be quick.", "Be quick."), (False, ""), ("off", "")],
 )
 def test_brevity_ends_the_users_message(before, given, words):
     ending = words and f"\n\n{words}"
@@ -81,15 +83,59 @@ def test_brevity_leaves_a_servers_own_cap_in_use():
     assert running.upstream.calls[-1][1]["messages"] == [{"role": "user", "content": "How many legs?\n\nBe quick."}]
 
 
-@pytest.mark.parametrize(("kind", "mode"), [(DeepSeek, "chat"), (OpenRouter, "reask")])
-def test_a_chat_route_keeps_brevity_and_the_prefix_but_no_penalty(kind, mode):
-    with gateway_to(host := kind()) as running:
-        reply = running.chat(thinking_budget=40, brevity="Be quick.", answer_prefix="Answer:")
-        with pytest.raises(openai.BadRequestError, match="hesitation_penalty needs steer mode"):
-            running.chat(thinking_budget=40, hesitation_penalty=5)
-    assert (reply.thinkcap["mode"], said(reply)[1]) == (mode, "Answer:Four.")
-    prompts = [host.prompt(call.body) for call in host.calls]
-    assert [(prompt.count("Be quick."), prompt.count("Answer:")) for prompt in prompts] == [(1, 0), (1, 1)]
+def test_a_chat_route_that_takes_a_prefill_keeps_brevity_and_the_prefix():
+    with gateway_to(host := DeepSeek()) as running:
+        reply = running.chat(thinking_budget=40, max_tokens=100, brevity="Be quick.", answer_prefix="The answer is:")
+        off = running.chat(enable_thinking=False, answer_prefix="The answer is:")
+    assert (reply.thinkcap["mode"], said(reply)[1], off.choices[0].message.content) == (
+        "chat",
+        "The answer is:Four.",
+        "Four.",
+    )
+    prompts = [host.prompt(call.body) for call in host.calls[:2]]
+    assert [(prompt.count("Be quick."), prompt.count("The answer is:")) for prompt in prompts] == [(1, 0), (1, 1)]
+
+
+@pytest.mark.parametrize(("kind", "fields"), [(DeepSeek, {"hesitation_penalty": 5}), (OpenRouter, PREFIX)])
+def test_what_a_chat_route_cannot_keep_is_refused(kind, fields):
+    with gateway_to(kind()) as running, pytest.raises(openai.BadRequestError, match=f"{min(fields)} needs steer mode"):
+        running.chat(thinking_budget=40, **fields)
+
+
+def test_a_default_that_no_cut_would_keep_leaves_a_servers_own_cap_in_use(caplog):
+    with gateway_before("vllm", mode="delegate", config=Config(**PENALTY, **PREFIX)) as running:
+        running.upstream.chat_chunks = [{"choices": [{"delta": {"content": "42"}, "finish_reason": "stop"}]}]
+        assert running.chat(thinking_budget=9).thinkcap["mode"] == "delegate"
+    assert all(f"the default {name} is not kept" in caplog.text for name in (*PENALTY, *PREFIX))
+
+
+def test_brevity_leaves_a_tools_result_that_is_sent_as_the_users(before):
+    result = [{"role": "assistant", "content": "ls"}, {"role": "user", "content": "<tool_response>2</tool_response>"}]
+    assert first_prompt(before(), QUESTION + result, brevity="Be quick.").count("Be quick.") == 1
+
+
+def test_brevity_waits_for_a_thought_that_is_off_by_default():
+    tokenizer = copy.copy(toy_tokenizer("pre_opened"))
+    tokenizer.chat_template = tokenizer.chat_template.replace("enable_thinking is false", "enable_thinking is not true")
+    with gateway_before("llamacpp", tokenizer=tokenizer, config=Config(brevity="Be quick.")) as running:
+        running.upstream.say(ENDLESS)
+        asked = [{"thinking_budget": None}, {"thinking_budget": None, "enable_thinking": True, "max_tokens": 2}, {}]
+        assert ["Be quick." in first_prompt(running, **fields) for fields in asked] == [False, False, True]
+
+
+def test_one_failed_probe_does_not_show_that_biases_are_refused():
+    with gateway_before("vllm") as running:
+        faults = [refusal("a passing fault", 500)]
+        running.upstream.intercept = lambda _, body: faults.pop() if faults and body.get("logit_bias") else None
+        running.upstream.say(HESITANT)
+        assert (said(running.chat(**PENALTY)), faults) == (("so we", "add so"), [])
+
+
+def test_a_prefix_alone_is_not_reported_as_a_whole_answer(before):
+    running = before("ollama")
+    running.upstream.say(ENDLESS, "<|im_end|>")
+    reply = running.chat(thinking_budget=3, **PREFIX)
+    assert (said(reply)[1], reply.choices[0].finish_reason) == ("so then", "length")
 
 
 @pytest.mark.parametrize(("kind", "as_sent"), [("vllm", dict), ("llamacpp", list)])

@@ -13,7 +13,12 @@ from support.standin import KINDS, MODEL
 from support.toy import encode, prompt_ids
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
-NEEDS_IDS = {"marker_tokenised_another_way", "spelled_marker_does_not_close", "no_eos_before_the_answer"}
+NEEDS_IDS = {
+    "prefix_is_no_answer_yet",
+    "marker_tokenised_another_way",
+    "spelled_marker_does_not_close",
+    "no_eos_before_the_answer",
+}
 FIELDS = {"message": "thinking_message", "window": "thinking_window"}
 
 

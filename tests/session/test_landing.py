@@ -50,6 +50,7 @@ def play(wants, max_tokens=400, **options):
     [
         *(" so os.Path we.", " so e.g. Oslo we.", " so Dr. Li we.", " so etc. we add.", " so 3.14 we.", " so 42."),
         *(" so 5! = 120.", ' so "we."', " so (we.)", " so we?!", " so we\u06d4", " so we\u1362", " so (we。)"),
+        *(" so we Why?", " so we Yes."),
     ],
 )
 def test_a_cut_falls_at_the_first_true_sentence_end(sentence):
@@ -63,6 +64,14 @@ def test_with_no_sentence_end_a_cut_falls_between_words(word):
     for budget in range(21, whole):
         assert play(f"{LEAD} {word}{run_on()}", budget=budget).reasoning in (LEAD.strip(), f"{LEAD.strip()} os"), budget
     assert play(f"{LEAD} {word}{run_on()}", budget=whole + 3).reasoning.startswith(f"{LEAD.strip()} {word}")
+
+
+@pytest.mark.parametrize("run", ["兔" * 7 + "是", "(1200+3400+5600+3050)="])
+def test_a_number_stays_whole_where_no_space_is_near(run):
+    start = len(ids(f"{LEAD} {run}"))
+    for budget in range(start + 1, start + 6):
+        thought = play(f"{LEAD} {run}13250兔{run_on()}", budget=budget).reasoning
+        assert thought.endswith("13250") or "13" not in thought, budget
 
 
 def test_a_window_of_0_cuts_exactly():

@@ -201,6 +201,10 @@ CASES = {
     "prefix_follows_the_answers_header": Case(
         ANALYSIS + ENDLESS, f"{ANALYSIS}{run_on(5)}{FINAL}so then42<|return|>", **CHANNELS, options=PREFIX
     ),
+    "prefix_is_no_answer_yet": Case(
+        ENDLESS, f"{run_on(5)}{CLOSE}so then{ANSWER}", after_close=f"<|im_end|>{ANSWER}", options=PREFIX
+    ),
+    "prefix_follows_no_thought_that_is_off": Case(ENDLESS, "</think>\n\n" + ANSWER, budget=0, options=PREFIX),
     "prefix_follows_no_close_of_the_models": Case(f" so we{CLOSE}{ANSWER}", budget=100, options=PREFIX),
     "prefix_leaves_room_for_a_call": Case(ENDLESS, cut(5), options=PREFIX | {"tools": True}),
     "prefix_over_half_of_the_reserve_is_left_out": Case(ENDLESS, cut(5), options=PREFIX | {"answer_tokens": 3}),

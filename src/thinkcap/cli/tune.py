@@ -110,11 +110,11 @@ def tune(
     prefixes, pattern = [*filter(None, answer_prefix or ())], _form(form)
     questions = read_questions(file, question_column, answer_column, encoding, _tell, _schema(schema))[:limit]
     rubric = Rubric(choose_grader(grade, [each for each in questions if each.answer]), ":" in grade, tolerance, pattern)
-    choosing = searching.split(questions, search)[0]
-    if not choosing and (any(brevity or ()) or penalties or hesitation_words or prefixes):
-        raise BadParameter(
-            f"brevity, penalties and prefixes need a search, and that needs {searching.FEWEST_QUESTIONS} questions"
-        )
+    parts = searching.split(questions, search, rubric.tolerance(questions))
+    if parts.why_no_search and ((brevity and wordings) or penalties or hesitation_words or prefixes):
+        raise BadParameter(f"brevity, penalties and prefixes are tried in a search, but {parts.why_no_search}")
+    if (prefixes and not rungs) or (hesitation_words and not lowerings):
+        raise BadParameter("--answer-prefix does nothing without --budgets, nor --hesitation-words without --penalties")
     if prefixes and not all(each.is_plain for each in questions):
         raise BadParameter("it cannot begin a tool call or an answer under a schema", param_hint="--answer-prefix")
     folder = out or Path(f"{file.stem}-tune")
@@ -134,7 +134,9 @@ def tune(
                 Machine(found.format.table, Policy(message=each)).check(max_tokens)
             for each in prefixes:
                 Machine(found.format.table, Policy(answer_prefix=each))
-            lowers = choosing and lowerings and await _can_lower(connected, found, hesitation_words, bool(penalties))
+            lowers = (
+                parts.choosing and lowerings and await _can_lower(connected, found, hesitation_words, bool(penalties))
+            )
             can_try = connected.capabilities(found).logprobs
             if not can_try and (thresholds or trial_every or trial_text):
                 raise BadParameter(f"trials need log-probabilities, which {connected.name} does not stream")
@@ -147,10 +149,10 @@ def tune(
             sweep = Sweep(connected, found, setup, settings, results)
             if not questions[0].answer:
                 _tell(f"{file} has no answers, so each is compared with the model's own.")
-            if candidates and choosing:
-                _tell(searching.cost_of(candidates, choosing))
+            if candidates and parts.choosing:
+                _tell(searching.cost_of(candidates, parts))
             await sweep.run(questions, at_once := parallel if upstream else 1)
-            return setup, await searching.search(sweep, candidates, questions, rubric, search, at_once)
+            return setup, await searching.search(sweep, candidates, questions, parts, rubric, at_once)
 
     url = base_url(upstream) if upstream else None
     hints = {"tokenizer": tokenizer if upstream else None, "start": start, "end": end, "close": close}

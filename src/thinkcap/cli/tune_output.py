@@ -21,6 +21,7 @@ def conclude(findings: Findings, deployment: Deployment | None, title: str, fold
     notes = [*verdict.notes]
     try:
         (folder / "table.csv").write_bytes(table.as_csv(scores))
+        (folder / "search.csv").unlink(missing_ok=True)
         if searched:
             (folder / "search.csv").write_bytes(table.as_csv(searched))
         chart.draw(scores, chosen, title, folder / "chart.png")

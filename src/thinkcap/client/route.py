@@ -33,8 +33,9 @@ _UNCARRIED = {
     *("use_beam_search", "ignore_eos", "min_tokens", "include_stop_str_in_output", "no_stop_trim", "stop_regex"),
     *("functions", "function_call", "truncate_prompt_tokens", "best_of", "n_cmpl"),
 }
-_CUT_FEATURES = Feature.MESSAGE | Feature.RULE | Feature.CLOCK | Feature.PREFIX  # Those of a cut on a chat route.
+_CUT_FEATURES = Feature.MESSAGE | Feature.RULE | Feature.CLOCK  # Those of a cut on a chat route.
 _PLANNED = Feature.HISTORY  # The plan has kept these before any route is taken.
+_NEEDS_STEERING = "needs steer mode, but this request goes to the upstream's chat route"
 
 
 class Route(Enum):
@@ -131,16 +132,20 @@ async def choose_chat_way(upstream: Upstream, plan: Plan, defaults: BudgetDefaul
     own = await upstream.native_budget(model, plan.machine.policy, plan.delegated_budget)
     opened = not own.parses_reasoning and await asyncio.to_thread(model.opens_thought, request.template_options)
     way = ChatWay("delegate", own, opens_thought=opened, is_billed=capabilities.is_billed)
-    options = {**defaults.options, **request.thinking.options}
-    keeps_all = not own.why_not and not unsupported(options, own.features | _PLANNED)
-    if plan.is_switched_off or (keeps_all and (preferred == "delegate" or (own.holds and preferred == "steer"))):
+    if plan.is_switched_off:
+        return way
+    # A default that no cut would keep either is no reason to leave the upstream's own cap.
+    cuttable = {name: value for name, value in defaults.options.items() if OPTIONS[name].needs in _CUT_FEATURES}
+    keeps_all = not own.why_not and not unsupported({**cuttable, **request.thinking.options}, own.features | _PLANNED)
+    if keeps_all and (preferred == "delegate" or (own.holds and preferred == "steer")):
+        _keep_to(own.features, plan, defaults, _NEEDS_STEERING)
         return way
     cutting = await upstream.cutting(model)
     if not cutting.why_not or (cutting.turns_off and plan.delegated_budget == 0):
-        _keep_to(_CUT_FEATURES, plan, defaults, "needs steer mode, but this request goes to the upstream's chat route")
         # A server may hold its grammar back until it sees the thought end, which it does not in a prefill.
         prefers_reask = preferred == "reask" or request.constraint or request.must_call
         prefills = cutting.prefills and not (prefers_reask and cutting.turns_off)
+        _keep_to(_CUT_FEATURES | (Feature.PREFIX if prefills else Feature.NONE), plan, defaults, _NEEDS_STEERING)
         no_cap = NativeBudget(parses_reasoning=own.parses_reasoning)
         return replace(way, mode="chat" if prefills else "reask", budget=no_cap, can_reask=cutting.turns_off)
     _keep_to(own.features, plan, defaults, f"needs a cut that {upstream.name} does not allow, since {cutting.why_not}")
@@ -205,5 +210,6 @@ def _keep_to(features: Feature, plan: Plan, defaults: BudgetDefaults, why: str) 
     own = plan.request.thinking.options
     if name := unsupported(own, features | _PLANNED):
         raise refusal(OPTIONS[name].field, f"{why}; leave it out")
-    if name := unsupported({**defaults.options, **own}, features | _PLANNED):
-        warn_once(f"the default {name} is not kept on {plan.model.id}: it {why}")
+    for name, value in defaults.options.items():
+        if name not in own and unsupported({name: value}, features | _PLANNED):
+            warn_once(f"the default {name} is not kept on {plan.model.id}: it {why}")

@@ -18,7 +18,7 @@ from thinkcap.core.errors import (
     UpstreamError,
     refusal,
 )
-from thinkcap.core.hesitation import check_hesitation_words
+from thinkcap.core.hesitation import check_hesitation_words, hesitation_ids
 from thinkcap.core.landing import Landing
 from thinkcap.core.loops import LoopDetector
 from thinkcap.core.machine import Machine, State
@@ -114,6 +114,7 @@ __all__ = [
     "find",
     "fit_context",
     "fit_declared_context",
+    "hesitation_ids",
     "is_confident",
     "near_miss",
     "pick_options",

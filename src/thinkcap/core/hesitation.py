@@ -1,20 +1,11 @@
 """The words with which a thought turns back on itself, and the tokens that spell them."""
 
-import re
-
 from thinkcap.core.errors import BudgetError
+from thinkcap.core.options import items_of
 from thinkcap.core.vocabulary import Vocabulary
 
 # With their capitals they begin a sentence, so `wait()` and "all but one" are left alone.
 DEFAULT_WORDS = "Wait, Hmm, Alternatively, But, However, Actually, Maybe, Perhaps"
-_MOST_WORDS = 64  # Each has up to four tokens, and servers take a few hundred biases.
-
-
-def split_words(listed: str) -> list[str]:
-    words = [*filter(None, map(str.strip, re.split("[,，、\n]", listed)))]
-    if len(words) > _MOST_WORDS:
-        raise BudgetError(f"hesitation_words may hold {_MOST_WORDS} words; got {len(words)}")
-    return words
 
 
 def tokens_of(vocabulary: Vocabulary, word: str) -> set[int]:
@@ -25,13 +16,13 @@ def tokens_of(vocabulary: Vocabulary, word: str) -> set[int]:
 
 
 def hesitation_ids(vocabulary: Vocabulary, listed: str | None) -> tuple[int, ...]:
-    words = split_words(listed or DEFAULT_WORDS)
+    words = items_of(listed or DEFAULT_WORDS)
     return tuple(sorted({token for word in words for token in tokens_of(vocabulary, word)}))
 
 
 def check_hesitation_words(vocabulary: Vocabulary, listed: str | None) -> None:
     """A user's own words must all have tokens, and of the default ones any."""
-    if missing := [word for word in split_words(listed or "") if not tokens_of(vocabulary, word)]:
+    if missing := [word for word in items_of(listed or "") if not tokens_of(vocabulary, word)]:
         raise BudgetError(
             f"hesitation_words holds {missing[0]!r:.100}, which is not one token of this model; "
             "leave it out, and put commas between the words"

@@ -17,17 +17,22 @@ _LONGEST_WORD = 16  # In tokens. A longer one is cut at the ceiling.
 _LOOK_BACK = 8  # These tokens hold an abbreviation, or a full stop that is spelled in bytes.
 
 # These match at the place between two tokens, and follow Unicode's rules for sentences and words (UAX #29).
+# The dot of `e.g.`, `Dr.` or a list's `1.` ends nothing.
 _SENTENCE_END = regex.compile(
     rf"""
     (?<=\n\s*) | (?=\ *\n)
     | (?<=(?![.!?])\p{{Sentence_Terminal}}{AFTER_TERMINAL}\s*) (?![\p{{Sentence_Terminal}}\p{{Pe}}\p{{Pf}}*])
-    | (?<=(?<!\.\p{{L}} | \b\p{{Lu}}\p{{Ll}}{{1,2}} | \n\s*\d+) [.!?]{AFTER_TERMINAL}\s*)  # Not e.g., Dr. or an item.
+    | (?<=(?:[!?] | (?<!\.\p{{L}} | \b\p{{Lu}}[^\P{{Ll}}aeiou]{{1,2}} | \n\s*\d+)\.){AFTER_TERMINAL}\s*)
       (?:(?<=\s)|(?=\s)) (?!\s*[\p{{SB=Lower}}\p{{SB=SContinue}}\p{{Sm}}])
     """,
     regex.VERBOSE,
 )
 _IN_WORD = r"[\p{WB=ALetter}\p{WB=Hebrew_Letter}\p{WB=Numeric}\p{WB=Extend}]"
 _WORD_GOES_ON = regex.compile(rf"(?<=\S)(?=\S*{_IN_WORD}) | (?<={_IN_WORD})\ufffd | (?<=\d)[.,:/]", regex.VERBOSE)
+
+_INSIDE_WORD = regex.compile(
+    rf"(?<={_IN_WORD}|\ufffd)(?={_IN_WORD}|\ufffd) | (?<=\d)[.,:/] | (?<=\d[.,:/])\d", regex.VERBOSE
+)
 
 
 def ends_sentence(before: str, following: str) -> bool:
@@ -46,6 +51,7 @@ class Landing:
         self._machine, self._window = machine, start.cursor.window
         self._longest_word = 0 if machine.policy.window == 0 else min(_LONGEST_WORD, start.budget // 2)
         self._held: list[Token] = []
+        self._follows_space = False  # Then all up to the next space is held, so that `os.path` stays whole too.
         self.start = start._replace(cursor=start.cursor._replace(window=0))  # The table then cuts only at the ceiling.
         self.reach = max(self._window, self._longest_word)  # How far before the ceiling a cut may fall,
         self.extra_tokens = int(self._longest_word > 0)  # and how far past it the tokens must go.
@@ -64,7 +70,7 @@ class Landing:
         if is_markup:
             return [*self.release(), token], False
         if parsed.phase is not Phase.THINKING or not machine.directive(state).permits(token.id):
-            splits_word = self._held and continues_word(before, following)
+            splits_word = self._held and self._is_inside_held(before, following)
             held = self.release()
             return ([], True) if splits_word else ([*held, token], False)
 
@@ -73,16 +79,21 @@ class Landing:
         may_end = following.strip() and not (parsed.start_is_free or parsed.owed)
         if left < self._window and may_end and ends_sentence(before, following):
             return self.release(), True
-        begins_word = following[:1].isspace() or before.endswith("\n")
+        is_space = following[:1].isspace() or before.endswith("\n")
+        begins_word = is_space or not (self._follows_space or _INSIDE_WORD.match(before + following, len(before)))
         whole = self.release() if begins_word else []
         if self._held or (begins_word and left <= self._longest_word):
             self._held.append(token)
+            self._follows_space |= is_space
             return whole, False
         return [*whole, token], False
 
     def release(self) -> list[Token]:
-        held, self._held = self._held, []
+        held, self._held, self._follows_space = self._held, [], False
         return held
+
+    def _is_inside_held(self, before: str, following: str) -> bool:
+        return bool((_WORD_GOES_ON if self._follows_space else _INSIDE_WORD).match(before + following, len(before)))
 
     def _text(self, tokens: Sequence[Token]) -> str:
         return b"".join(self._machine.vocabulary.piece(token.id) for token in tokens).decode(errors="replace")

@@ -28,7 +28,7 @@ class State(NamedTuple):
     forced_tokens: int = 0
     closed_by: ClosedBy | None = None
     eos_token_id: int | None = None
-    prefix_left: int = 0  # Tokens of the answer's prefix that a forced close has yet to bring.
+    prefix_left: int = 0  # Steps of the answer's prefix still to come. The last is the model's own first word.
 
 
 class Machine:
@@ -44,7 +44,9 @@ class Machine:
         line_break, self._words = self._encode_message()
         self._message = line_break + self._words
         self.directives = table.directives_with([Directive(force=token) for token in reversed(self._message)])
-        self._prefix = [Directive(force=token) for token in self._encode_words("answer_prefix", policy.answer_prefix)]
+        self._prefix = self._encode_words("answer_prefix", (policy.answer_prefix or "").lstrip())
+        self._forcing_prefix = [Directive(force=token) for token in self._prefix]
+        self._without_eos: dict[int, Directive] = {}
         self._penalty = None
         if policy.hesitation_penalty and (ids := hesitation_ids(self.vocabulary, policy.hesitation_words)):
             self._penalty = Penalty(ids, policy.hesitation_penalty)
@@ -77,16 +79,14 @@ class Machine:
         first = self.table.first_state[tools]
         cursor = self._resume(first, turn, budget) or self._take_as_prefill(first, turn, budget)
         state = State(self._resettle(cursor._replace(steps_left=steps_left)), budget, cause)
-        # With tools, the prefix would stand where the model may want to make a call.
-        may_begin_answer = not tools and self.phase(state) is not Phase.ANSWER
-        if self._prefix and may_begin_answer and self.policy.prefix_fits(len(self._prefix), max_tokens):
-            return state._replace(prefix_left=len(self._prefix))
+        if self.phase(state) is not Phase.ANSWER and self.policy.writes_prefix(len(self._prefix), max_tokens, tools):
+            return state._replace(prefix_left=len(self._prefix) + 1)
         return state
 
     def directive(self, state: State) -> Directive:
         """What to do to the next token's scores."""
         if state.prefix_left and self._is_past_forced_close(state.cursor):
-            return self._prefix[-state.prefix_left]
+            return self._prefix_directive(state)
         cursor = state.cursor
         directive: Directive = self.directives[cursor.directive]
         if not self._amends:
@@ -113,8 +113,10 @@ class Machine:
         cursor = self._stepper.follow(before, edge, token)
         event = self.table.closed_by[edge]
         if prefix_left and self._is_past_forced_close(before):
-            is_forced = self._prefix[-prefix_left].force == token
-            forced_tokens, prefix_left = forced_tokens + is_forced, (prefix_left - 1) * is_forced
+            if self._prefix_directive(state).force == token:
+                forced_tokens, prefix_left = forced_tokens + 1, prefix_left - 1
+            elif prefix_left > 1 or self.table.alphabet.token(token).visible:
+                prefix_left = 0
         elif self.directives[before.directive].force == token or event == "eos":  # Or it stands in for an EOS.
             forced_tokens += 1
         if event:
@@ -146,7 +148,7 @@ class Machine:
         return self.request_close(state, "answer_reserve" if is_reserve else state.cause)
 
     def refund(self, state: State, tokens: int) -> State:
-        """The state after a close, once the thought is spelled in that many fewer tokens."""
+        """The state after a close, once the thought is spelled in that many fewer tokens, or more if negative."""
         return state._replace(cursor=state.cursor._replace(budget_left=state.cursor.budget_left + tokens))
 
     def credit_own_close(self, state: State, wanted: int) -> State:
@@ -213,6 +215,10 @@ class Machine:
     def is_cutting(self, state: State) -> bool:
         """Whether a cut has begun, and its end marker is yet to come."""
         return self.phase(state) in CUTTING
+
+    def awaits_own_words(self, state: State) -> bool:
+        """Whether the answer so far is only its prefix."""
+        return state.prefix_left == 1
 
     def close_forced(self, state: State) -> bool:
         return self.parse_state(state).close_forced
@@ -283,6 +289,15 @@ class Machine:
             force = self.forced_run(self.apply_hint(state, CONFIDENT))[0]
             directive = replace(directive, exit=ConfidenceExit(self.table.end_first_id, margin, force))
         return replace(directive, penalty=self._penalty) if self._penalty else directive
+
+    def _prefix_directive(self, state: State) -> Directive:
+        """A prefix is no answer yet, so no EOS may follow it."""
+        if state.prefix_left > 1:
+            return self._forcing_prefix[1 - state.prefix_left]
+        if (number := state.cursor.directive) not in self._without_eos:
+            ban = self.eos_token_ids.union(self.directives[number].ban)
+            self._without_eos[number] = Directive(ban=tuple(sorted(ban)))
+        return self._without_eos[number]
 
     def _is_past_forced_close(self, cursor: Cursor) -> bool:
         parsed = self.table.parse_states[int(cursor.parse_state)]

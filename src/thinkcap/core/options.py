@@ -1,5 +1,6 @@
 """What is known of a budget option, from which its keyword, request field, flag and config key are all made."""
 
+import re
 from dataclasses import dataclass
 from enum import Flag, auto
 from math import inf
@@ -7,6 +8,12 @@ from typing import Any
 
 from thinkcap.core.errors import BudgetError
 from thinkcap.core.values import amount, whole_number
+
+_ON, _OFF = ("true", "on", "yes", "1"), ("false", "off", "no", "0")
+
+
+def items_of(listed: str) -> list[str]:
+    return [*filter(None, map(str.strip, re.split("[,，、\n]", listed)))]
 
 
 class Feature(Flag):
@@ -33,7 +40,7 @@ class Option:
     off: object = None  # A value that asks for nothing, and so needs nothing.
     most: float = inf  # For a measure.
     on: str = ""  # For text: what `true` stands for, if it may be a switch too.
-    is_list: bool = False  # For text: it has commas between its items, and a list of them will do.
+    most_items: int = 0  # For text that has commas between its items. A list of them will do too.
     requires: str | None = None  # The option without which it does nothing.
 
     def checked(self, name: str, value: object) -> Any:
@@ -43,9 +50,11 @@ class Option:
         if self.kind is float:
             return amount(name, value, self.most)
         if self.on and isinstance(value, bool | str):
-            return {"true": self.on, "false": ""}.get(str(value).lower(), value)
-        if self.is_list and isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
-            return ", ".join(value)
+            return (dict.fromkeys(_ON, self.on) | dict.fromkeys(_OFF, "")).get(str(value).lower(), value)
+        if self.most_items and isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+            value = ", ".join(value)
+        if self.most_items and isinstance(value, str) and len(items_of(value)) > self.most_items:
+            raise BudgetError(f"{name} may hold {self.most_items} words; got {len(items_of(value))}")
         if value is not None and not isinstance(value, self.kind):
             raise BudgetError(f"{name} must be {'text' if self.kind is str else 'true or false'}; got {value!r}")
         return value

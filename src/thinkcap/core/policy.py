@@ -73,7 +73,7 @@ class Policy:
             f"The words that the penalty lowers.  [default: {DEFAULT_WORDS}]",
             Feature.BIAS,
             off="",
-            is_list=True,
+            most_items=64,  # Each has up to four tokens, and servers limit the number of biases.
             requires="hesitation_penalty",
         ),
     ] = None
@@ -182,9 +182,10 @@ class Policy:
         """Whether a wrap-up message of `words` tokens is written, if the thought then has at least `thought`."""
         return 2 * words <= budget and thought <= budget
 
-    def prefix_fits(self, words: int, max_tokens: int | None) -> bool:
-        """Whether an answer's prefix of `words` tokens is written."""
-        return max_tokens is None or 2 * words <= self.reserve(max_tokens)
+    def writes_prefix(self, words: int, max_tokens: int | None, tools: bool | None) -> bool:
+        """Whether a prefix of `words` tokens follows a cut. With tools, it would stand where a call may begin."""
+        fits = max_tokens is None or 2 * words <= self.reserve(max_tokens)
+        return bool(words) and fits and not tools and self.ceiling > 0
 
     def landing_window(self, budget: int) -> int:
         """How many of the budget's last tokens may end the thought at a line or sentence end."""

@@ -52,6 +52,7 @@ class Switch:
     on: Mapping[str, Any] = field(default_factory=dict)
     off: Mapping[str, Any] | None = None
     off_word: str | None = None
+    is_off_by_default: bool = False
 
 
 class Template:
@@ -87,7 +88,7 @@ class Template:
             if name in names and (not isinstance(off, str) or self.quotes(off)):
                 prompts = [self.sample(**{name: value}) for value in (on, off)]
                 if all(prompts) and prompts[0] != prompts[1]:
-                    return Switch({name: on}, {name: off})
+                    return Switch({name: on}, {name: off}, is_off_by_default=self.sample() == prompts[1])
         return Switch(off_word=next((word for word in _OFF_WORDS if word in self.source), None))
 
     def quotes(self, word: str) -> bool:

@@ -82,7 +82,7 @@ class ChatSession:
             return None
         if self._rule and self.may_think:
             self._close_before_call(self._rule, now)
-        if self._rule and self._rule.closed_by and not self._out.has_answered:
+        if self._way.mode == "chat" and not (self.may_think or self._out.has_answered):
             self._begin_answer()
         out, way, thinks = self._out, self._way, self.may_think
         written = out.thought_tokens + out.answer_tokens
@@ -173,10 +173,14 @@ class ChatSession:
 
     def _begin_answer(self) -> None:
         assert self._plan
-        machine = self._plan.machine
-        is_prefilled = split_prefill(self._request.messages)[2]
-        if machine.start([], self._request.max_tokens).prefix_left and not is_prefilled:
-            self._out.say(machine.policy.answer_prefix or "")
+        policy, request = self._plan.machine.policy, self._request
+        prefix, is_begun = (policy.answer_prefix or "").lstrip(), split_prefill(request.messages)[2]
+        if (
+            prefix
+            and not is_begun
+            and policy.writes_prefix(self._model.count(prefix), request.max_tokens, policy.tools)
+        ):
+            self._out.say(prefix)
 
     def _read(self, thought: str, parts: list[str | CallPiece], now: float) -> None:
         out, rule, pieces = self._out, self._rule, self._model.split(thought)

@@ -191,7 +191,8 @@ class Output:
         reason = self.answer.finish(reason)
         if self.answer.repair.is_due:
             return False
-        if reason == "stop" and not (self.has_answer or self.answer.over or (self._is_raw and not self.closed)):
+        has_answer = self.has_answer and not self._machine.awaits_own_words(self.state)
+        if reason == "stop" and not (has_answer or self.answer.over or (self._is_raw and not self.closed)):
             reason = "length"  # Clients take "stop" to mean that the answer is whole.
         forced = sum(token.forced for token in self.tokens)  # The rule does not count a tool call's opening.
         finish = Finish(
@@ -241,7 +242,7 @@ class Output:
             new.append(Token(each, forced=True, thinking=at < len(thought)))
             at += len(piece(each))
         saved = sum(token.thinking for token in old) - sum(token.thinking for token in new)
-        if end and saved >= 0 and start + len(new) <= self.max_tokens:
+        if end and self.state.cursor.budget_left + saved >= 0 and start + len(new) <= self.max_tokens:
             for at, (token, twin) in enumerate(zip(old, new, strict=False)):
                 if token.id != twin.id:
                     break

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from thinkcap.chat.brevity import ask_for_brevity
 from thinkcap.chat.defaults import BudgetDefaults
-from thinkcap.chat.form import with_ending
 from thinkcap.chat.generation import Prompt
 from thinkcap.chat.request import Json, Request, Thinking
 from thinkcap.core import (
@@ -16,6 +16,7 @@ from thinkcap.core import (
     State,
     check_hesitation_words,
     fit_context,
+    hesitation_ids,
     near_miss,
     refusal,
     resolve,
@@ -71,16 +72,17 @@ def make_plan(model: Model, defaults: BudgetDefaults, request: Request, steered:
     """`steered` says that thinkcap can close a thought at once, and so needs no help from the template."""
     thinking, usual = request.thinking, replace(request.thinking, after_tool=False)
     policy = _policy(model, defaults, request, thinking)
-    _check_options(model, policy, thinking)
+    _check_options(model, policy, request)
     machine = Machine(model.format.table, policy)
     off, is_usually_off = policy.ceiling == 0, _policy(model, defaults, request, usual).ceiling == 0
     if off and steered and defaults.max_budget != 0:
         # A switch may be at the prompt's start, where flipping it for one quick turn would lose the prefix cache.
         off = not thinking.enabled and is_usually_off
-    if policy.brevity and model.reasons and not (off and is_usually_off):
-        request = _asking_for_brevity(request, policy.brevity)
     on = bool(thinking.enabled or thinking.effort or thinking.has_budget or usual.has_budget)
-    request = _switched(model, request, on, off or not _can_think(machine, request.max_tokens))
+    can_think = _can_think(machine, request.max_tokens)
+    if policy.brevity and can_think and not (off and is_usually_off) and _thinks(model, on):
+        request = replace(request, messages=ask_for_brevity(request.messages, policy.brevity))
+    request = _switched(model, request, on, off or not can_think)
     return Plan(model, request, machine)
 
 
@@ -99,16 +101,21 @@ def _policy(model: Model, defaults: BudgetDefaults, request: Request, thinking: 
     )
 
 
-def _check_options(model: Model, policy: Policy, thinking: Thinking) -> None:
+def _check_options(model: Model, policy: Policy, request: Request) -> None:
     """A request's own are refused. An operator's get a warning, since they may suit other requests or models."""
-    policy.refuse_idle(thinking.options)
+    own = request.thinking.options
+    policy.refuse_idle(own)
+    if policy.brevity and request.prompts:
+        warn_once("the default brevity is not kept on raw prompts: it needs a chat's messages")
     for name, lacked in policy.idle_options.items():
         warn_once(f"{name} is set but {lacked} is not, so it does nothing for a request that brings none")
     if policy.hesitation_penalty and model.has_vocabulary:
+        vocabulary, words = model.format.files.vocabulary, policy.hesitation_words
         try:
-            check_hesitation_words(model.format.files.vocabulary, policy.hesitation_words)
+            check_hesitation_words(vocabulary, words)
         except BudgetError as error:
-            if ("hesitation_words" if policy.hesitation_words else "hesitation_penalty") in thinking.options:
+            does_nothing = "hesitation_penalty" in own and not hesitation_ids(vocabulary, words)
+            if does_nothing or "hesitation_words" in own:
                 raise
             warn_once(f"on {model.id}, {error}")
 
@@ -118,13 +125,9 @@ def warn_once(message: str) -> None:
     log.warning("%s", message)
 
 
-def _asking_for_brevity(request: Request, words: str) -> Request:
-    """The words end every user's message, so each turn's prompt begins with the last one's and stays in the cache.
-
-    In the system prompt they would part it from that of other requests, or replace a template's default one.
-    """
-    messages = [with_ending(each, words) if each["role"] == "user" else each for each in request.messages]
-    return replace(request, messages=messages)
+def _thinks(model: Model, is_turned_on: bool) -> bool:
+    template = model.format.template
+    return model.reasons and (is_turned_on or not (template and template.switch.is_off_by_default))
 
 
 def _can_think(machine: Machine, max_tokens: int | None) -> bool:

@@ -17,12 +17,12 @@ class Branching(Upstream):
         self._upstream, self._prompt, self._thought = upstream, prompt, thought
         self._answers: dict[tuple[object, ...], list[Chunk]] = {}
         self.written: list[int] = []  # The response, up to the latest chunk.
-        self._latest = Chunk([])
+        self._unforced = self.written, Chunk([])  # The same, and that chunk, before any close was forced.
 
     def as_thought(self, key: str) -> Thought:
-        """The latest response, for other settings to branch from."""
-        end, eos = self._latest.end, self._latest.eos
-        return Thought(key, self.written, "stop" if end == "stop" else "length", eos.id if eos else None, None)
+        """What the model wrote by itself in the latest response, for other settings to branch from."""
+        tokens, last = self._unforced
+        return Thought(key, tokens, "stop" if last.end == "stop" else "length", last.eos.id if last.eos else None, None)
 
     async def model(self, name: str | None) -> Model:
         return await self._upstream.model(name)
@@ -55,10 +55,12 @@ class Branching(Upstream):
             call.constrained,
         )
         self.written = [*call.generated]
+        closed = call.steering and call.steering.machine.close_forced(call.steering.state)
 
         async def pass_on(chunk: Chunk) -> bool:
             self.written += [token.id for token in chunk.tokens]
-            self._latest = chunk
+            if not (closed or call.constrained):
+                self._unforced = self.written, chunk
             return await receive(chunk)
 
         if known := self._along_thought(job.model, call) or self._answers.get(key):
@@ -74,7 +76,6 @@ class Branching(Upstream):
 
         ran_to_its_end = await self._upstream.generate(job, call, record)
         # Inside a thought, an embedded engine steers itself by this setting, so its tokens would not serve another.
-        closed = call.steering and call.steering.machine.close_forced(call.steering.state)
         if chunks and chunks[-1].end and (closed or call.constrained):
             self._answers[key] = chunks
         return ran_to_its_end

@@ -44,7 +44,8 @@ class Setting(Struct, frozen=True, omit_defaults=True):
     @property
     def name(self) -> str:
         added = [self.brevity and "brevity", self.penalty and f"penalty {self.penalty:g}", self.prefix and "prefix"]
-        parts = filter(None, added if self == self.style != RESERVE else [self._limit, *added])
+        is_whole_thought = any(added) and self == self.style
+        parts = filter(None, added if is_whole_thought else [self._limit, *added])
         texts = filter(None, (self.message, self.brevity != DEFAULT_BREVITY and self.brevity, self.prefix))
         return " + ".join(map(str, parts)) + "".join(f', "{text}"' for text in texts)
 

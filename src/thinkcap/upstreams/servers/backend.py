@@ -3,37 +3,34 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from msgspec import structs
 
-from thinkcap.chat.form import CONTINUE, merged
 from thinkcap.chat.generation import (
     Call,
     ChatRequest,
     Chunk,
     GenerateRequest,
-    NativeBudget,
     Prompt,
     TextPrompt,
     TokenPrompt,
 )
 from thinkcap.chat.request import Json, Request, Thinking
-from thinkcap.core import Fault, ModelError, Policy, Token, UpstreamError, refusal
+from thinkcap.core import Fault, ModelError, Token, UpstreamError, refusal
 from thinkcap.formats.detect import ModelFiles, detect
 from thinkcap.formats.generic import generic_format
 from thinkcap.models.model import Model
-from thinkcap.upstreams.base import PROBE_AFFINITY, PROBE_QUESTION, Cutting, Hints, Job, Receive, combine, log
+from thinkcap.upstreams.base import PROBE_AFFINITY, PROBE_QUESTION, Hints, Job, Receive, log
 from thinkcap.upstreams.faults import StaleModelError, SwappedError, broke_off
 from thinkcap.upstreams.http import Http
-from thinkcap.upstreams.servers.chat_route import TINY_BUDGET, ChatRoute, ReceiveEvents
-from thinkcap.upstreams.servers.chat_stream import read_chat_event
+from thinkcap.upstreams.servers.chat_calls import ChatCalls
+from thinkcap.upstreams.servers.chat_route import ChatRoute
 from thinkcap.upstreams.servers.learned import Learned
-from thinkcap.upstreams.servers.limits import find_limits, fitted, may_show_a_limit
-from thinkcap.upstreams.servers.shapes import ChatEvent
+from thinkcap.upstreams.servers.limits import find_limits, fitted, may_show_a_limit, stop_at_once
 from thinkcap.upstreams.servers.text import VisibleMarkers, decode
 from thinkcap.upstreams.servers.token_text import TokenText
 
@@ -41,12 +38,11 @@ SENTENCE = "Count 35 heads and 94 legs, then answer briefly."
 PROBE_TOKENS = 4
 
 
-class Backend(ABC):
+class Backend(ChatCalls, ABC):
     name: ClassVar[str]
     forwards_unlisted_names: ClassVar[bool] = False  # It is left to serve or refuse a name that it does not list.
     assumed = Learned()
     lifetime: ClassVar[float] = 600  # Seconds for which `learned` is believed. A server may be restarted unseen.
-    model: Model
 
     def __init__(self, http: Http, hints: Hints, card: Json) -> None:
         self.http, self.card = http, card
@@ -75,21 +71,17 @@ class Backend(ABC):
     async def _identify(self) -> object:
         """Something cheap to ask for, which changes if the server is restarted with another model."""
 
-    def _own_cap(self, budget: int, message: str | None) -> NativeBudget:
-        """The fields with which its chat route may keep a budget."""
-        return NativeBudget({"thinking_token_budget": budget}, holds=True)
-
     async def answers(self) -> bool:
         """Whether the server has the routes of this kind. If not, OpenAI's Completions route is tried."""
         return True
 
-    async def _probe_steering(self) -> None:  # noqa: B027
+    async def _probe_steering(self) -> None:
         """Find out how a reasoning model can be steered, once its files are known."""
 
-    async def _read_slots(self) -> None:  # noqa: B027
+    async def _read_slots(self) -> None:
         """Find out how many requests the server runs at once, and on how many ranks."""
 
-    async def wait_after_cancel(self, seconds_per_token: float) -> None:  # noqa: B027
+    async def wait_after_cancel(self, seconds_per_token: float) -> None:
         """As `Upstream.wait_after_cancel`."""
 
     # Meeting the model.
@@ -247,8 +239,13 @@ class Backend(ABC):
     async def takes_biases(self) -> bool:
         """A ban is sent on trust, but a penalty that cannot be kept must be refused before the reply begins."""
         if self.learned.takes_bans and not self.learned.has_tried_bans:
-            ban = (self.model.format.table.end_first_id,)
-            await self._probe_limits(GenerateRequest(await self._sample_prompt(), [], 1, ban))
+            call = GenerateRequest(await self._sample_prompt(), [], 1, ban=(self.model.format.table.end_first_id,))
+            try:
+                await self._send_probe(call, stop_at_once)
+            except UpstreamError as error:
+                if not may_show_a_limit(error, call):
+                    raise
+                await self._probe_limits(call)  # One failure may be a passing fault.
             self._learn(has_tried_bans=True)
         return self.learned.takes_bans
 
@@ -278,62 +275,11 @@ class Backend(ABC):
             await receive(last)
         return last is not None
 
-    # Serving them on the chat route.
-
-    async def native_budget(self, policy: Policy, budget: int | None) -> NativeBudget:
-        if budget is None:
-            return NativeBudget(features=self._own_cap(0, None).features)
-        if why := await self._chat_route.why_not_capped(self._own_cap(TINY_BUDGET, None).fields):
-            return NativeBudget(why_not=why)
-        return self._own_cap(budget, policy.message)
-
     async def parses_reasoning(self) -> bool:
         parses = await self._chat_route.parses_reasoning()
         if not parses and self._visible and (why := self._visible.unsteerable_reason):
             raise refusal("model", f"cannot be served: {why}, and its chat route parses no thought")
         return parses
-
-    async def cutting(self) -> Cutting:
-        return await self._chat_route.cutting()
-
-    async def _chat(self, job: Job, call: ChatRequest, receive: Receive) -> bool:
-        request, passed, vocabulary = job.request, job.upstream_fields(), job.model.format.files.vocabulary
-        own = self._chat_fields(job.model, request) | self._constraint(job)
-        if call.goes_on:  # Any prefill of the client's is now a part of ours.
-            own = {name: value for name, value in own.items() if name not in CONTINUE}
-        own = merged(own, await self._chat_route.fields(request, call, own["messages"]), call.budget.fields)
-        for name, section in own.items():
-            if isinstance(section, dict) and isinstance(passed.get(name), dict):
-                own[name] = passed.pop(name) | section
-        if request.logprobs is not None:
-            own |= {"logprobs": True, "top_logprobs": request.logprobs}
-        if request.token_ids:
-            own["return_token_ids"] = True
-
-        async def receive_each(events: list[Json]) -> bool:
-            return all([await receive(read_chat_event(vocabulary, each)) for each in events])
-
-        return await self._post_chat(combine(own, passed), job.headers, receive_each)
-
-    async def _post_chat(self, body: Json, headers: Mapping[str, str], receive: ReceiveEvents) -> bool:
-        ending = {"choices": [{"finish_reason": "stop"}]}  # Some hosts give no reason.
-        return await self.http.stream("/v1/chat/completions", body, ChatEvent, headers, receive, ending)
-
-    def _constraint(self, job: Job) -> Json:
-        """The request's schema or grammar, for OpenAI's routes."""
-        return job.request.constraint
-
-    def _chat_fields(self, model: Model, request: Request) -> Json:
-        """The part of a chat request that makes its prompt."""
-        optional = {
-            "tools": request.tools,
-            "tool_choice": request.tools and request.tool_choice,
-            "chat_template_kwargs": request.template_options,
-        }
-        fields = {"model": model.name, "messages": request.messages, **request.prompt_fields}
-        if request.tools and request.parallel_tool_calls is not None:
-            fields["parallel_tool_calls"] = request.parallel_tool_calls
-        return fields | {name: value for name, value in optional.items() if value}
 
 
 def _joined(chunks: list[Chunk]) -> Chunk:
