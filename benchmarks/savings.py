@@ -22,12 +22,16 @@ from thinkcap.tuning import chart, table
 from thinkcap.tuning.questions import Question
 from thinkcap.tuning.results import Results, Setup
 from thinkcap.tuning.scores import Score
-from thinkcap.tuning.settings import PENALTY, RESERVE, UNLIMITED, Setting, variations
+from thinkcap.tuning.settings import PENALTY, RESERVE, UNLIMITED, Setting
 from thinkcap.tuning.sweep import Sweep
 
 MAX_TOKENS, TEMPERATURE, SEED = 1792, 0.6, 0
 WHOLE, FIXED = [UNLIMITED, RESERVE], [Setting(512), Setting(256)]
-CANDIDATES = variations([RESERVE, *FIXED], [DEFAULT_BREVITY], [PENALTY], [])
+CANDIDATES = [
+    *(Setting(budget, brevity=DEFAULT_BREVITY) for budget in (-1, 512)),
+    *(Setting(budget, penalty=PENALTY) for budget in (-1, 512)),
+    *(Setting(budget, penalty=PENALTY, brevity=DEFAULT_BREVITY) for budget in (-1, 512, 256)),
+]
 RESAMPLES = 2000
 
 

@@ -13,7 +13,6 @@ from thinkcap.tuning.search import split
 from thinkcap.tuning.settings import REMINDER
 
 from support.cases import CLOSE
-from support.gateway import stand_in
 from support.script import Script
 from support.trials import TRIAL_TEXT, sure_after
 
@@ -22,12 +21,6 @@ CHOOSING, HELD_OUT = (
     [each.prompt for each in part] for part in split([Question(p, "42", 0) for p in PROMPTS], 24, 0)[:2]
 )
 SENTENCE = " so we again count them again to each leg"  # Seven tokens without its hesitation.
-
-
-@pytest.fixture(scope="module")
-def _server():
-    with stand_in("llamacpp") as server:
-        yield server
 
 
 @pytest.fixture

@@ -6,14 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.gateway import stand_in
 from support.trials import TRIAL_TEXT, sure_after
-
-
-@pytest.fixture(scope="module")
-def _server():
-    with stand_in("llamacpp") as server:
-        yield server
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Where a session's cut falls, and how its close is spelled."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -88,3 +89,11 @@ def test_a_cut_for_the_answers_sake_says_so():
 def test_the_close_is_spelled_as_it_will_be_when_the_thought_comes_back(ending, message):
     choice = play(f"{LEAD}{ending}A{run_on()}", budget=40, window=20, message=message)
     assert [token.id for token in choice.finish.tokens] == ids(f" {choice.reasoning}{CLOSE}{ANSWER}")
+
+
+def test_a_recurrent_model_under_a_penalty_runs_only_so_far_past_its_own_close():
+    options = {"budget": 2000, "hesitation_penalty": 1, "hesitation_words": "add"}
+    plan = make_plan(
+        replace(model(), is_recurrent=True), BudgetDefaults(), Request(None, Thinking(options), prompts=["?"])
+    )
+    assert Session(plan, TokenPrompt(prompt_ids(toy_tokenizer("pre_opened")))).next_call().max_tokens == 512

@@ -44,7 +44,7 @@ class Machine:
         line_break, self._words = self._encode_message()
         self._message = line_break + self._words
         self.directives = table.directives_with([Directive(force=token) for token in reversed(self._message)])
-        self._prefix = self._encode_words("answer_prefix", (policy.answer_prefix or "").lstrip())
+        self._prefix = self._encode_words("answer_prefix", policy.answer_prefix)
         self._forcing_prefix = [Directive(force=token) for token in self._prefix]
         self._without_eos: dict[int, Directive] = {}
         self._penalty = None

@@ -12,7 +12,10 @@ from thinkcap.core.values import UNLIMITED, hint
 
 MOST_RESERVED = 4096
 WIDEST_WINDOW = 64
-DEFAULT_BREVITY = "Keep your thinking under 100 words. Solve it once, and do not check your work."
+DEFAULT_BREVITY = (
+    "Think in terse notes, with only a few words for each step. Do not restate the question or double-check. "
+    "Stop thinking as soon as you have the answer."
+)
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,8 @@ class Policy:
     def __post_init__(self) -> None:
         for name, option in OPTIONS.items():
             object.__setattr__(self, name, option.checked(name, getattr(self, name)))
+        if self.answer_prefix:  # No answer is shown with whitespace before it.
+            object.__setattr__(self, "answer_prefix", self.answer_prefix.lstrip())
         if not isinstance(self.tools, bool | None):
             raise BudgetError(f"tools must be True or False, whether the prompt offers any; got {self.tools!r}")
 

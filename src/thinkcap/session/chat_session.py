@@ -174,12 +174,8 @@ class ChatSession:
     def _begin_answer(self) -> None:
         assert self._plan
         policy, request = self._plan.machine.policy, self._request
-        prefix, is_begun = (policy.answer_prefix or "").lstrip(), split_prefill(request.messages)[2]
-        if (
-            prefix
-            and not is_begun
-            and policy.writes_prefix(self._model.count(prefix), request.max_tokens, policy.tools)
-        ):
+        prefix = "" if split_prefill(request.messages)[2] else policy.answer_prefix or ""
+        if policy.writes_prefix(self._model.count(prefix), request.max_tokens, policy.tools):
             self._out.say(prefix)
 
     def _read(self, thought: str, parts: list[str | CallPiece], now: float) -> None:
