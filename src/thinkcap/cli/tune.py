@@ -2,26 +2,18 @@
 
 import re
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from thinkcap.cli import flags
 from thinkcap.cli.flags import client_arguments
 from thinkcap.cli.terminal import printable
-from thinkcap.core import OPTIONS, BudgetError, FormatError, Machine, Policy, amount, check_hesitation_words
-
-if TYPE_CHECKING:
-    from thinkcap.models.model import Model
-    from thinkcap.tuning.settings import Setting
-    from thinkcap.upstreams.base import Upstream
+from thinkcap.core import OPTIONS, FormatError, Machine, Policy, amount
 
 _STALL_SECONDS = 1800
-
-Number = TypeVar("Number", int, float)
 
 
 def tune(
@@ -85,6 +77,7 @@ def tune(
     import asyncio
 
     from thinkcap.cli.tune_output import conclude
+    from thinkcap.cli.tune_settings import SearchFlags, numbers, trial_settings
     from thinkcap.client.async_client import AsyncClient
     from thinkcap.tuning import search as searching
     from thinkcap.tuning.deployment import Deployment, Place
@@ -92,7 +85,7 @@ def tune(
     from thinkcap.tuning.identity import identify
     from thinkcap.tuning.questions import read_questions
     from thinkcap.tuning.results import Results, Setup, locked
-    from thinkcap.tuning.settings import MESSAGE, PENALTY, REMINDER, default_budgets, ladder, variations
+    from thinkcap.tuning.settings import MESSAGE, REMINDER, default_budgets, ladder
     from thinkcap.tuning.sweep import Sweep
     from thinkcap.tuning.verdict import Rubric
     from thinkcap.upstreams.http import base_url
@@ -101,22 +94,13 @@ def tune(
     amount("--tolerance", tolerance, most=100)
     amount("--temperature", temperature)
     messages = [MESSAGE, REMINDER] if message is None else [each for each in message if each]
-    rungs = default_budgets(max_tokens) if budgets is None else _numbers("--budgets", budgets, int)
-    trials = _trial_settings(thresholds, trial_every, trial_text)
-    confident = _numbers("--margins", margins, float)
-    wordings = [words for each in brevity or ["true"] if (words := OPTIONS["brevity"].checked("--brevity", each))]
-    lowerings = [PENALTY] if penalties is None else _numbers("--penalties", penalties, float)
-    amount("--penalties", max(lowerings, default=0), most=OPTIONS["hesitation_penalty"].most)
-    prefixes, pattern = [*filter(None, answer_prefix or ())], _form(form)
+    rungs = default_budgets(max_tokens) if budgets is None else numbers("--budgets", budgets, int)
+    trials, confident = trial_settings(thresholds, trial_every, trial_text), numbers("--margins", margins, float)
+    to_search, pattern = SearchFlags(brevity, penalties, hesitation_words, answer_prefix), _form(form)
     questions = read_questions(file, question_column, answer_column, encoding, _tell, _schema(schema))[:limit]
     rubric = Rubric(choose_grader(grade, [each for each in questions if each.answer]), ":" in grade, tolerance, pattern)
     parts = searching.split(questions, search, rubric.tolerance(questions))
-    if parts.why_no_search and ((brevity and wordings) or penalties or hesitation_words or prefixes):
-        raise BadParameter(f"brevity, penalties and prefixes are tried in a search, but {parts.why_no_search}")
-    if (prefixes and not rungs) or (hesitation_words and not lowerings):
-        raise BadParameter("--answer-prefix does nothing without --budgets, nor --hesitation-words without --penalties")
-    if prefixes and not all(each.is_plain for each in questions):
-        raise BadParameter("it cannot begin a tool call or an answer under a schema", param_hint="--answer-prefix")
+    to_search.check(parts, rungs)
     folder = out or Path(f"{file.stem}-tune")
     source, keywords = client_arguments(upstream, model, upstream_key, tokenizer)
     keywords |= {"start": start, "end": end, "close": close, "timeout": _STALL_SECONDS}
@@ -132,16 +116,11 @@ def tune(
                 raise FormatError(f"{found.name} shows no reasoning markers; if it does reason, give --start and --end")
             for each in (None, *messages):
                 Machine(found.format.table, Policy(message=each)).check(max_tokens)
-            for each in prefixes:
-                Machine(found.format.table, Policy(answer_prefix=each))
-            lowers = (
-                parts.choosing and lowerings and await _can_lower(connected, found, hesitation_words, bool(penalties))
-            )
             can_try = connected.capabilities(found).logprobs
             if not can_try and (thresholds or trial_every or trial_text):
                 raise BadParameter(f"trials need log-probabilities, which {connected.name} does not stream")
             settings = ladder(rungs, messages, confident, trials if can_try else [])
-            candidates = variations(settings, wordings, lowerings if lowers else [], prefixes, hesitation_words)
+            candidates = await to_search.candidates(connected, found, settings) if parts.choosing else []
             setup = Setup(found.name, max_tokens, system, temperature, seed)
             until_done.enter_context(locked(folder))
             results = Results(folder / "results.jsonl", setup)
@@ -149,7 +128,7 @@ def tune(
             sweep = Sweep(connected, found, setup, settings, results)
             if not questions[0].answer:
                 _tell(f"{file} has no answers, so each is compared with the model's own.")
-            if candidates and parts.choosing:
+            if candidates:
                 _tell(searching.cost_of(candidates, parts))
             await sweep.run(questions, at_once := parallel if upstream else 1)
             return setup, await searching.search(sweep, candidates, questions, parts, rubric, at_once)
@@ -180,19 +159,6 @@ def _form(given: str | None) -> re.Pattern[str] | None:
         raise BadParameter(f"this is no regular expression: {error}", param_hint="--form") from None
 
 
-async def _can_lower(upstream: "Upstream", model: "Model", words: str | None, is_asked: bool) -> bool:
-    """Whether a hesitation penalty can be kept. If not, that is an error only for a user who asked for one."""
-    try:
-        check_hesitation_words(model.format.files.vocabulary, words)
-        if not await upstream.takes_biases(model):
-            raise BudgetError(f"a hesitation penalty needs logit_bias, which {upstream.name} does not take")
-    except BudgetError:
-        if is_asked or words:
-            raise
-        return False
-    return True
-
-
 def _schema(given: str | None) -> dict[str, Any] | None:
     from thinkcap.tuning.chat_rows import read_schema
     from thinkcap.tuning.rows import read_text
@@ -204,25 +170,3 @@ def _schema(given: str | None) -> dict[str, Any] | None:
         return read_schema(text)
     except (ValueError, RecursionError) as error:
         raise BadParameter(f"this is no JSON Schema: {error}", param_hint="--schema") from None
-
-
-def _trial_settings(thresholds: str | None, every: int | None, text: str | None) -> list["Setting"]:
-    from thinkcap.tuning.calibration import THRESHOLDS
-    from thinkcap.tuning.settings import Setting
-
-    numbers = THRESHOLDS if thresholds is None else _numbers("--thresholds", thresholds, float)
-    amount("--thresholds", max(numbers, default=0), most=1)
-    if not numbers and (every or text):
-        raise BadParameter("--trial-every and --trial-text do nothing without one", param_hint="--thresholds")
-    strictest_first = sorted(numbers, reverse=True)
-    return [Setting(-1, threshold=each, trial_every=every, trial_text=text or None) for each in strictest_first]
-
-
-def _numbers(flag: str, text: str, kind: Callable[[str], Number]) -> list[Number]:
-    try:
-        numbers = [kind(word) for word in text.replace(",", " ").split()]
-    except ValueError:
-        numbers = [kind("0")]
-    if not all(0 < number < 1e9 for number in numbers):
-        raise BadParameter(f"give numbers above 0 with commas between; got {text!r}", param_hint=flag)
-    return numbers

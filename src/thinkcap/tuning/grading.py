@@ -6,6 +6,7 @@ import re
 import runpy
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from math import isclose
 from string import ascii_uppercase
 from typing import Any
@@ -45,6 +46,7 @@ def by_number(given: str, expected: str) -> bool:
     return number is not None and wanted is not None and isclose(number, wanted, rel_tol=1e-9)
 
 
+@cache  # It is slow, and a search scores each answer several times.
 def by_math(given: str, expected: str) -> bool:
     """Whether math-verify finds the two equal. It is shown whole formulas, since in prose it picks out digits."""
     from math_verify import LatexExtractionConfig, parse, verify
@@ -180,6 +182,7 @@ def _users_own(name: str) -> Grader:
     if not callable(function := members.get(function_name)):
         raise TuneError(f"{source} has no function {function_name}(answer, expected)")
 
+    @cache
     def grade(given: str, expected: str) -> bool:
         try:
             return bool(function(given, expected))

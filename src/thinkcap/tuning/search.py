@@ -60,7 +60,7 @@ async def search(
 ) -> Findings:
     """`sweep` has been run. One candidate at most meets the held-out questions, so that they choose nothing."""
     scores, verdict = judge(sweep, questions, rubric)
-    if not (candidates and parts.choosing):
+    if not candidates:
         return Findings(scores, verdict)
     wide = replace(sweep, settings=[*sweep.settings, *candidates])
     await wide.run(parts.choosing, parallel)
