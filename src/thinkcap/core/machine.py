@@ -4,10 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple, cast
 
-from thinkcap.core.alphabet import has_added_token
+from thinkcap.core.additions import Additions
 from thinkcap.core.directive import CONFIDENT, NO_HINT, WANTED_EOS, ConfidenceExit, Directive, Penalty
 from thinkcap.core.errors import BudgetError
-from thinkcap.core.hesitation import hesitation_ids
 from thinkcap.core.loops import MIN_LOOP_TOKENS, LoopDetector
 from thinkcap.core.parse_state import CUTTING, IN_BLOCK, Call, Header, ParseState, Phase
 from thinkcap.core.patterns import find
@@ -41,16 +40,9 @@ class Machine:
         self.vocab_size = table.alphabet.size
         self.eos_token_ids = table.alphabet.eos_token_ids
         self.end_first_id = table.end_first_id
-        line_break, self._words = self._encode_message()
-        self._message = line_break + self._words
-        self.directives = table.directives_with([Directive(force=token) for token in reversed(self._message)])
-        self._prefix = self._encode_words("answer_prefix", policy.answer_prefix)
-        self._forcing_prefix = [Directive(force=token) for token in self._prefix]
-        self._without_eos: dict[int, Directive] = {}
-        self._penalty = None
-        if policy.hesitation_penalty and (ids := hesitation_ids(self.vocabulary, policy.hesitation_words)):
-            self._penalty = Penalty(ids, policy.hesitation_penalty)
-        self._amends = bool(policy.confidence_margin or self._penalty)
+        self._added = added = Additions(table, policy)
+        self.directives = table.directives_with([Directive(force=token) for token in reversed(added.message)])
+        self._amends = bool(policy.confidence_margin or added.penalty)
         self._amended: dict[tuple[int, int], Directive] = {}
 
     def check(self, max_tokens: int | None) -> None:
@@ -79,15 +71,16 @@ class Machine:
         first = self.table.first_state[tools]
         cursor = self._resume(first, turn, budget) or self._take_as_prefill(first, turn, budget)
         state = State(self._resettle(cursor._replace(steps_left=steps_left)), budget, cause)
-        if self.phase(state) is not Phase.ANSWER and self.policy.writes_prefix(len(self._prefix), max_tokens, tools):
-            return state._replace(prefix_left=len(self._prefix) + 1)
+        prefix_tokens = len(self._added.prefix)
+        if self.phase(state) is not Phase.ANSWER and self.policy.writes_prefix(prefix_tokens, max_tokens, tools):
+            return state._replace(prefix_left=prefix_tokens + 1)
         return state
 
     def directive(self, state: State) -> Directive:
         """What to do to the next token's scores."""
-        if state.prefix_left and self._is_past_forced_close(state.cursor):
-            return self._prefix_directive(state)
         cursor = state.cursor
+        if state.prefix_left and self._is_past_forced_close(cursor):
+            return self._added.prefix_directive(state.prefix_left, cursor.directive)
         directive: Directive = self.directives[cursor.directive]
         if not self._amends:
             return directive
@@ -97,7 +90,7 @@ class Machine:
 
     def penalty(self, state: State) -> Penalty | None:
         """For a server, which takes one for a whole call. The call must end where this changes."""
-        return self._penalty if self._penalty and self.in_block(state) else None
+        return self._added.penalty if self._added.penalty and self.in_block(state) else None
 
     def apply_hint(self, state: State, hint: int) -> State:
         """The state that a step's token follows, once the step's scores are known."""
@@ -113,7 +106,7 @@ class Machine:
         cursor = self._stepper.follow(before, edge, token)
         event = self.table.closed_by[edge]
         if prefix_left and self._is_past_forced_close(before):
-            if self._prefix_directive(state).force == token:
+            if self.directive(state).force == token:
                 forced_tokens, prefix_left = forced_tokens + 1, prefix_left - 1
             elif prefix_left > 1 or self.table.alphabet.token(token).visible:
                 prefix_left = 0
@@ -288,16 +281,7 @@ class Machine:
         if (margin := self.policy.confidence_margin) and self.at_boundary(state):
             force = self.forced_run(self.apply_hint(state, CONFIDENT))[0]
             directive = replace(directive, exit=ConfidenceExit(self.table.end_first_id, margin, force))
-        return replace(directive, penalty=self._penalty) if self._penalty else directive
-
-    def _prefix_directive(self, state: State) -> Directive:
-        """A prefix is no answer yet, so no EOS may follow it."""
-        if state.prefix_left > 1:
-            return self._forcing_prefix[1 - state.prefix_left]
-        if (number := state.cursor.directive) not in self._without_eos:
-            ban = self.eos_token_ids.union(self.directives[number].ban)
-            self._without_eos[number] = Directive(ban=tuple(sorted(ban)))
-        return self._without_eos[number]
+        return replace(directive, penalty=self._added.penalty) if self._added.penalty else directive
 
     def _is_past_forced_close(self, cursor: Cursor) -> bool:
         parsed = self.table.parse_states[int(cursor.parse_state)]
@@ -316,28 +300,9 @@ class Machine:
     def _resettle(self, cursor: Cursor) -> Cursor:
         return self._stepper.settle(cursor.parse_state, *cursor[2:])
 
-    def _encode_message(self) -> tuple[list[int], list[int]]:
-        """The line break before the wrap-up message, and its words."""
-        message = self.policy.message or ""
-        words = self._encode_words("message", message)
-        # On a line of its own, it cannot be glued to half a word.
-        return self.table.alphabet.encode("\n") if words and not message[0].isspace() else [], words
-
-    def _encode_words(self, option: str, text: str | None) -> list[int]:
-        if not text:
-            return []
-        alphabet, patterns = self.table.alphabet, self.table.patterns
-        words = alphabet.encode(spelling := alphabet.spell(text))
-        markers = (patterns.end, *patterns.tool_openers)
-        # Inside a thought, other markers are only text.
-        has_markup = option != "message" and (patterns.start in spelling or has_added_token(spelling))
-        if has_markup or find(spelling, markers)[1] or not self.eos_token_ids.isdisjoint(words):
-            raise BudgetError(f"the {option} {text!r} holds a marker or an EOS; give only its words")
-        return words
-
     def _fresh(self, budget: int, parse_state: int, spent: int = 0, held: int = 0) -> Cursor:
-        fits = self.policy.message_fits(budget, len(self._words), spent + len(self._message))
-        message_left = len(self._message) if fits else 0
+        message, words = len(self._added.message), len(self._added.message_words)
+        message_left = message if self.policy.message_fits(budget, words, spent + message) else 0
         detector = LoopDetector(MIN_LOOP_TOKENS if self.policy.loop_rescue else UNLIMITED)
         window = self.policy.landing_window(budget)
         return self._stepper.settle(

@@ -74,7 +74,8 @@ def make_plan(model: Model, defaults: BudgetDefaults, request: Request, steered:
     policy = _policy(model, defaults, request, thinking)
     _check_options(model, policy, request)
     machine = Machine(model.format.table, policy)
-    off, is_usually_off = policy.ceiling == 0, _policy(model, defaults, request, usual).ceiling == 0
+    off = policy.ceiling == 0
+    is_usually_off = off and _policy(model, defaults, request, usual).ceiling == 0
     if off and steered and defaults.max_budget != 0:
         # A switch may be at the prompt's start, where flipping it for one quick turn would lose the prefix cache.
         off = not thinking.enabled and is_usually_off
