@@ -60,6 +60,23 @@ def test_a_cut_lands_only_on_a_real_sentence_end(ending, cuts):
     assert bool(transcript.machine.forced_run(transcript.state)) == cuts
 
 
+@pytest.mark.parametrize("sign", [" ", " $", "=", "(", " -", "*"])
+def test_a_cut_falls_before_a_number_that_might_not_fit(sign):
+    written = encode(toy_tokenizer("pre_opened"), f"{run_on(90)}{sign}13597{run_on(20)}")
+    for budget in range(91, 102):
+        machine = toy_machine("pre_opened", budget)
+        state, kept = machine.start(prompt_ids(toy_tokenizer("pre_opened"))), 0
+        while not machine.is_cutting(state):
+            state, kept = machine.advance(state, written[kept]), kept + 1
+        assert "13597" in decode(written[:kept]) or "1" not in decode(written[:kept]), budget
+        assert kept > budget - 6
+
+
+def test_a_window_of_0_cuts_even_a_number():
+    transcript = after(f"{run_on(97)} 13", budget=100, window=0)
+    assert transcript.response().report.reasoning_tokens == 100
+
+
 def test_lagging_view_can_be_caught_up_with_the_forced_run():
     transcript = after(run_on(5), budget=5)
     machine, run = transcript.machine, transcript.machine.forced_run(transcript.state)

@@ -94,7 +94,8 @@ class Reference:
         decimal_point = words[-2:] == [b"42", b"."]
         ends_sentence = bool(words) and words[-1].endswith((b".", b"\n")) and not decimal_point
         landing = left < min(self.budget // 10, 64) and not opener_size(block)
-        return left == 0 or (landing and ends_sentence) or (left < 4 and RABBIT[0] in block)
+        before_number = words[-1:] == [b" "] and left < 6
+        return left == 0 or (landing and (ends_sentence or before_number)) or (left < 4 and RABBIT[0] in block)
 
 
 def charged(block):

@@ -1,7 +1,9 @@
 import numpy as np
 
+from thinkcap import Client
 from thinkcap.core import LEAVE_ALONE
 from thinkcap.upstreams.embedded.runner import Sampling, load_runner
+from thinkcap.upstreams.embedded.transformers import TransformersRunner
 
 from support.thinker import thinker_folder
 
@@ -22,3 +24,11 @@ def test_a_call_that_goes_on_from_the_last_reads_only_what_is_new():
         assert runner.cached_tokens == len(branch) - read[-3]
     assert read[::3] == [len(prompt), len(close), len(branch)]
     np.testing.assert_allclose(scores[3], scores[6], atol=0.01)
+
+
+def test_a_cut_takes_no_second_call_for_a_model_that_could_not_rewind(monkeypatch):
+    calls, generate = [], TransformersRunner.generate
+    monkeypatch.setattr(TransformersRunner, "generate", lambda *given: calls.append(generate(*given)))
+    with Client(thinker_folder()) as client:
+        report = client.chat("Why is the sky blue?", budget=60, window=60, max_tokens=120, temperature=0).report
+    assert (report.closed_by, report.reasoning_tokens < 60, len(calls)) == ("budget", True, 1)

@@ -109,9 +109,17 @@ class Driver:
     def _sessions(self, plan: Plan, prompts: list[Prompt], loops: list[ChoiceLoop]) -> list[Session]:
         """Each prompt is read once, however many choices go on from it."""
         starts, n = [*map(plan.start, prompts)], plan.request.n
-        schemas = self.endpoint.upstream.capabilities(self.model).schemas
+        can = self.endpoint.upstream.capabilities(self.model)
         return [
-            Session(plan, prompts[choice // n], choice, self._closes(plan, loop), schemas, starts[choice // n])
+            Session(
+                plan,
+                prompts[choice // n],
+                choice,
+                self._closes(plan, loop),
+                schemas=can.schemas,
+                start=starts[choice // n],
+                steers_itself=can.steers_itself,
+            )
             for choice, loop in enumerate(loops)
         ]
 

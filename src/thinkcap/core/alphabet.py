@@ -26,6 +26,7 @@ _WORD = re.compile(f"([{WHITESPACE}]*)[A-Za-z_{_OTHER_WORD}]")
 _LINE_END = re.compile(r"\n[ \t]*\Z")
 AFTER_TERMINAL = r"""[\p{Pe}\p{Pf}"'*]*"""  # What closes brackets, quotations and emphasis.
 _SENTENCE_END = regex.compile(rf"(?:(?P<ascii>[.!?])|\p{{Sentence_Terminal}}){AFTER_TERMINAL}(?P<space> *)\Z")
+_GAP = regex.compile(r"[\s\p{Ps}\p{Pd}\p{Sm}\p{Sc}*^]\Z")
 _INITIAL = re.compile(r"\.[A-Za-z]\Z")
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
@@ -35,6 +36,7 @@ class Ending(IntEnum):
     BEFORE_DOT = auto()  # A dot after it ends no sentence: it is a digit, or the `.g` of `e.g.`.
     POINT = auto()  # Ends a sentence, unless it follows one of those.
     BREAK = auto()  # Ends a line or a sentence.
+    GAP = auto()  # A space, an opening bracket or an operator: no word goes on after it, and a number may begin.
 
 
 class TokenClass(NamedTuple):
@@ -137,7 +139,7 @@ def _ending(text: str) -> Ending:
         return Ending.BREAK
     if match := _SENTENCE_END.search(text):
         return Ending.POINT if match["ascii"] and not match["space"] and match.start() == 0 else Ending.BREAK
-    return Ending.OTHER
+    return Ending.GAP if _GAP.search(text) else Ending.OTHER
 
 
 def _utf8_edges(piece: bytes) -> tuple[int, int | None]:

@@ -29,7 +29,6 @@ _SENTENCE_END = regex.compile(
 )
 _IN_WORD = r"[\p{WB=ALetter}\p{WB=Hebrew_Letter}\p{WB=Numeric}\p{WB=Extend}]"
 _WORD_GOES_ON = regex.compile(rf"(?<=\S)(?=\S*{_IN_WORD}) | (?<={_IN_WORD})\ufffd | (?<=\d)[.,:/]", regex.VERBOSE)
-
 _INSIDE_WORD = regex.compile(
     rf"(?<={_IN_WORD}|\ufffd)(?={_IN_WORD}|\ufffd) | (?<=\d)[.,:/] | (?<=\d[.,:/])\d", regex.VERBOSE
 )
@@ -41,24 +40,33 @@ def ends_sentence(before: str, following: str) -> bool:
 
 
 def continues_word(before: str, following: str) -> bool:
+    """Whether more of a word follows with no space between, as in `os.path`."""
     return bool(_WORD_GOES_ON.match(before + following, len(before)))
+
+
+def _is_inside_word(before: str, following: str) -> bool:
+    """The narrower test, for text without spaces: only letters and digits hold together."""
+    return bool(_INSIDE_WORD.match(before + following, len(before)))
 
 
 class Landing:
     """Follows one response. Near the ceiling it holds each word back until the next token shows that it is whole."""
 
-    def __init__(self, machine: Machine, start: State) -> None:
-        self._machine, self._window = machine, start.cursor.window
-        self._longest_word = 0 if machine.policy.window == 0 else min(_LONGEST_WORD, start.budget // 2)
+    def __init__(self, machine: Machine, start: State, looks_ahead: bool) -> None:
+        """Unless it `looks_ahead`, it leaves the place to the table, and no token is ever taken back for a cut."""
+        self._machine, self._window = machine, start.cursor.window if looks_ahead else 0
+        self._longest_word = min(_LONGEST_WORD, start.budget // 2) if looks_ahead and machine.policy.window != 0 else 0
         self._held: list[Token] = []
         self._follows_space = False  # Then all up to the next space is held, so that `os.path` stays whole too.
-        self.start = start._replace(cursor=start.cursor._replace(window=0))  # The table then cuts only at the ceiling.
+        # With no window, the table cuts only at the ceiling.
+        self.start = start._replace(cursor=start.cursor._replace(window=0)) if looks_ahead else start
         self.reach = max(self._window, self._longest_word)  # How far before the ceiling a cut may fall,
         self.extra_tokens = int(self._longest_word > 0)  # and how far past it the tokens must go.
 
     def is_near(self, state: State) -> bool:
         """Whether the next token must go through `judge`."""
-        return self._machine.tokens_left(state) < self.reach + _LOOK_BACK and self._machine.in_block(state)
+        machine = self._machine
+        return self.reach > 0 and machine.tokens_left(state) < self.reach + _LOOK_BACK and machine.in_block(state)
 
     def judge(self, kept: list[Token], pending: list[Token], state: State, token: Token) -> tuple[list[Token], bool]:
         """The tokens to keep now, and whether the cut follows them. `state` is after `kept` and before `pending`."""
@@ -70,7 +78,7 @@ class Landing:
         if is_markup:
             return [*self.release(), token], False
         if parsed.phase is not Phase.THINKING or not machine.directive(state).permits(token.id):
-            splits_word = self._held and self._is_inside_held(before, following)
+            splits_word = self._held and (continues_word if self._follows_space else _is_inside_word)(before, following)
             held = self.release()
             return ([], True) if splits_word else ([*held, token], False)
 
@@ -80,7 +88,7 @@ class Landing:
         if left < self._window and may_end and ends_sentence(before, following):
             return self.release(), True
         is_space = following[:1].isspace() or before.endswith("\n")
-        begins_word = is_space or not (self._follows_space or _INSIDE_WORD.match(before + following, len(before)))
+        begins_word = is_space or not (self._follows_space or _is_inside_word(before, following))
         whole = self.release() if begins_word else []
         if self._held or (begins_word and left <= self._longest_word):
             self._held.append(token)
@@ -91,9 +99,6 @@ class Landing:
     def release(self) -> list[Token]:
         held, self._held, self._follows_space = self._held, [], False
         return held
-
-    def _is_inside_held(self, before: str, following: str) -> bool:
-        return bool((_WORD_GOES_ON if self._follows_space else _INSIDE_WORD).match(before + following, len(before)))
 
     def _text(self, tokens: Sequence[Token]) -> str:
         return b"".join(self._machine.vocabulary.piece(token.id) for token in tokens).decode(errors="replace")

@@ -9,13 +9,14 @@ from thinkcap.core.parse_state import IN_BLOCK, Header, ParseState, Phase
 from thinkcap.core.patterns import Patterns, find
 
 MAX_CHAR_TOKENS = 4  # With this many tokens left, any character fits.
+LAST_TOKENS = 6  # With fewer left, a number may not fit. More would lose sentence ends, and seldom save one.
 _TOKENS_TO_TELL_A_CALL = 3  # Its opener, a line break, and the token that shows whether the opener was only named.
 
 
 class Countdown(NamedTuple):
     """What the rule needs to know of the counters."""
 
-    left: int  # Tokens until the cut, from 0 to MAX_CHAR_TOKENS.
+    left: int  # Tokens until the cut, from 0 to LAST_TOKENS.
     in_window: bool  # The cut may fall at the next line or sentence end.
     message_pending: bool
 
@@ -53,6 +54,8 @@ def _cut_is_due(state: ParseState, countdown: Countdown) -> bool:
     if countdown.left == 0 or state.close_forced:
         return True
     if countdown.in_window and state.ending is Ending.BREAK:
+        return True
+    if countdown.in_window and state.ending is Ending.GAP and countdown.left < LAST_TOKENS:
         return True
     # In text that spends several tokens on a character, the next character may not fit.
     return countdown.left < MAX_CHAR_TOKENS and state.splits_characters and not state.owed

@@ -10,12 +10,12 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from thinkcap.core.loops import LoopDetector, Number, Where, step_detector
-from thinkcap.core.steering import MAX_CHAR_TOKENS, Countdown
+from thinkcap.core.steering import LAST_TOKENS, Countdown
 
 Lookup = Any  # Indexed by a Number, it gives a Number or a tuple of them.
 
 # `Stepper.settled` is a flattened array of shape [parse state, left, in_window, message_pending].
-COUNTDOWNS = tuple(map(Countdown._make, product(range(MAX_CHAR_TOKENS + 1), (False, True), (False, True))))
+COUNTDOWNS = tuple(map(Countdown._make, product(range(LAST_TOKENS + 1), (False, True), (False, True))))
 STATE_STRIDE, LEFT_STRIDE, WINDOW_STRIDE = len(COUNTDOWNS), 4, 2
 
 
@@ -134,7 +134,7 @@ class Stepper:
     ) -> Cursor:
         """The cursor with these counters, once any cut that they make due has begun."""
         left = self.at_least(self.at_most(budget_left, steps_left) - message_left, 0) * (1 - close_requested)
-        countdown = self.at_most(left, MAX_CHAR_TOKENS) * LEFT_STRIDE + (left < window) * WINDOW_STRIDE
+        countdown = self.at_most(left, LAST_TOKENS) * LEFT_STRIDE + (left < window) * WINDOW_STRIDE
         parse_state, directive, in_message = self.settled[parse_state * STATE_STRIDE + countdown + (message_left > 0)]
         directive = directive + in_message * message_left
         # Twice as quick as the constructor, which is a fifth of a step.

@@ -13,7 +13,7 @@ from thinkcap.core.markers import Markers
 from thinkcap.core.parse_state import IN_BLOCK, ParseState, Phase, Reading
 from thinkcap.core.patterns import Patterns
 from thinkcap.core.reading import read
-from thinkcap.core.steering import Constraint, Move, constrain, settle
+from thinkcap.core.steering import MAX_CHAR_TOKENS, Constraint, Move, constrain, settle
 from thinkcap.core.stepper import COUNTDOWNS, STATE_STRIDE, Decision, Edge, Lookup, Stepper
 from thinkcap.core.strays import StrayPatterns
 from thinkcap.core.vocabulary import Vocabulary
@@ -141,8 +141,8 @@ class _Compiler:
         number, left = self.number(state), COUNTDOWNS[countdown].left
         if state.phase is Phase.MESSAGE:
             return Decision(number, _MOST_DIRECTIVES - 1, in_message=1)
-        if state.phase not in IN_BLOCK:  # Outside a block it only matters whether any tokens are left.
-            left = min(left, 1)
+        # Inside a block it matters whether a character fits, and outside only whether any tokens are left.
+        left = min(left, MAX_CHAR_TOKENS if state.phase in IN_BLOCK else 1)
         return Decision(number, self._directive_at[number, left], in_message=0)
 
     def _find_directive(self, place: tuple[int, int]) -> int:

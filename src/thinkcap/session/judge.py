@@ -37,7 +37,7 @@ class Interruption(NamedTuple):
 
 
 class Judge:
-    def __init__(self, plan: Plan, out: Output, closes: list[EarlyClose], schemas: bool) -> None:
+    def __init__(self, plan: Plan, out: Output, closes: list[EarlyClose], schemas: bool, looks_ahead: bool) -> None:
         self.stage = Stage.AWAIT_TOOL_CALL if plan.request.must_call else Stage.STEER
         self.wants_more = self.done = False  # Whether the current call should go on, and whether the choice is over.
         self.interruption: Interruption | None = None
@@ -46,7 +46,7 @@ class Judge:
         self._out, self._early_closes, self._schemas = out, closes, schemas
         self._pending: list[Token] = []  # An open character or marker, which the next call may yet drop.
         self._reopenings = 0
-        self.landing = Landing(plan.machine, out.state)
+        self.landing = Landing(plan.machine, out.state, looks_ahead)
         out.transcript.state = self.landing.start
 
     @property

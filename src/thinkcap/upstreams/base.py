@@ -46,6 +46,7 @@ class Capabilities:
     token_ids: bool = True  # It takes and returns the model's own ids, and not only text.
     logprobs: bool = True  # With each step's best candidates.
     schemas: bool = True  # It can hold a reply to a JSON schema.
+    steers_itself: bool = False  # It applies a call's `steering` at each step.
     images: bool = False  # It can be steered with images beside the prompt.
     chat: bool = True  # It has a chat route, to delegate to.
     chat_token_ids: bool = False  # That route returns ids if asked.

@@ -32,7 +32,7 @@ class Embedded(Upstream):
     """The weights are loaded at the first need, so that a request can be refused before they are fetched."""
 
     name = "the embedded engine"
-    _capabilities = Capabilities(chat=False, slots=1, schemas=find_spec("llguidance") is not None)
+    _capabilities = Capabilities(steers_itself=True, chat=False, slots=1, schemas=find_spec("llguidance") is not None)
 
     def __init__(self, name: str, markers: Block | None) -> None:
         files = read_model(name)
