@@ -24,21 +24,22 @@ from thinkcap.models.model import Model
 from thinkcap.session.plan import make_plan
 from thinkcap.session.session import Session
 
-BUDGETS, SHARES = (64, 128, 256, 512, 1024), (10, 5, 4)
+BUDGETS = (64, 128, 256, 512)
 QUESTION = [{"role": "user", "content": "Solve it."}]
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}]
 CALL = {"id": "call00001", "type": "function", "function": {"name": "add", "arguments": {}}}
 
 
-def cut(model: Model, text: str, **options: Any) -> tuple[bool, bool, int]:
-    """Whether the cut is at a line or sentence end, whether its ids come back, and the budget that it left unused."""
+def cut(model: Model, text: str, in_engine: bool, **options: Any) -> tuple[bool, bool, bool, int]:
+    """Whether the cut is at a sentence end or inside a number, whether its ids come back, and the unused budget."""
     template, markers, encode = model.format.template, model.format.table.markers, model.format.files.vocabulary.encode
     assert template
     prompt = template.render(QUESTION, tools=TOOLS, **template.switch.on)
     opening = markers.opening
     written = encode((text[:8000] if prompt.endswith(opening) else opening + text[:8000]).encode())
     request = Request(None, Thinking(options), QUESTION, tools=TOOLS)
-    session = Session(make_plan(model, BudgetDefaults(), request), TokenPrompt(encode(prompt.encode())))
+    plan = make_plan(model, BudgetDefaults(), request)
+    session = Session(plan, TokenPrompt(encode(prompt.encode())), steers_itself=in_engine)
     while (call := session.next_call()) and not session.report().closed_by:
         session.receive(Chunk([*map(Token, written[len(call.generated) :][: call.max_tokens])], "length"))
     assert call
@@ -49,7 +50,9 @@ def cut(model: Model, text: str, **options: Any) -> tuple[bool, bool, int]:
     again = encode(template.render([*QUESTION, turn, result], tools=TOOLS, **template.switch.on).encode())
     cached, rest = encode(prompt.encode()) + call.generated, text.lstrip().removeprefix(thought)
     lands = re.match(r" *\n", rest) or (re.search(r"[.!?][\"')*]*\Z", thought) and re.match(r" +[^ a-z]", rest))
-    return bool(lands), again[: len(cached)] == cached, options["budget"] - session.report().reasoning_tokens
+    splits = re.search(r"\d[.,]?\Z", thought) and re.match(r"\d" if thought[-1] in ".," else r"[.,]?\d", rest)
+    unused = options["budget"] - session.report().reasoning_tokens
+    return bool(lands), bool(splits), again[: len(cached)] == cached, unused
 
 
 def main(path: str, *names: str) -> None:
@@ -57,11 +60,14 @@ def main(path: str, *names: str) -> None:
         texts = [row["text"].removeprefix("<think>\n") for row in map(json.loads, lines) if not row.get("looping")]
     for name in names:
         model = Model.compiled(name, detect(read_model(name)), None)
-        print(f"{name}\nbudget  window  at a sentence end  same ids  unused tokens   (of {len(texts)} thoughts)")
+        print(f"{name}, of {len(texts)} thoughts")
+        print("budget  cut by           at a sentence end  inside a number  same ids  unused tokens")
         for budget in BUDGETS:
-            for window in (None, *sorted({min(budget // share, 64) for share in SHARES})):
-                lands, same, unused = zip(*(cut(model, t, budget=budget, window=window) for t in texts), strict=True)
-                print(f"{budget:>6}{window or 'default':>8}{sum(lands):>19}{sum(same):>10}{mean(unused):>15.1f}")
+            ways = {"session": (False, None), "session, a fifth": (False, budget // 5), "table": (True, None)}
+            for way, (in_engine, window) in ways.items():
+                cuts = (cut(model, text, in_engine, budget=budget, window=window) for text in texts)
+                lands, splits, same, unused = zip(*cuts, strict=True)
+                print(f"{budget:>6}  {way:<16}{sum(lands):>18}{sum(splits):>17}{sum(same):>10}{mean(unused):>15.1f}")
 
 
 if __name__ == "__main__":
