@@ -139,6 +139,10 @@ def test_there_may_be_no_search(thinkcap, server, arguments):
     assert json.loads(thinkcap(*server.tune, *arguments).out)["searched"] == []
 
 
+def test_a_form_that_no_answer_has_is_named_as_the_cause(thinkcap, server):
+    assert "No answer has the form" in thinkcap(*server.tune, "--form", "x+").err
+
+
 def test_the_table_shows_the_spill_and_the_form(thinkcap, server):
     Path("quiz.csv").write_text("question,answer\nSum?,0\n")
     loose, strict = (
@@ -164,6 +168,8 @@ def test_a_reminder_of_the_form_is_among_the_messages(thinkcap, server):
         (["--penalties", 500], "from 0 to 100"),
         (["--penalties", 5], "finds none of its words"),
         (["--answer-prefix", "</think>"], "holds a marker"),
+        (["--answer-prefix", "so we add them all " * 20], "half of the answer's reserve"),
+        (["--hesitation-words", "so," * 64 + "we"], "may hold 64 words"),
         (["--answer-prefix", "so", "--schema", '{"type": "object"}'], "cannot begin"),
         (["--brevity", "Be quick.", "--limit", 15], "needs 16 different questions"),
         (["--penalties", 5, "--search", 0], "--search is 0"),

@@ -1,7 +1,9 @@
 import pytest
 
 from thinkcap import BudgetError
+from thinkcap.core.alphabet import Alphabet, Ending
 from thinkcap.core.policy import Policy, fit_context
+from thinkcap.core.vocabulary import Vocabulary
 
 from support.cases import CLOSE
 from support.machines import after, preview, toy_machine
@@ -70,6 +72,12 @@ def test_a_cut_falls_before_a_number_that_might_not_fit(sign):
             state, kept = machine.advance(state, written[kept]), kept + 1
         assert "13597" in decode(written[:kept]) or "1" not in decode(written[:kept]), budget
         assert kept > budget - 6
+
+
+def test_only_scripts_without_spaces_have_a_gap_after_each_letter():
+    words = {"всего": False, "总数是": True, "コンピ": False, "は": True, "คือ": True, "café": False, "\uff0c": True}
+    classes, class_of = Alphabet(Vocabulary([each.encode() for each in words], {}), ()).classify(["</think>"], False)
+    assert [classes[each].ending is Ending.GAP for each in class_of[:-1]] == [*words.values()]
 
 
 def test_a_window_of_0_cuts_even_a_number():

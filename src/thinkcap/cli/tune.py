@@ -120,7 +120,7 @@ def tune(
             if not can_try and (thresholds or trial_every or trial_text):
                 raise BadParameter(f"trials need log-probabilities, which {connected.name} does not stream")
             settings = ladder(rungs, messages, confident, trials if can_try else [])
-            candidates = await to_search.candidates(connected, found, settings) if parts.choosing else []
+            candidates = await to_search.candidates(connected, found, settings, max_tokens) if parts.choosing else []
             setup = Setup(found.name, max_tokens, system, temperature, seed)
             until_done.enter_context(locked(folder))
             results = Results(folder / "results.jsonl", setup)

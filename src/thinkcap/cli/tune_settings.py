@@ -25,7 +25,8 @@ class SearchFlags:
         self._wordings = [*filter(None, checked)]
         self._penalties = [PENALTY] if penalties is None else numbers("--penalties", penalties, float)
         amount("--penalties", max(self._penalties, default=0), most=OPTIONS["hesitation_penalty"].most)
-        self._words, self._prefixes = words, [*filter(None, prefixes or ())]
+        self._words = OPTIONS["hesitation_words"].checked("--hesitation-words", words)
+        self._prefixes = [each for each in prefixes or () if each.strip()]
         self._names_penalty = bool(penalties or words)
         self._names_any = bool((brevity and self._wordings) or self._names_penalty or self._prefixes)
 
@@ -39,9 +40,13 @@ class SearchFlags:
         if self._prefixes and not all(each.is_plain for each in (*parts.choosing, *parts.held_out)):
             raise BadParameter("it cannot begin a tool call or an answer under a schema", param_hint="--answer-prefix")
 
-    async def candidates(self, upstream: Upstream, model: Model, plain: Sequence[Setting]) -> list[Setting]:
+    async def candidates(
+        self, upstream: Upstream, model: Model, plain: Sequence[Setting], max_tokens: int
+    ) -> list[Setting]:
         for prefix in self._prefixes:
-            Machine(model.format.table, Policy(answer_prefix=prefix))  # It refuses one that holds a marker.
+            if not Machine(model.format.table, Policy(answer_prefix=prefix)).start([], max_tokens).prefix_left:
+                why = f"{prefix!r} would take over half of the answer's reserve; shorten it, or raise --max-tokens"
+                raise BadParameter(why, param_hint="--answer-prefix")
         penalties = self._penalties if self._penalties and await self._keeps_penalty(upstream, model) else []
         return variations(plain, self._wordings, penalties, self._prefixes, self._words)
 

@@ -13,11 +13,12 @@ class Additions:
     def __init__(self, table: Table, policy: Policy) -> None:
         self._table = table
         message = policy.message or ""
-        self.message_words = self._encode("message", message)
+        self.message_words = self._encode("message", message, in_thought=True)
         # On a line of its own, the message cannot be glued to half a word.
         line_break = table.alphabet.encode("\n") if self.message_words and not message[0].isspace() else []
         self.message = line_break + self.message_words
-        self.prefix = [Directive(force=token) for token in self._encode("answer_prefix", policy.answer_prefix)]
+        prefix = self._encode("answer_prefix", policy.answer_prefix, in_thought=False)
+        self.prefix = [Directive(force=token) for token in prefix]
         self.penalty = None
         if policy.hesitation_penalty and (ids := hesitation_ids(table.alphabet.vocabulary, policy.hesitation_words)):
             self.penalty = Penalty(ids, policy.hesitation_penalty)
@@ -32,14 +33,14 @@ class Additions:
             self._without_eos[number] = Directive(ban=tuple(sorted(ban)))
         return self._without_eos[number]
 
-    def _encode(self, option: str, text: str | None) -> list[int]:
+    def _encode(self, option: str, text: str | None, in_thought: bool) -> list[int]:
         if not text:
             return []
         alphabet, patterns = self._table.alphabet, self._table.patterns
         words = alphabet.encode(spelling := alphabet.spell(text))
         markers = (patterns.end, *patterns.tool_openers)
         # Inside a thought, other markers are only text.
-        has_markup = option != "message" and (patterns.start in spelling or has_added_token(spelling))
+        has_markup = not in_thought and (patterns.start in spelling or has_added_token(spelling))
         if has_markup or find(spelling, markers)[1] or not alphabet.eos_token_ids.isdisjoint(words):
             raise BudgetError(f"the {option} {text!r} holds a marker or an EOS; give only its words")
         return words

@@ -26,7 +26,8 @@ _WORD = re.compile(f"([{WHITESPACE}]*)[A-Za-z_{_OTHER_WORD}]")
 _LINE_END = re.compile(r"\n[ \t]*\Z")
 AFTER_TERMINAL = r"""[\p{Pe}\p{Pf}"'*]*"""  # What closes brackets, quotations and emphasis.
 _SENTENCE_END = regex.compile(rf"(?:(?P<ascii>[.!?])|\p{{Sentence_Terminal}}){AFTER_TERMINAL}(?P<space> *)\Z")
-_GAP = regex.compile(r"[\s\p{Ps}\p{Pd}\p{Sm}\p{Sc}*^]\Z")
+# To Unicode (UAX #29), a word ends after each letter of a script without spaces, such as Han or Thai.
+_GAP = regex.compile(r"[\s\p{Ps}\p{Pd}\p{Sm}\p{Sc}*^\u3001\uff0c\uff1a]|(?=\p{L})\p{Word_Break=Other}")
 _INITIAL = re.compile(r"\.[A-Za-z]\Z")
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
@@ -36,7 +37,7 @@ class Ending(IntEnum):
     BEFORE_DOT = auto()  # A dot after it ends no sentence: it is a digit, or the `.g` of `e.g.`.
     POINT = auto()  # Ends a sentence, unless it follows one of those.
     BREAK = auto()  # Ends a line or a sentence.
-    GAP = auto()  # A space, an opening bracket or an operator: no word goes on after it, and a number may begin.
+    GAP = auto()  # No word goes on after it, and a number may begin: a space, an opening bracket or an operator.
 
 
 class TokenClass(NamedTuple):
@@ -83,7 +84,7 @@ class Alphabet:
         abridge = _Abridger(patterns, keep_words)
         classes: dict[TokenClass, int] = {}
         class_of: list[int] = []
-        class_of_shape: dict[tuple[str, bool], int] = {}
+        class_of_shape: dict[tuple[str, bool, bool], int] = {}
         pieces, marked = self.vocabulary.pieces, {*self._symbols, *self.vocabulary.special, *self.eos_token_ids}
 
         def number(token: int) -> int:
@@ -125,21 +126,24 @@ def has_added_token(spelling: str) -> bool:
     return ord(max(spelling, default="\0")) >= _FIRST_ADDED
 
 
-def _word_shape(piece: bytes) -> tuple[str, bool] | None:
-    """For a word with at most one sign before it: that sign, and whether the word's first letter is ASCII."""
+def _word_shape(piece: bytes) -> tuple[str, bool, bool] | None:
+    """For a word with at most one sign before it: that sign, whether it begins in ASCII, and whether a gap follows."""
     text = piece.decode("utf-8", "replace").lower()
     sign, word = ("", text) if text.isalpha() else (text[:1], text[1:])
-    return (sign, piece[len(sign)] < 0x80) if word.isalpha() and sign.isascii() and is_word(word) else None
+    if not (word.isalpha() and sign.isascii() and is_word(word)):
+        return None
+    return sign, piece[len(sign)] < 0x80, piece[-1] >= 0x80 and bool(_GAP.match(word[-1]))
 
 
 def _ending(text: str) -> Ending:
-    if text[-1:].isalnum():
+    is_gap = _GAP.match(text[-1:])
+    if text[-1:].isalnum() and not is_gap:
         return Ending.BEFORE_DOT if text[-1].isdigit() or _INITIAL.search(text) else Ending.OTHER
     if _LINE_END.search(text):
         return Ending.BREAK
     if match := _SENTENCE_END.search(text):
         return Ending.POINT if match["ascii"] and not match["space"] and match.start() == 0 else Ending.BREAK
-    return Ending.GAP if _GAP.search(text) else Ending.OTHER
+    return Ending.GAP if is_gap else Ending.OTHER
 
 
 def _utf8_edges(piece: bytes) -> tuple[int, int | None]:

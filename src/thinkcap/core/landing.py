@@ -1,4 +1,4 @@
-"""Where a cut falls, for a caller that sees each token before it keeps it.
+"""Where a cut falls, for a caller that sees each token before it keeps it. Otherwise the table decides.
 
 The table decides before the next token exists, so it cannot tell the dot of `shutil.copy` from a full stop, or 13 from
 the start of 13250. One token more tells both.

@@ -18,7 +18,9 @@ _WORD = re.compile(r"[^\W_]|\ufffd")  # Part of a character may be part of a let
 
 
 class Output:
-    def __init__(self, plan: Plan, start: State, prompt_tokens: int, choice: int, schemas: bool) -> None:
+    def __init__(
+        self, plan: Plan, start: State, prompt_tokens: int, choice: int, schemas: bool, respells: bool
+    ) -> None:
         self.max_tokens, self.choice, self._prompt_tokens = plan.max_tokens(prompt_tokens), choice, prompt_tokens
         self.usage, self.resumes = Usage(), 0
         self.tokens: list[Token] = []  # All that the next call goes on from.
@@ -38,7 +40,7 @@ class Output:
         stops = model.default_stop, model.turn_ends
         self._new_answer = partial(Answer, request, model.calls, choice, self.events.append, can_rewrite, *stops)
         self.answer = self._new_answer()
-        self._start = start
+        self._start, self._respells = start, respells
         self._is_raw = bool(request.prompts)
         self._owes_space = self._is_raw and self.phase in (Phase.BEFORE, Phase.AFTER)
 
@@ -89,7 +91,7 @@ class Output:
 
     def write_close(self) -> None:
         """Write what the rule forces here, if anything."""
-        start = self._seam() if self.thinking else 0
+        start = self._seam() if self.thinking and self._respells else 0
         for each in self._machine.forced_run(self.state)[: self.tokens_left]:
             self.tokens.append(token := Token(each, forced=True))
             self._say(self.transcript.record(token))

@@ -38,11 +38,13 @@ class Session:
     ) -> None:
         """`closes` are the caller's own, beside those that the plan asks for. `schemas` is whether the upstream takes
         them. `start` saves reading the prompt again for each of its choices. An upstream that `steers_itself` cuts
-        within its call, since one that is stopped for a cut may have to read the whole thought again.
+        as the table does, and no token is taken back for it: that could make it read the whole thought again.
         """
         self.status = Status.READY
         self._plan, self._prompt, self._machine = plan, prompt, plan.machine
-        self._out = Output(plan, start or plan.start(prompt), prompt.tokens, choice, schemas)
+        self._out = Output(
+            plan, start or plan.start(prompt), prompt.tokens, choice, schemas, respells=not steers_itself
+        )
         self._early_closes = [*closes, *early_closes(plan.machine), *trials_for(plan.machine)]
         self._judge = Judge(plan, self._out, self._early_closes, schemas, looks_ahead=not steers_itself)
         self._call: GenerateRequest  # The current one, from the first `next_call` on.

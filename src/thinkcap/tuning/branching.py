@@ -2,7 +2,7 @@
 
 from thinkcap.chat.generation import Call, Chunk, GenerateRequest, Prompt
 from thinkcap.chat.request import Request
-from thinkcap.core import Candidate, Token
+from thinkcap.core import WANTED_EOS, Candidate, Token
 from thinkcap.models.model import Model
 from thinkcap.tuning.results import Thought
 from thinkcap.upstreams.base import Capabilities, Job, Receive, Upstream
@@ -17,12 +17,13 @@ class Branching(Upstream):
         self._upstream, self._prompt, self._thought = upstream, prompt, thought
         self._answers: dict[tuple[object, ...], list[Chunk]] = {}
         self.written: list[int] = []  # The response, up to the latest chunk.
-        self._unforced = self.written, Chunk([])  # The same, and that chunk, before any close was forced.
+        self._unforced = self.written, 0, Chunk([])  # The same, its length and that chunk, before any forced close.
 
     def as_thought(self, key: str) -> Thought:
         """What the model wrote by itself in the latest response, for other settings to branch from."""
-        tokens, last = self._unforced
-        return Thought(key, tokens, "stop" if last.end == "stop" else "length", last.eos.id if last.eos else None, None)
+        written, count, last = self._unforced
+        eos = last.eos.id if last.eos else None
+        return Thought(key, written[:count], "stop" if last.end == "stop" else "length", eos, None)
 
     async def model(self, name: str | None) -> Model:
         return await self._upstream.model(name)
@@ -55,12 +56,22 @@ class Branching(Upstream):
             call.constrained,
         )
         self.written = [*call.generated]
-        closed = call.steering and call.steering.machine.close_forced(call.steering.state)
+        steering = call.steering
+        closed = steering and steering.machine.close_forced(steering.state)
+        is_own = not (closed or call.constrained)
 
         async def pass_on(chunk: Chunk) -> bool:
-            self.written += [token.id for token in chunk.tokens]
-            if not (closed or call.constrained):
-                self._unforced = self.written, chunk
+            nonlocal steering, is_own
+            ids = [token.id for token in chunk.tokens]
+            if is_own and steering and self.capabilities(job.model).steers_itself:  # It may force a close in this call.
+                machine, state, _ = steering
+                if chunk.hint == WANTED_EOS:
+                    self._unforced = self.written, len(self.written), Chunk([], "stop")
+                is_own = not (chunk.hint or machine.is_cutting(state))
+                steering = steering._replace(state=machine.replay(state, ids))
+            self.written += ids
+            if is_own:
+                self._unforced = self.written, len(self.written), chunk
             return await receive(chunk)
 
         if known := self._along_thought(job.model, call) or self._answers.get(key):

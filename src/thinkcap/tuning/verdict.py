@@ -61,6 +61,9 @@ def judge(sweep: Sweep, questions: Sequence[Question], rubric: Rubric) -> tuple[
         notes.append(f"Over all settings, {broken} answers held a broken tool call, and count as wrong.")
     if rubric.form:
         scores = [score.held_to(rubric.form) for score in scores]
+        if not any(score.in_form for score in scores):
+            headline = "No answer has the form that --form asks for, so no setting is recommended. Read wrong.csv."
+            return scores, Verdict(None, headline, notes)
     verdict = (by_accuracy if questions[0].answer else by_agreement)(scores, rubric.tolerance(questions))
     return scores, verdict._replace(notes=[*verdict.notes, *notes])
 
