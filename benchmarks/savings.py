@@ -1,11 +1,10 @@
 """Brevity and the hesitation penalty on a live model, chosen on 24 questions and then run once on others.
 
-    llama-server -m smollm3.gguf -c 131072 -np 64 --no-kv-unified --no-repack --port 8080
-    python benchmarks/savings.py DATA http://127.0.0.1:8080 FOLDER
+    llama-server -m smollm3.gguf -c 65536 -np 32 --no-kv-unified --port 8080
+    python benchmarks/savings.py choose|held-out|functions DATA http://127.0.0.1:8080 FOLDER
 
 DATA holds gsm8k/test.jsonl and cruxeval/cruxeval.jsonl. Written answers are graded, and every token is counted. The
-cheapest candidate that gets as many right as the answer reserve is chosen. The functions that the model writes are run,
-with no sandbox. It resumes from FOLDER, and draws the chart there.
+functions that the model writes are run, with no sandbox. Each part resumes from FOLDER, where the chart is drawn too.
 """
 
 import argparse
@@ -25,18 +24,20 @@ from thinkcap.tuning.scores import Score
 from thinkcap.tuning.settings import PENALTY, RESERVE, UNLIMITED, Setting
 from thinkcap.tuning.sweep import Sweep
 
-MAX_TOKENS, TEMPERATURE, SEED = 1792, 0.6, 0
-WHOLE, FIXED = [UNLIMITED, RESERVE], [Setting(512), Setting(256)]
+MAX_TOKENS, TEMPERATURE, SEED, SLOTS = 1792, 0.6, 0, 32
+WHOLE, FIXED = [UNLIMITED, RESERVE], [Setting(256), Setting(128), Setting(0)]
 CANDIDATES = [
     *(Setting(budget, brevity=DEFAULT_BREVITY) for budget in (-1, 512)),
     *(Setting(budget, penalty=PENALTY) for budget in (-1, 512)),
     *(Setting(budget, penalty=PENALTY, brevity=DEFAULT_BREVITY) for budget in (-1, 512, 256)),
 ]
+# What `choose` named: the cheapest candidate that got as many right as the answer reserve.
+CHOSEN = Setting(512, brevity=DEFAULT_BREVITY)
 RESAMPLES = 2000
 
 
-async def scores_of(sweep: Sweep, settings: list[Setting], questions: list[Question], slots: int) -> list[Score]:
-    await replace(sweep, settings=settings).run(questions, slots)
+async def scores_of(sweep: Sweep, settings: list[Setting], questions: list[Question]) -> list[Score]:
+    await replace(sweep, settings=settings).run(questions, SLOTS)
     return [Score.of(each.name, questions, sweep.outcomes(questions, each), tasks.grade) for each in settings]
 
 
@@ -56,37 +57,50 @@ def compare(score: Score, other: Score) -> None:
     print(f"  {score.name} against {other.name}: {change_in_tokens(score, other)}, {right}")
 
 
-async def main(given: argparse.Namespace) -> None:
-    async with AsyncClient(given.url, timeout=7200) as client:
+def show_chosen(title: str, scores: list[Score]) -> None:
+    print(f"\n{title}:\n{table.as_text(scores)}")
+    for other in scores[:-1]:
+        compare(scores[-1], other)
+
+
+async def choose(sweep: Sweep, data: Path, folder: Path) -> None:
+    scores = await scores_of(sweep, [*WHOLE, *CANDIDATES], tasks.for_choosing(data))
+    unlimited, reserve, *candidates = scores
+    print(table.as_text(scores))
+    for score in candidates:
+        compare(score, unlimited)
+    good = [score for score in candidates if score.accuracy >= reserve.accuracy]
+    print("Chosen:", min(good, key=lambda score: score.mean_tokens).name if good else "none")
+
+
+async def held_out(sweep: Sweep, data: Path, folder: Path) -> None:
+    settings, parts = [*WHOLE, *FIXED, CHOSEN], tasks.held_out(data)
+    questions = [question for part in parts.values() for question in part]
+    show_chosen("All", scores := await scores_of(sweep, settings, questions))
+    for name, part in parts.items():
+        show_chosen(name, await scores_of(sweep, settings, part))
+    title = f"{sweep.setup.model} on {len(questions)} held-out questions, max tokens {MAX_TOKENS}"
+    chart.draw(scores, None, title, folder / "chart.png")
+
+
+async def functions(sweep: Sweep, data: Path, folder: Path) -> None:
+    show_chosen("Functions", await scores_of(sweep, [*WHOLE, CHOSEN], tasks.functions()))
+
+
+PARTS = {"choose": choose, "held-out": held_out, "functions": functions}
+
+
+async def main(part: str, data: Path, url: str, folder: Path) -> None:
+    async with AsyncClient(url, timeout=7200) as client:
         upstream = await client.connect()
         model = await upstream.model(None)
         setup = Setup(Path(model.name).name, MAX_TOKENS, tasks.SYSTEM, TEMPERATURE, SEED)
-        sweep = Sweep(upstream, model, setup, [], Results(given.folder / "results.jsonl", setup))
-
-        searched = await scores_of(sweep, [*WHOLE, *CANDIDATES], tasks.for_choosing(given.data), given.slots)
-        print(f"For choosing:\n{table.as_text(searched)}")
-        for score in searched[len(WHOLE) :]:
-            compare(score, searched[0])
-        good = [score for score in searched[len(WHOLE) :] if score.accuracy >= searched[1].accuracy]
-        if not (chosen := min(good, key=lambda score: score.mean_tokens, default=None)):
-            raise SystemExit("No candidate is as good as the whole thought.")
-
-        parts = tasks.held_out(given.data)
-        parts |= {"both": [*parts["gsm8k"], *parts["cruxeval"]], "functions": tasks.functions()}
-        for name, questions in parts.items():
-            others = WHOLE if name == "functions" else WHOLE + FIXED
-            scores = await scores_of(sweep, [*others, chosen.setting], questions, given.slots)
-            print(f"\nHeld out, {name}:\n{table.as_text(scores)}")
-            for other in scores[:-1]:
-                compare(scores[-1], other)
-            if name == "both":
-                title = f"{setup.model} on {len(questions)} held-out questions, max tokens {MAX_TOKENS}"
-                chart.draw(scores, None, title, given.folder / "chart.png")
+        await PARTS[part](Sweep(upstream, model, setup, [], Results(folder / f"{part}.jsonl", setup)), data, folder)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=PARTS)
     for argument, kind in (("data", Path), ("url", str), ("folder", Path)):
         parser.add_argument(argument, type=kind)
-    parser.add_argument("--slots", type=int, default=64, help="questions asked at once")
-    asyncio.run(main(parser.parse_args()))
+    asyncio.run(main(**vars(parser.parse_args())))
