@@ -31,7 +31,7 @@ CANDIDATES = [
     *(Setting(budget, penalty=PENALTY) for budget in (-1, 512)),
     *(Setting(budget, penalty=PENALTY, brevity=DEFAULT_BREVITY) for budget in (-1, 512, 256)),
 ]
-# What `choose` named: the cheapest candidate that got as many right as the answer reserve.
+# By the rule in `choose`: the cheapest candidate that got as many right as the answer reserve.
 CHOSEN = Setting(512, brevity=DEFAULT_BREVITY)
 RESAMPLES = 2000
 
