@@ -34,4 +34,4 @@ class TestSteering(Cutting):
         eos, body = tokenizer().eos_token_id, {"model": MODEL_NAME, "prompt": "Hi", "max_tokens": 1}
         assert fetch(f"{url}/v1/completions", body | {"logit_bias": {eos: -100}})[0] == 400
         reply = running.chat(STORY, thinking_budget=4, max_tokens=20, allowed_token_ids=[eos], **GREEDY)
-        assert (reply.thinkcap["closed_by"], reply.choices[0].finish_reason) == ("eos", "stop")
+        assert (reply.thinkcap["closed_by"], reply.choices[0].finish_reason) == ("eos", "length")  # It has no answer.
