@@ -25,7 +25,7 @@ from thinkcap.tuning.settings import PENALTY, RESERVE, UNLIMITED, Setting
 from thinkcap.tuning.sweep import Sweep
 
 MAX_TOKENS, TEMPERATURE, SEED, SLOTS = 1792, 0.6, 0, 32
-WHOLE, FIXED = [UNLIMITED, RESERVE], [Setting(256), Setting(128), Setting(0)]
+WHOLE, FIXED = [UNLIMITED, RESERVE], [Setting(budget) for budget in (512, 256, 128, 0)]
 CANDIDATES = [
     *(Setting(budget, brevity=DEFAULT_BREVITY) for budget in (-1, 512)),
     *(Setting(budget, penalty=PENALTY) for budget in (-1, 512)),
@@ -81,10 +81,12 @@ async def held_out(sweep: Sweep, data: Path, folder: Path) -> None:
         show_chosen(name, await scores_of(sweep, settings, part))
     title = f"{sweep.setup.model} on {len(questions)} held-out questions, max tokens {MAX_TOKENS}"
     chart.draw(scores, None, title, folder / "chart.png")
+    a_third = [question for part in parts.values() for question in part[: len(part) // 3]]
+    show_chosen("The penalty alone", await scores_of(sweep, [*WHOLE, Setting(-1, penalty=PENALTY)], a_third))
 
 
 async def functions(sweep: Sweep, data: Path, folder: Path) -> None:
-    show_chosen("Functions", await scores_of(sweep, [*WHOLE, CHOSEN], tasks.functions()))
+    show_chosen("Functions", await scores_of(sweep, [*WHOLE, Setting(128), CHOSEN], tasks.functions()))
 
 
 PARTS = {"choose": choose, "held-out": held_out, "functions": functions}
