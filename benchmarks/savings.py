@@ -82,7 +82,7 @@ async def held_out(sweep: Sweep, data: Path, folder: Path) -> None:
     title = f"{sweep.setup.model} on {len(questions)} held-out questions, max tokens {MAX_TOKENS}"
     chart.draw(scores, None, title, folder / "chart.png")
     a_third = [question for part in parts.values() for question in part[: len(part) // 3]]
-    show_chosen("The penalty alone", await scores_of(sweep, [*WHOLE, Setting(-1, penalty=PENALTY)], a_third))
+    show_chosen("The penalty alone", await scores_of(sweep, [*WHOLE, *FIXED, Setting(-1, penalty=PENALTY)], a_third))
 
 
 async def functions(sweep: Sweep, data: Path, folder: Path) -> None:
