@@ -143,6 +143,19 @@ def test_a_form_that_no_answer_has_is_named_as_the_cause(thinkcap, server):
     assert "No answer has the form" in thinkcap(*server.tune, "--form", "x+").err
 
 
+def test_the_form_is_named_beside_the_wrong_answers(thinkcap, server):
+    text = thinkcap(*(each for each in server.tune if each != "--json"), "--form", "x+", "--limit", 1).out
+    assert "1 of 1 answers are wrong or do not match --form" in text
+
+
+def test_no_prefix_follows_a_close_that_the_model_makes_just_at_the_budget(thinkcap, server):
+    budget = len(server.tokenizer.encode(f"{SENTENCE * 5}\n"))
+    asked = "--budgets", budget, "--answer-prefix", "all", "--brevity", " ", "--form", "42"
+    searched = json.loads(thinkcap(*server.tune, *asked).out)["searched"]
+    assert [row["accuracy"] for row in searched if "prefix" in row["setting"]] == [1]
+    assert not any("brevity" in row["setting"] for row in searched)
+
+
 def test_the_table_shows_the_spill_and_the_form(thinkcap, server):
     Path("quiz.csv").write_text("question,answer\nSum?,0\n")
     loose, strict = (
@@ -165,6 +178,7 @@ def test_a_reminder_of_the_form_is_among_the_messages(thinkcap, server):
     ("arguments", "cause"),
     [
         (["--form", "("], "no regular expression"),
+        (["--brevity", "--json"], "--brevity needs a value"),
         (["--penalties", 500], "from 0 to 100"),
         (["--penalties", 5], "finds none of its words"),
         (["--answer-prefix", "</think>"], "holds a marker"),

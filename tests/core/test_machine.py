@@ -75,7 +75,7 @@ def test_a_cut_falls_before_a_number_that_might_not_fit(sign):
 
 
 def test_only_scripts_without_spaces_have_a_gap_after_each_letter():
-    words = {"всего": False, "总数是": True, "コンピ": False, "は": True, "คือ": True, "café": False, "\uff0c": True}
+    words = {"всего": False, "总数是": True, "コンピ": False, "は": True, "คือ": False, "café": False, "\uff0c": True}
     classes, class_of = Alphabet(Vocabulary([each.encode() for each in words], {}), ()).classify(["</think>"], False)
     assert [classes[each].ending is Ending.GAP for each in class_of[:-1]] == [*words.values()]
 

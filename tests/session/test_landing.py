@@ -10,6 +10,7 @@ from thinkcap.chat.defaults import BudgetDefaults
 from thinkcap.chat.events import Sampled, add_up
 from thinkcap.chat.generation import Chunk, TokenPrompt
 from thinkcap.chat.request import Request, Thinking
+from thinkcap.core.landing import _is_inside_word, continues_word
 from thinkcap.formats.load import format_of
 from thinkcap.models.model import Model
 from thinkcap.session.plan import make_plan
@@ -73,6 +74,12 @@ def test_a_number_stays_whole_where_no_space_is_near(run):
     for budget in range(start + 1, start + 6):
         thought = play(f"{LEAD} {run}13250兔{run_on()}", budget=budget).reasoning
         assert thought.endswith("13250") or "13" not in thought, budget
+
+
+@pytest.mark.parametrize(("before", "following"), [("ท", "ี่"), ("👩", "\u200d"), ("👩\u200d", "🔬"), ("❤", "\ufe0f")])
+def test_a_character_keeps_its_marks_and_its_joined_parts(before, following):
+    assert continues_word(before, following)
+    assert _is_inside_word(before, following)
 
 
 def test_a_window_of_0_cuts_exactly():

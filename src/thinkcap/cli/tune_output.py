@@ -56,6 +56,8 @@ def conclude(findings: Findings, deployment: Deployment | None, title: str, fold
         parts += ["", f"    {command}", "", "Or in Python:", "", f"    {client}", ""]
     if wrong:
         fault = "wrong" if examined.has_gold else "changed"
+        if examined.in_form is not None:
+            fault += " or do not match --form"
         count = f"{len(wrong)} of {len(examined.right)}"
         parts += [
             f"Under {examined.name}, {count} answers are {fault}. All are in {wrong_file}.",

@@ -26,8 +26,8 @@ _WORD = re.compile(f"([{WHITESPACE}]*)[A-Za-z_{_OTHER_WORD}]")
 _LINE_END = re.compile(r"\n[ \t]*\Z")
 AFTER_TERMINAL = r"""[\p{Pe}\p{Pf}"'*]*"""  # What closes brackets, quotations and emphasis.
 _SENTENCE_END = regex.compile(rf"(?:(?P<ascii>[.!?])|\p{{Sentence_Terminal}}){AFTER_TERMINAL}(?P<space> *)\Z")
-# To Unicode (UAX #29), a word ends after each letter of a script without spaces, such as Han or Thai.
-_GAP = regex.compile(r"[\s\p{Ps}\p{Pd}\p{Sm}\p{Sc}*^\u3001\uff0c\uff1a]|(?=\p{L})\p{Word_Break=Other}")
+# To Unicode (UAX #29), a word ends after each letter of Han or Hiragana. In Thai and its kin (SA) a mark may follow.
+_GAP = regex.compile(r"[\s\p{Ps}\p{Pd}\p{Sm}\p{Sc}*^\u3001\uff0c\uff1a]|(?=\p{L})(?!\p{LB=SA})\p{Word_Break=Other}")
 _INITIAL = re.compile(r"\.[A-Za-z]\Z")
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 

@@ -28,9 +28,12 @@ _SENTENCE_END = regex.compile(
     regex.VERBOSE,
 )
 _IN_WORD = r"[\p{WB=ALetter}\p{WB=Hebrew_Letter}\p{WB=Numeric}\p{WB=Extend}]"
-_WORD_GOES_ON = regex.compile(rf"(?<=\S)(?=\S*{_IN_WORD}) | (?<={_IN_WORD})\ufffd | (?<=\d)[.,:/]", regex.VERBOSE)
+_JOINED = r"[\p{WB=Extend}\p{WB=ZWJ}] | (?<=\p{WB=ZWJ})"  # A letter and its marks, or the parts of an emoji.
+_WORD_GOES_ON = regex.compile(
+    rf"(?<=\S)(?=\S*{_IN_WORD}) | (?<={_IN_WORD})\ufffd | (?<=\d)[.,:/] | {_JOINED}", regex.VERBOSE
+)
 _INSIDE_WORD = regex.compile(
-    rf"(?<={_IN_WORD}|\ufffd)(?={_IN_WORD}|\ufffd) | (?<=\d)[.,:/] | (?<=\d[.,:/])\d", regex.VERBOSE
+    rf"(?<={_IN_WORD}|\ufffd)(?={_IN_WORD}|\ufffd) | (?<=\d)[.,:/] | (?<=\d[.,:/])\d | {_JOINED}", regex.VERBOSE
 )
 
 

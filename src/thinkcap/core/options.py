@@ -50,7 +50,9 @@ class Option:
         if self.kind is float:
             return amount(name, value, self.most)
         if self.on and isinstance(value, bool | str):
-            return (dict.fromkeys(_ON, self.on) | dict.fromkeys(_OFF, "")).get(str(value).lower(), value)
+            if (text := str(value).strip()).startswith("--"):  # It was taken for a switch, and took the next flag.
+                raise BudgetError(f"{name} needs a value, true or your own words; got {value!r:.100}")
+            return (dict.fromkeys(_ON, self.on) | dict.fromkeys(_OFF, "")).get(text.lower(), text)
         if self.most_items and isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
             value = ", ".join(value)
         if self.most_items and isinstance(value, str) and len(items_of(value)) > self.most_items:

@@ -103,11 +103,18 @@ class Branching(Upstream):
             return []
         if call.logprobs is not None and thought.gaps is None:
             return []
+        steers_itself = self.capabilities(model).steers_itself
+        if steers_itself and call.steering and thought.end == "stop" and at + len(rest) == len(thought.tokens):
+            machine, state, _ = call.steering
+            before_eos = (token for token in rest if token not in machine.eos_token_ids)
+            if machine.in_block(machine.replay(state, before_eos)):  # The engine would have banned that EOS.
+                return []
         tokens, end_marker = [*map(Token, rest)], model.format.table.end_first_id
         for token, gap in zip(tokens, (thought.gaps or [])[at:], strict=False):
             if gap is not None:  # Only the gap was stored, and it is all that a margin reads.
                 piece = model.format.files.vocabulary.piece(end_marker)
                 token.top_logprobs = Candidate(None, b"", 0), Candidate(end_marker, piece, -gap)
         if not ends:
-            return [Chunk(tokens, "length")]
-        return [Chunk(tokens, thought.end, None if thought.eos is None else Token(thought.eos))]
+            return [Chunk(tokens, "length", unsteered=not steers_itself)]
+        eos = None if thought.eos is None else Token(thought.eos)
+        return [Chunk(tokens, thought.end, eos, unsteered=not steers_itself)]
