@@ -27,7 +27,7 @@ from thinkcap.tuning.sweep import Sweep
 MAX_TOKENS, TEMPERATURE, SEED, SLOTS = 1792, 0.6, 0, 32
 WHOLE, FIXED = [UNLIMITED, RESERVE], [Setting(budget) for budget in (512, 256, 128, 0)]
 CANDIDATES = [
-    *(Setting(budget, brevity=DEFAULT_BREVITY) for budget in (-1, 512)),
+    *(Setting(budget, brevity=DEFAULT_BREVITY) for budget in (-1, 512, 256, 128)),
     *(Setting(budget, penalty=PENALTY) for budget in (-1, 512)),
     *(Setting(budget, penalty=PENALTY, brevity=DEFAULT_BREVITY) for budget in (-1, 512, 256)),
 ]
@@ -64,8 +64,9 @@ def show_chosen(title: str, scores: list[Score]) -> None:
 
 
 async def choose(sweep: Sweep, data: Path, folder: Path) -> None:
-    scores = await scores_of(sweep, [*WHOLE, *CANDIDATES], tasks.for_choosing(data))
-    unlimited, reserve, *candidates = scores
+    scores = await scores_of(sweep, [*WHOLE, Setting(128), Setting(0), *CANDIDATES], tasks.for_choosing(data))
+    unlimited, reserve, *_ = scores
+    candidates = [score for score in scores if score.setting in CANDIDATES]
     print(table.as_text(scores))
     for score in candidates:
         compare(score, unlimited)
