@@ -1,8 +1,13 @@
 """Servers that take and return only text."""
 
+import asyncio
+
 import pytest
 
-from thinkcap import BudgetError, Client, ModelError, RequestError
+from thinkcap import AsyncClient, BudgetError, Client, ModelError, RequestError
+from thinkcap.chat.generation import GenerateRequest
+from thinkcap.chat.request import Request, Thinking
+from thinkcap.upstreams.base import Job
 
 from support.cases import ENDLESS
 from support.gateway import in_thread, listen, site
@@ -100,3 +105,23 @@ def test_the_models_name_is_taken_for_its_tokenizer(served):
     server.card = {"id": "./not-a-model"}
     with Client(server.url) as client, pytest.raises(BudgetError, match="name its tokenizer"):
         client.chat("Hi", budget=6)
+
+
+@pytest.mark.parametrize(("max_tokens", "is_read_out"), [(6, True), (200, False)])
+def test_ollama_is_not_left_at_the_last_tokens_of_a_call(served, monkeypatch, max_tokens, is_read_out):
+    monkeypatch.setattr("thinkcap.upstreams.http._READ_SIZE", 16)  # So that no two tokens arrive together.
+    server, _ = served("ollama")
+    received = []
+
+    async def stop_at_once(chunk):
+        received.append(chunk)
+        return False
+
+    async def generate():
+        async with AsyncClient(server.url) as client:
+            upstream = await client.connect()
+            model, request = await upstream.model(None), Request(None, Thinking({}), prompts=["Hi"])
+            call = GenerateRequest(await upstream.encode(model, "<think>\n"), [], max_tokens)
+            return await upstream.generate(Job(model, request, 0, "id"), call, stop_at_once)
+
+    assert (asyncio.run(generate()), len(received)) == (is_read_out, 1)

@@ -35,6 +35,8 @@ _STOP = re.compile(r'^stop +(".*")$', re.MULTILINE)
 _NUM_PREDICT = re.compile(r"^num_predict +(\d[\d.e+]*)$", re.MULTILINE)
 _RECURRENT_LAYER = re.compile(r"\.(?:ssm|shortconv|wkv)\.")  # In the keys of a GGUF file.
 _MOST_REPEATS = 30  # It gives up on a model that writes one token more often in a row.
+# A client that leaves at a call's last token can hang Ollama 0.24 for good. So near the end, a call is read out.
+_TOKENS_READ_OUT = 8
 
 
 class _Text(TypedDict):
@@ -164,11 +166,12 @@ class Ollama(Backend):
         }
         if call.logprobs is not None:
             body |= {"logprobs": True, "top_logprobs": call.logprobs}
-        reader, wanted = _Reader(job.model.format.files.vocabulary), True
+        reader, wanted, left = _Reader(job.model.format.files.vocabulary), True, call.max_tokens
 
         async def receive_noting(chunk: Chunk) -> bool:
-            nonlocal wanted
-            return (wanted := await receive(chunk))
+            nonlocal wanted, left
+            wanted, left = wanted and await receive(chunk), left - len(chunk.tokens)
+            return wanted or left <= _TOKENS_READ_OUT
 
         try:
             ended = await self._stream(job, "/api/generate", body, Event, reader.read, receive_noting)
